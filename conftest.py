@@ -1,0 +1,3 @@
+"""Lets a bare checkout run its cases where the package is not installed."""
+
+pytest_plugins = ["harness.plugin"]

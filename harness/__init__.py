@@ -1,0 +1,30 @@
+"""Golden-output regression tests for GPU kernel compilers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness import inputs, numerics
+    from harness.declare.case import bind, case
+    from harness.declare.reference import tolerance, torch_reference
+    from harness.declare.rules import fault, policy
+
+__all__ = ["bind", "case", "fault", "inputs", "numerics", "policy", "tolerance", "torch_reference"]
+
+_HOMES = {
+    "bind": "case",
+    "case": "case",
+    "fault": "rules",
+    "policy": "rules",
+    "tolerance": "reference",
+    "torch_reference": "reference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # pytest imports this package in every project, so NumPy must wait until a case asks for it.
+    if name in _HOMES:
+        return getattr(import_module(f"harness.declare.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"harness.{name}")
+    raise AttributeError(f"module 'harness' has no attribute {name!r}")

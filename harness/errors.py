@@ -1,0 +1,43 @@
+"""The ways in which work on a cell stops early, apart from bugs."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+
+class GoldenError(Exception):
+    """A mistake that the user can mend. The message says where and how, and needs no traceback."""
+
+
+class DamagedError(GoldenError):
+    """A stored file does not hold what its name promises."""
+
+
+class RefusedError(Exception):
+    """The compiler said no."""
+
+
+class CrashedError(Exception):
+    """The compiler or the kernel died of its own fault."""
+
+
+class UncheckedError(Exception):
+    """This machine cannot do it, through no fault of the case or the compiler."""
+
+
+class NoPlanError(Exception):
+    """A launch plan cannot describe the kernel."""
+
+
+_NOT_THE_USERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<")
+
+
+def explain(error: BaseException) -> str:
+    """An exception in a line or so, with the last place in the user's own code that it passed."""
+    text = str(error) if isinstance(error, GoldenError) else f"{type(error).__name__}: {error}"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
+    ]
+    return f"{frames[-1].filename}:{frames[-1].lineno}: {text}" if frames else text

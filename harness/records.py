@@ -1,0 +1,131 @@
+"""The frozen records that pass from stage to stage. They are JSON on disk, and name bulky data by digest."""
+
+from typing import Literal
+
+import msgspec
+import xxhash
+
+Evidence = Literal["ran", "same-code", "jit", "model", "build"]
+Role = Literal["in", "inout", "out", "scratch"]
+# `error` and `unchecked` say that there is no outcome, and are never recorded.
+Kind = Literal[
+    "bits", "varies", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", "error", "unchecked"
+]
+
+
+def digest(*parts: object) -> str:
+    """A short name for bytes, or for anything that has a JSON form."""
+    state = xxhash.xxh3_64()
+    for part in parts:
+        data = part if isinstance(part, bytes | memoryview) else msgspec.json.encode(part, order="deterministic")
+        state.update(len(data).to_bytes(8, "little"))
+        state.update(data)
+    return state.hexdigest()
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Buffer(Record, frozen=True):
+    """Memory that a kernel sees. `source` is the position of the input that fills it."""
+
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]
+    source: int | None = None
+    strides: tuple[int, ...] | None = None
+
+
+class Pointer(Record, frozen=True, tag=True):
+    buffer: int
+
+
+class Scalar(Record, frozen=True, tag=True):
+    dtype: str
+    code: int
+
+
+class TensorMap(Record, frozen=True, tag=True):
+    """The arguments of cuTensorMapEncodeTiled, innermost dimension first and strides in bytes."""
+
+    buffer: int
+    element_type: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    interleave: int
+    swizzle: int
+    l2_promotion: int
+    oob_fill: int
+
+
+Argument = Pointer | Scalar | TensorMap
+
+
+class Launch(Record, frozen=True):
+    """One kernel call. `entry` indexes `Code.entries`, so that a plan holds no names."""
+
+    entry: int
+    arguments: tuple[Argument, ...]
+    grid: tuple[int, ...] = (1, 1, 1)
+    block: tuple[int, ...] = (1, 1, 1)
+    shared_bytes: int = 0
+
+
+class Plan(Record, frozen=True):
+    buffers: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]
+
+
+class Code(Record, frozen=True):
+    """Compiled kernels. `binary` and `ptx` name blobs, which the kernels of one batch share."""
+
+    digest: str
+    entries: tuple[str, ...]
+    binary: str
+    ptx: str | None = None
+
+
+class Program(Record, frozen=True, tag=True):
+    code: Code
+    plan: Plan
+
+
+class Native(Record, frozen=True, tag=True):
+    """A kernel that only its toolchain's own launcher can run, and why."""
+
+    reason: str
+
+
+class Outcome(Record, frozen=True, tag=True):
+    """What one variant did. `bits` names its outputs, and `other_bits` those of a second run that differed."""
+
+    kind: Kind
+    detail: str = ""
+    bits: str | None = None
+    other_bits: str | None = None
+    code: str | None = None
+    plan: str | None = None
+
+
+class Task(Record, frozen=True):
+    """A built cell. `stamp` is the digest of the case's source, and `toolchain` maps packages to versions."""
+
+    id: str
+    target: str
+    stamp: str
+    inputs: str
+    toolchain: dict[str, str]
+    variants: dict[str, Program | Native | Outcome]
+
+
+class Result(Record, frozen=True):
+    id: str
+    target: str
+    stamp: str
+    inputs: str
+    toolchain: dict[str, str]
+    outcomes: dict[str, Outcome]
+    evidence: Evidence | None = None
