@@ -6,7 +6,7 @@ import msgspec
 import xxhash
 
 Evidence = Literal["ran", "same-code", "jit", "model", "build"]
-Role = Literal["in", "inout", "out", "scratch"]
+Role = Literal["in", "inout", "out", "scratch", "sweep"]
 # `error` and `unchecked` say that there is no outcome, and are never recorded.
 Kind = Literal[
     "bits", "varies", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", "error", "unchecked"

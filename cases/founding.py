@@ -1,0 +1,220 @@
+"""The three reports that this project began with, each beside its controls, and faults that show with no GPU."""
+
+import operator
+
+import numpy as np
+from _elementwise import cute_cast, cute_map, padded, tilelang_cast, tilelang_map, torch_cast
+
+from harness import case, fault, inputs, numerics, policy
+
+TILELANG = "https://github.com/tile-ai/tilelang/issues/"
+
+
+def converted(a, dst, overflow="ieee"):
+    return numerics.convert(a, dst, overflow=overflow)
+
+
+# Report 1: e5m2 loses infinity.
+
+
+@case(
+    params={"src": ["float32", "float16", "bfloat16"], "dst": ["float8_e5m2", "float8_e4m3fn"]},
+    variants={"lanes": [1, 2, 4, 8]},
+    inputs=lambda src, dst: padded(inputs.edges(src, to=dst)) if src == "float32" else [inputs.every(src)],
+    reference=converted,
+    backends=["tilelang-cuda", "tilelang-cutedsl", "cute", "torch"],
+    # CuTe DSL converts fp8 from sm_89 on, and only four lanes or more at a time.
+    when=lambda backend, arch: "cute" not in backend or arch != "sm_80",
+)
+def fp8_infinity(inputs, dst, lanes):
+    """Infinity stays infinite in e5m2. e4m3fn, which has none, is the control."""
+    return tilelang_cast(inputs, dst, lanes)
+
+
+@fp8_infinity.kernel("cute")
+def _(inputs, dst, lanes):
+    return cute_cast(inputs, dst, lanes)
+
+
+@fp8_infinity.kernel("torch")
+def _(dst):
+    return torch_cast(dst)
+
+
+fault(
+    fp8_infinity,
+    "e5m2 loses infinity",
+    link=TILELANG + "2944",
+    backends=["tilelang-cuda", "tilelang-cutedsl", "cute"],
+    params={"dst": "float8_e5m2"},
+    where=lambda a: np.isinf(a),
+)
+
+
+# Report 2: UE5M3 decodes its top binade as infinity.
+
+
+@case(dsl="cute", archs=["sm_107"], inputs=lambda: [inputs.every("ue5m3")], reference=lambda a: a.astype(np.float32))
+def ue5m3_decode(inputs):
+    """Codes 248 to 254 are 65536 to 114688."""
+    return cute_cast(inputs, "float32", lanes=4)
+
+
+@case(
+    dsl="cute",
+    archs=["sm_107"],
+    params={"dst": ["ue5m3"]},
+    inputs=lambda dst: padded(inputs.edges("float32", to=dst)),
+    reference=converted,
+)
+def ue5m3_encode(inputs):
+    """The other direction."""
+    return cute_cast(inputs, "float8_e5m3fnu", lanes=4)
+
+
+@case(
+    dsl="cute",
+    archs=["sm_89+", "sm_107"],
+    inputs=lambda: [inputs.every("float8_e4m3fn")],
+    reference=lambda a: a.astype(np.float32),
+)
+def e4m3fn_decode(inputs):
+    """The control for UE5M3."""
+    return cute_cast(inputs, "float32", lanes=4)
+
+
+@case(
+    dsl="cute",
+    archs=["sm_100", "sm_107", "sm_120"],
+    params={"src": ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu"]},
+    inputs=lambda src: padded(inputs.every(src)),
+    reference=lambda a: a.astype(np.float32),
+)
+def narrow_decode(inputs):
+    """The report's open question: whether the other narrow formats share the fault."""
+    return cute_cast(inputs, "float32", lanes=16)
+
+
+fault(
+    ue5m3_decode,
+    "UE5M3 decodes its top binade as infinity",
+    link="https://github.com/NVIDIA/cutlass/issues/3602",
+    where=lambda a: (numerics.codes(a) >= 248) & (numerics.codes(a) <= 254),
+)
+
+
+# Report 3: unsigned loads turn signed on TileLang's CuTeDSL backend. Fixed in 0.1.16, so no fault is declared.
+
+UNSIGNED = ["uint8", "uint16", "uint32"]
+WIDER = [
+    {"src": ["uint8"], "dst": ["int16", "uint16", "int32", "uint32", "int64", "float16", "float32"]},
+    {"src": ["uint16"], "dst": ["int32", "uint32", "int64", "float32"]},
+    {"src": ["uint32"], "dst": ["int64", "float32", "float64"]},
+]
+ORDERS = {"lt": operator.lt, "gt": operator.gt, "le": operator.le}
+CONTROLS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "eq": operator.eq,
+    "and": operator.and_,
+    "or": operator.or_,
+    "shr": operator.rshift,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+}
+
+
+def all_or_edges(src):
+    return padded(inputs.edges(src)) if src == "uint32" else [inputs.every(src)]
+
+
+def operands(src, op):
+    kind = {operator.rshift: "shift", operator.floordiv: "divide", operator.mod: "divide"}.get(op, "any")
+    return padded(*inputs.pairs(src, op=kind))
+
+
+@case(params=WIDER, inputs=all_or_edges, reference=converted)
+def unsigned_cast(inputs, dst):
+    """An unsigned source is zero-extended."""
+    return tilelang_cast(inputs, dst)
+
+
+@unsigned_cast.kernel("cute")
+def _(inputs, dst):
+    return cute_cast(inputs, dst)
+
+
+@unsigned_cast.kernel("torch")
+def _(dst):
+    return torch_cast(dst)
+
+
+@case(params={"src": UNSIGNED, "op": ORDERS}, inputs=operands, reference=lambda a, b, op: op(a, b))
+def unsigned_compare(inputs, op):
+    """A value with its top bit set is large, not negative."""
+    return tilelang_map(lambda T, a, b: T.cast(op(a, b), "int32"), inputs, "int32")
+
+
+@case(
+    params={"src": UNSIGNED, "op": ["min", "max"]},
+    inputs=operands,
+    reference=lambda a, b, op: getattr(np, f"{op}imum")(a, b),
+)
+def unsigned_min_max(inputs, src, op):
+    """max(200, 50) is 200."""
+    return tilelang_map(lambda T, a, b: getattr(T, op)(a, b), inputs, src)
+
+
+@case(params={"src": UNSIGNED, "op": CONTROLS}, inputs=operands, reference=lambda a, b, op: op(a, b))
+def control_arithmetic(inputs, src, op):
+    """Operations that the report found right."""
+    return tilelang_map(lambda T, a, b: T.cast(op(a, b), src), inputs, src)
+
+
+@case(
+    params=[{"src": [each], "dst": [each]} for each in UNSIGNED] + [{"src": ["int8"], "dst": ["int32"]}],
+    inputs=all_or_edges,
+    reference=converted,
+)
+def control_copy(inputs, dst):
+    """Plain copies, and a signed source, which is rightly sign-extended."""
+    return tilelang_cast(inputs, dst)
+
+
+# Faults that the C backend shares, so that a machine with no GPU meets real ones.
+
+
+@case(
+    inputs=lambda: padded(np.repeat(np.arange(-9, 10, dtype=np.int32), 6), np.tile(np.int32([-4, -3, -1, 1, 3, 4]), 19)),
+    reference=lambda a, b: -(-a // b),
+)
+def ceildiv_signs(inputs):
+    """ceildiv(7, -3) is -2."""
+    return tilelang_map(lambda T, a, b: T.ceildiv(a, b), inputs, "int32")
+
+
+@case(inputs=lambda: padded(inputs.edges("float32")), reference=lambda a: a * np.float32(0))
+def times_zero(inputs):
+    """Infinity times zero is NaN, and a negative number times zero is -0."""
+    return tilelang_map(lambda T, a: a * 0.0, inputs, "float32")
+
+
+@case(inputs=lambda: [inputs.inout(np.int32([1, 7]))], reference=lambda c: np.int32([0, c[1]]))
+def changed_condition():
+    """The second `if` sees what the first one stored. Wrong in 0.1.12 (report 2744)."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(C: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=1):
+            if C[0] > 0:
+                C[0] = 0
+            if C[0] > 0:
+                C[1] = 1
+
+    return main
+
+
+fault(ceildiv_signs, "ceildiv is wrong for a negative divisor", link=TILELANG + "2943", where=lambda a, b: b < 0)
+fault(times_zero, "x * 0.0 is folded to 0", link=TILELANG + "2638", where=lambda a: ~np.isfinite(a) | np.signbit(a))

@@ -1,0 +1,55 @@
+"""The backends by name: the built-in ones, and those of the entry-point group `kernel_golden.backends`."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib.metadata import entry_points
+
+from harness.backends.base import Backend
+from harness.backends.cute import Cute
+from harness.backends.tilelang_c import TileLangC
+from harness.backends.tilelang_cuda import TileLangCuda
+from harness.backends.tilelang_cutedsl import TileLangCuteDsl
+from harness.backends.torch import Torch
+from harness.errors import GoldenError
+from harness.targets import Target, is_gpu
+
+DSL_MODULES = ("cutlass", "tilelang", "torch", "triton", "tvm")
+
+
+@cache
+def _registry() -> dict[str, Backend]:
+    classes = [TileLangCuda, TileLangCuteDsl, TileLangC, Cute, Torch]
+    classes += [entry.load() for entry in entry_points(group="kernel_golden.backends")]
+    return {each.name: each() for each in classes}
+
+
+def names() -> list[str]:
+    return list(_registry())
+
+
+def get(name: str) -> Backend:
+    return _registry()[name]
+
+
+def matching(pattern: str) -> list[str]:
+    found = [name for name in names() if fnmatchcase(name, pattern)]
+    if not found:
+        raise GoldenError(f"unknown backend {pattern!r}; choose from {', '.join(names())}")
+    return found
+
+
+def check_dsl(dsl: str) -> None:
+    known = sorted({backend.dsl for backend in _registry().values()})
+    if dsl not in known:
+        raise GoldenError(f"unknown dsl {dsl!r}; choose from {', '.join(known)}")
+
+
+def targets(backends: Iterable[str], archs: list[str]) -> list[Target]:
+    """The pairs that exist."""
+    return [
+        Target(name, arch)
+        for name in backends
+        for arch in archs
+        if (get(name).on_gpu if is_gpu(arch) else get(name).on_cpu)
+    ]

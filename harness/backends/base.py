@@ -1,0 +1,173 @@
+"""The interface that a backend implements. A backend's module imports its DSL only inside functions."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, ClassVar
+
+from harness.blobs import Blobs
+from harness.declare.given import Inputs
+from harness.errors import GoldenError, NoPlanError
+from harness.numerics import Array, format_of
+from harness.records import Buffer, Code, Plan, Record
+from harness.targets import CHECKOUT, Target
+
+_MODULES = {"nvidia-cutlass-dsl": "cutlass"}
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """What was really imported. The content of `paths`, files or folders, is part of every cache key."""
+
+    versions: dict[str, str]
+    paths: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One variant of a cell. `kernel` runs the builder, and `reference` gives the expected outputs, if any."""
+
+    kernel: Callable[[], Any]
+    inputs: Inputs
+    target: Target
+    pass_configs: dict[str, Any]
+    reference: Callable[[], list[Array] | None]
+
+
+class Source(Record, frozen=True, tag=True):
+    """Kernels that await a compiler. Those with equal preamble and options, and not `alone`, may share a call."""
+
+    preamble: str
+    body: str
+    entries: tuple[str, ...]
+    options: str
+    alone: bool = False
+
+
+class Compiled(Record, frozen=True, tag=True):
+    """`includes` names a blob that maps each file the compiler read to the digest of its content."""
+
+    code: Code
+    includes: str | None = None
+
+
+class Lowered(Record, frozen=True, tag=True):
+    plan: Plan
+    unit: Source | Compiled
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`key` holds all that the builder decided, or is None where that cannot be said: then nothing is cached."""
+
+    key: str | None
+    lower: Callable[[Blobs], Lowered]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`launch` runs on the buffers at these offsets of a block of bytes, and returns any further outputs."""
+
+    buffers: tuple[Buffer, ...]
+    launch: Callable[[Array, list[int]], list[Array]]
+
+
+class Backend:
+    """A compiler. `start` and `launcher` make a whole backend; `trace` adds builds with no GPU, and the cache.
+
+    Methods raise RefusedError when the compiler says no, and UncheckedError when this machine lacks something.
+    """
+
+    name: ClassVar[str]
+    dsl: ClassVar[str]
+    # Distributions that must be installed. A rule's `versions` speaks of the first.
+    packages: ClassVar[tuple[str, ...]]
+    on_cpu: ClassVar[bool] = False
+    on_gpu: ClassVar[bool] = True
+    # Set in each worker before the DSL is imported.
+    environment: ClassVar[dict[str, str]] = {}
+
+    def missing(self) -> str | None:
+        """What to install, found without importing anything."""
+        absent = [package for package in self.packages if locate(package) is None]
+        return f"not installed: pip install {' '.join(absent)}" if absent else None
+
+    def start(self, target: Target) -> Toolchain:
+        raise NotImplementedError
+
+    def launcher(self, request: Request) -> Launcher:
+        """Prepare the kernel through the toolchain's own launcher."""
+        raise NotImplementedError
+
+    @property
+    def builds(self) -> bool:
+        return type(self).trace is not Backend.trace
+
+    def trace(self, request: Request) -> Traced:
+        raise NoPlanError(f"{self.name} kernels run through their own launcher")
+
+    def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
+        """Compile in one call. A refusal's text names the keys at fault, and a key left out is retried alone."""
+        raise NotImplementedError
+
+
+def locate(package: str) -> tuple[str, Path] | None:
+    """The version and folder of the copy that `import` would find."""
+    spec = importlib.util.find_spec(_MODULES.get(package, package.replace("-", "_")))
+    if spec is None or spec.origin is None:
+        return None
+    folder = Path(spec.origin).parent
+    site = next((each.parent for each in folder.parents if each.name == package.replace("-", "_")), folder.parent)
+    for installed in metadata.distributions(name=package, path=[str(site)]):
+        return installed.version, folder
+    stated = folder.parent / "VERSION"
+    if stated.is_file():
+        return f"{stated.read_text().strip().partition('+')[0]}+{CHECKOUT}", folder
+    release = next((each.version.partition("+")[0] for each in metadata.distributions(name=package)), "0")
+    return f"{release}+{CHECKOUT}", folder
+
+
+def installed(*packages: str) -> Toolchain:
+    found = {package: place for package in packages if (place := locate(package))}
+    return Toolchain({name: version for name, (version, _) in found.items()}, [path for _, path in found.values()])
+
+
+def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Buffer, ...], list[Any]]:
+    """The buffers and arguments of a kernel that declares no signature. A buffer argument is a `Slot`.
+
+    Outputs take their shapes from `inputs.out(shape, dtype)`, or else from the reference.
+    """
+    buffers: list[Buffer] = []
+    arguments: list[Any] = []
+
+    def add(role: Any, like: Array, source: int | None) -> None:
+        arguments.append(Slot(len(buffers)))
+        buffers.append(Buffer(role, format_of(like).name, like.shape, source))
+
+    given = request.inputs.arguments
+    marked = [each for each in given if each.role == "out"]
+    is_told = bool(marked) and all(each.value is not None for each in marked)
+    expected = [] if is_told or not with_outputs else request.reference()
+    if expected is None and (marked or all(each.role != "inout" for each in given)):
+        raise GoldenError("the outputs' shapes are unknown: give a reference, or inputs.out(shape, dtype)")
+    waiting = list(expected or [])
+    for position, each in enumerate(given):
+        like = waiting.pop(0) if waiting and each.role in ("inout", "out") else None
+        if each.role == "scalar":
+            arguments.append(each.value)
+        elif each.role != "out":
+            add(each.role, each.value, position)
+        elif with_outputs:
+            if each.value is None and like is None:
+                raise GoldenError(f"the reference returns nothing for the output at position {position}")
+            add("out", like if each.value is None else each.value, None)  # type: ignore[arg-type]
+    for like in waiting:
+        add("out", like, None)
+    return tuple(buffers), arguments
+
+
+@dataclass(frozen=True)
+class Slot:
+    buffer: int

@@ -1,0 +1,239 @@
+"""CuTe DSL itself. A builder returns a `@cute.jit` launcher that takes the inputs, the outputs and maybe a stream."""
+
+import inspect
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from unittest import mock
+
+from harness.backends.base import (
+    Backend,
+    Compiled,
+    Launcher,
+    Lowered,
+    Request,
+    Slot,
+    Toolchain,
+    Traced,
+    installed,
+    untyped_arguments,
+)
+from harness.backends.refusals import compiling
+from harness.blobs import Blobs
+from harness.errors import GoldenError, NoPlanError, UncheckedError
+from harness.numerics import Array, codes, convert
+from harness.records import Argument, Buffer, Launch, Plan, Pointer, Scalar, digest
+from harness.targets import Target
+
+if TYPE_CHECKING:
+    from harness.backends.cubin import Module
+
+_TYPES = {
+    "bool": "Uint8",
+    "bfloat16": "BFloat16",
+    "float8_e5m2": "Float8E5M2",
+    "float8_e4m3fn": "Float8E4M3FN",
+    "float8_e8m0fnu": "Float8E8M0FNU",
+    "float8_e5m3fnu": "FloatNV8E5M3FNU",
+    "float6_e2m3fn": "Float6E2M3FN",
+    "float6_e3m2fn": "Float6E3M2FN",
+    "float4_e2m1fn": "Float4E2M1FN",
+}
+_SCALARS = {"i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64"}
+# Host operations that a plan can leave out: they work on static layouts, or check a launch's status.
+_INERT = re.compile(
+    r"arith\.|cute\.(get_|make_|size|static|to_int_tuple|ceil_div|kernel_smem_size|print$)|cuda\.(cast|return_if_error)"
+    r"|scf\.(if|yield)$|func\.return|cuda\.launch_cfg\.create"
+)
+
+
+class _TracedError(BaseException):
+    """Stops `cute.compile` once the program is traced."""
+
+
+def element_type(dtype: str) -> Any:
+    """The cutlass class of a format's name. Tensors of bool hold bytes."""
+    import cutlass
+
+    return getattr(cutlass, _TYPES.get(dtype, dtype.capitalize()))
+
+
+class Cute(Backend):
+    name = "cute"
+    dsl = "cute"
+    packages = ("nvidia-cutlass-dsl",)
+    environment: ClassVar[dict[str, str]] = {"CUTE_DSL_DISABLE_FILE_CACHING": "1"}
+
+    def start(self, target: Target) -> Toolchain:
+        import cutlass.cute  # noqa: F401
+        from cutlass.base_dsl.arch import Arch
+
+        if target.compiled_arch not in Arch.__members__:
+            raise UncheckedError(f"this nvidia-cutlass-dsl does not know {target.compiled_arch}")
+        self._toolchain = installed(*self.packages)
+        return self._toolchain
+
+    def trace(self, request: Request) -> Traced:
+        from cutlass import cute
+        from cutlass.base_dsl.dsl import BaseDSL
+
+        function, buffers, arguments, fakes = self._build(request)
+        generate = BaseDSL.generate_original_ir
+
+        def stop_after(*args: Any, **kwargs: Any) -> NoReturn:
+            module = generate(*args, **kwargs)[0]
+            try:
+                raise _TracedError(str(module), _read_launches(module, arguments))
+            except NoPlanError as error:
+                raise _TracedError(str(module), error) from None
+
+        try:
+            with compiling(self._toolchain.paths), mock.patch.object(BaseDSL, "generate_original_ir", stop_after):
+                cute.compile(function, *fakes, options=f"--gpu-arch {request.target.compiled_arch}")
+        except _TracedError as traced:
+            text, launches = traced.args
+
+        def lower(blobs: Blobs) -> Lowered:
+            with compiling():
+                module = compile_module(function, fakes, request.target, blobs)
+            if isinstance(launches, NoPlanError):
+                raise launches
+            if re.search(r"\.extern\s+\.shared", module.ptx.text):
+                raise NoPlanError("CuTe DSL sizes its shared memory")
+            plan, entries = Plan(buffers, launches[0]), launches[1]
+            module.check(plan, entries)
+            return Lowered(plan, Compiled(module.code(entries)))
+
+        return Traced(digest(text, buffers, repr(arguments)), lower)
+
+    def _build(self, request: Request) -> tuple[Any, tuple[Buffer, ...], list[Any], list[Any]]:
+        from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
+
+        with compiling(self._toolchain.paths):
+            function = request.kernel()
+        if not callable(function):
+            raise GoldenError(f"the builder returned {type(function).__name__}: return a @cute.jit launcher")
+        buffers, arguments = untyped_arguments(request, with_outputs=True)
+
+        def fake(buffer: Buffer) -> Any:
+            order = tuple(reversed(range(len(buffer.shape))))
+            return make_fake_compact_tensor(element_type(buffer.dtype), buffer.shape, stride_order=order, assumed_align=16)
+
+        fakes = [fake(buffers[each.buffer]) if isinstance(each, Slot) else _number(each) for each in arguments]
+        stream = [make_fake_stream()] if "stream" in inspect.signature(function).parameters else []
+        return function, buffers, arguments, fakes + stream
+
+    def launcher(self, request: Request) -> Launcher:
+        from cuda.bindings.driver import CUstream
+        from cutlass import AddressSpace, cute
+        from cutlass.cute.runtime import make_ptr
+
+        from harness.run import cuda
+
+        function, buffers, arguments, _ = self._build(request)
+        signature = inspect.signature(function).parameters
+        stream = [CUstream(0)] if "stream" in signature else []
+        slots = [buffers[each.buffer] for each in arguments if isinstance(each, Slot)]
+
+        # DLPack has no type for several narrow formats, so tensors are made from addresses.
+        def as_tensors(pointers: Any) -> list[Any]:
+            made = [
+                cute.make_tensor(pointer, cute.make_ordered_layout(each.shape, tuple(reversed(range(len(each.shape))))))
+                for pointer, each in zip(pointers, slots, strict=True)
+            ]
+            return [made[each.buffer] if isinstance(each, Slot) else _number(each) for each in arguments]
+
+        @cute.jit  # type: ignore[untyped-decorator]
+        def from_pointers(pointers: Any, stream: Any) -> None:
+            function(*as_tensors(pointers), *stream)
+
+        def pointers_at(addresses: list[int]) -> list[Any]:
+            return [
+                make_ptr(element_type(each.dtype), address, AddressSpace.gmem, assumed_align=16)
+                for each, address in zip(slots, addresses, strict=True)
+            ]
+
+        with compiling(self._toolchain.paths):
+            options = f"--gpu-arch {request.target.compiled_arch}"
+            compiled = cute.compile(from_pointers, pointers_at([0] * len(slots)), stream, options=options)
+
+        def launch(memory: Array, offsets: list[int]) -> list[Array]:
+            with cuda.mirrored(memory) as base, compiling():
+                compiled(pointers_at([base + offset for offset in offsets]), stream)
+            return []
+
+        return Launcher(buffers, launch)
+
+
+def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs) -> "Module":
+    from cutlass import cute
+
+    from harness.backends.cubin import Module
+
+    with tempfile.TemporaryDirectory() as scratch:
+        options = f"--gpu-arch {target.compiled_arch} --keep-ptx --keep-cubin --dump-dir {scratch}"
+        compiled = cute.compile(function, *arguments, options=options)
+        if not compiled.__cubin__:
+            raise NoPlanError("it launches no kernel")
+        return Module(compiled.__cubin__, compiled.__ptx__, blobs)
+
+
+def _number(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
+def _read_launches(module: Any, arguments: list[Any]) -> tuple[tuple[Launch, ...], list[str]]:
+    """From the traced host function, whose block arguments are the launcher's own."""
+    host = next(each.operation for each in module.body.operations if each.operation.name == "func.func")
+    block = host.regions[0].blocks[0]
+    parameters = [each for each in map(_raw, block.arguments) if str(each.type) != "!cuda.stream"]
+    if len(parameters) != len(arguments):
+        raise NoPlanError("some of its arguments are compile-time constants")
+
+    def value_of(operand: Any) -> Any:
+        for parameter, argument in zip(parameters, arguments, strict=True):
+            if operand == parameter:
+                return argument
+        maker = getattr(operand.owner, "operation", None)
+        if maker is not None and maker.name == "arith.constant":
+            return maker.attributes["value"].value
+        raise NoPlanError("its launcher computes a kernel's argument")
+
+    def argument_of(operand: Any) -> Argument:
+        value, dtype = value_of(operand), _SCALARS.get(str(operand.type))
+        if isinstance(value, Slot):
+            return Pointer(value.buffer)
+        if dtype is None:
+            raise NoPlanError(f"its kernel takes {operand.type}")
+        return Scalar(dtype, int(codes(convert([value], dtype))[0]))
+
+    launches, entries = [], []
+    for operation, is_nested in _walk(block, False):
+        operands = list(map(_raw, operation.operands))
+        if operation.name == "cuda.launch_ex" and not is_nested:
+            name = str(operation.attributes["callee"]).rpartition("@")[2].strip('"')
+            entries += [] if name in entries else [name]
+            config = list(map(_raw, operands[0].owner.operation.operands))
+            block_extents, grid = tuple(map(value_of, config[:3])), tuple(map(value_of, config[4:7]))
+            launches.append(Launch(entries.index(name), tuple(map(argument_of, operands[1:])), grid, block_extents))
+        elif not _INERT.match(operation.name):
+            is_switch_off = operation.name.startswith("cuda.launch_cfg.") and len(operands) == 2
+            if not is_switch_off or value_of(operands[1]) != 0:
+                raise NoPlanError(f"its launcher uses {operation.name}")
+    return tuple(launches), entries
+
+
+def _raw(value: Any) -> Any:
+    """Without the DSL's wrappers, whose `==` emits code."""
+    from cutlass._mlir import ir
+
+    return ir.Value(value if isinstance(value, ir.Value) else value.value)
+
+
+def _walk(block: Any, is_nested: bool) -> Iterator[tuple[Any, bool]]:
+    for each in block.operations:
+        yield each.operation, is_nested
+        for region in each.operation.regions:
+            for inner in region.blocks:
+                yield from _walk(inner, True)

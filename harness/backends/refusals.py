@@ -1,0 +1,72 @@
+"""Tells a compiler's refusal from a crash, a mistake in the case, and trouble with the machine."""
+
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.errors import CrashedError, GoldenError, NoPlanError, RefusedError, UncheckedError
+from harness.targets import machine
+
+_MACHINE = re.compile(
+    r"No space left|quota exceeded|Read-only file system|Permission denied|No such file or directory|File too large"
+    r"|File size limit|Too many open files|Input/output error|error (?:while )?writing|cannot open source file"
+    r"|[Oo]ut of memory|[Cc]annot allocate memory|bad_alloc|\bKilled\b|\bTerminated\b|signal (?:2|9|15)\b|timed out"
+    r"|cannot execute|: not found$|cannot find -l|unsupported GNU version",
+    re.MULTILINE,
+)
+_TOO_OLD = re.compile(r"Unsupported gpu architecture '\w+'|no kernel image is available|[Ii]nvalid architecture \w+")
+_NEEDS_GPU = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda\.so")
+_DIED = re.compile(
+    r"died due to signal|Segmentation fault|internal compiler error|CUDA error|CUDA_ERROR_|cudaError[A-Z]|illegal memory"
+)
+_DIAGNOSTIC = re.compile(r"(?:\berror|\bfatal)(?: #[\w-]+)?\s*: (.+)", re.IGNORECASE)
+_API_MISUSE = re.compile(r"module '[\w.]+' has no attribute|unexpected keyword argument|required positional argument")
+_OURS = (GoldenError, RefusedError, CrashedError, UncheckedError, NoPlanError)
+
+
+@contextmanager
+def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
+    """Sort what is raised inside. Give the compiler's folders where the case's own code runs inside, too."""
+    try:
+        yield
+    except _OURS:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        text = str(error) if cause is error else f"{cause}\n{error}"
+        # TileLang prints the whole source ahead of nvcc's words, and the command after them.
+        text = re.sub(r"\x1b\[[\d;]*m", "", text).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
+        if found := _TOO_OLD.search(text):
+            raise UncheckedError(f"the toolchain is too old for this arch: {found[0]}") from error
+        if _NEEDS_GPU.search(text) and machine().gpu is None:
+            raise UncheckedError("its builder needs a GPU") from error
+        if isinstance(cause, OSError | MemoryError | ImportError) or _MACHINE.search(text):
+            raise GoldenError(f"the compiler could not do its work: {gist(text)}") from error
+        if _DIED.search(text):
+            raise CrashedError(text) from error
+        if compiler is not None and (_API_MISUSE.search(text) or not _raised_within(cause, compiler)):
+            raise cause from None
+        raise RefusedError(text or type(cause).__name__) from error
+
+
+def tool_failure(output: str) -> Exception:
+    """What an external compiler's failure is, before `compiling` sorts it: without a diagnostic, no refusal."""
+    if any(pattern.search(output) for pattern in (_DIAGNOSTIC, _DIED, _TOO_OLD)):
+        return RuntimeError(output)
+    return GoldenError(f"the compiler stopped without a diagnostic: {gist(output)}")
+
+
+def _raised_within(error: BaseException, compiler: Sequence[Path]) -> bool:
+    last = Path(traceback.extract_tb(error.__traceback__)[-1].filename) if error.__traceback__ else Path()
+    return last.suffix != ".py" or any(last.is_relative_to(folder) for folder in compiler)
+
+
+def gist(text: str) -> str:
+    """The telling line of a compiler's message, without paths and addresses that differ from run to run."""
+    found = _DIAGNOSTIC.search(text)
+    line = found[1] if found else next((line for line in text.splitlines() if line.strip()), "no message")
+    return re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+|\b0x[0-9a-f]{9,}\b|k?[0-9a-f]{16}(?:_\d+)?", "", line).strip()[:240]

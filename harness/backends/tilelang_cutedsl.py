@@ -1,0 +1,100 @@
+"""TileLang to CuTe DSL. The device code comes from TileLang's own wrapper, without its C++ launcher."""
+
+import inspect
+import runpy
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+from unittest import mock
+
+from harness.backends.base import Compiled, Lowered, Slot, Toolchain
+from harness.backends.cute import Cute, compile_module
+from harness.backends.refusals import compiling
+from harness.backends.tilelang_shared.backend import Kernel, TileLangBackend
+from harness.blobs import Blobs
+from harness.errors import NoPlanError
+from harness.numerics import format_of
+from harness.records import Plan
+from harness.targets import Target
+
+
+class _InterceptedError(BaseException):
+    """Carries the arguments of `cute.compile` out of the generated wrapper."""
+
+
+class TileLangCuteDsl(TileLangBackend):
+    name = "tilelang-cutedsl"
+    packages = ("tilelang", "nvidia-cutlass-dsl")
+    execution_backend = "cutedsl"
+    environment: ClassVar[dict[str, str]] = TileLangBackend.environment | Cute.environment
+
+    def target_config(self, target: Target) -> dict[str, Any]:
+        return {"kind": "cuda", "arch": target.compiled_arch, "keys": ["cuda", "gpu", "cutedsl"]}
+
+    def start(self, target: Target) -> Toolchain:
+        toolchain = super().start(target)
+        from tilelang.jit.adapter.cutedsl.checks import check_cutedsl_available
+
+        check_cutedsl_available()
+        Cute().start(target)
+        return toolchain
+
+    def finish(self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs) -> Lowered:
+        import cutlass.cute
+
+        def intercept(*arguments: Any, **options: Any) -> NoReturn:
+            raise _InterceptedError(*arguments)
+
+        with tempfile.TemporaryDirectory() as scratch, compiling():
+            wrapper = Path(scratch, "wrapper.py")
+            wrapper.write_text(self._wrap(kernel, artifact, target))
+            generate = runpy.run_path(str(wrapper))["_generate_cubin_if_needed"]
+            values = _stand_ins(kernel, artifact)
+            wanted = list(inspect.signature(generate).parameters)
+            if not set(wanted) <= set(values):
+                raise NoPlanError("its CuTe DSL wrapper takes more than the kernel's parameters")
+            try:
+                with mock.patch.object(cutlass.cute, "compile", intercept):
+                    generate(*(values[name] for name in wanted))
+                raise NoPlanError("its CuTe DSL wrapper has an unknown form")
+            except _InterceptedError as intercepted:
+                module = compile_module(intercepted.args[0], intercepted.args[1:], target, blobs)
+        # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
+        owners = {
+            entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)
+            for entry in module.ptx.entries
+        }
+        if sorted(map(str, owners.values())) != sorted(names):
+            raise NoPlanError("CuTe DSL made other kernels than TileLang launches")
+        entries = sorted(owners, key=lambda entry: names.index(str(owners[entry])))
+        module.check(plan, entries)
+        return Lowered(plan, Compiled(module.code(entries)))
+
+    def _wrap(self, kernel: Kernel, artifact: Any, target: Target) -> str:
+        from tilelang import tvm
+        from tilelang.jit.adapter.wrapper import TLPyWrapper
+
+        wrapper = TLPyWrapper(self.tvm_target(target))
+        wrapper.assign_optimized_module(tvm.IRModule({kernel.function.attrs["global_symbol"]: kernel.function}))
+        wrapper.assign_pass_configs(kernel.pass_configs)
+        wrapper.assign_host_module(artifact.host_mod)
+        wrapper.assign_device_module(artifact.device_mod)
+        return str(wrapper.wrap(artifact.kernel_source)["host_func"])
+
+
+def _stand_ins(kernel: Kernel, artifact: Any) -> dict[str, Any]:
+    """The wrapper's arguments by name, with tensors that have no memory."""
+    import torch
+
+    slots = kernel.signature.arguments
+    values = dict(kernel.signature.names)
+    for name, slot in kernel.signature.names:
+        if isinstance(slot, Slot):
+            buffer = kernel.signature.buffers[slot.buffer]
+            shape = list(buffer.shape)
+            if (bits := format_of(buffer.dtype).bits) < 8:
+                shape[-1] = shape[-1] * bits // 8
+            values[name] = torch.empty(shape, dtype=artifact.params[slots.index(slot)].torch_dtype(), device="meta")
+            if buffer.strides:
+                values[name] = torch.empty_strided(shape, buffer.strides, dtype=values[name].dtype, device="meta")
+    return values

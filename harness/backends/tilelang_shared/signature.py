@@ -1,0 +1,150 @@
+"""Matches a PrimFunc's parameters with a cell's inputs, and binds its symbolic shapes."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from harness.backends.base import Slot
+from harness.declare.given import Given, Inputs
+from harness.errors import GoldenError
+from harness.numerics import format_of
+from harness.records import Buffer
+from harness.tensors import check_size
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`names` gives each variable's value by name, since lowering makes new variables of the same names."""
+
+    buffers: tuple[Buffer, ...]
+    arguments: list[Any]
+    names: list[tuple[str, Any]]
+
+    @property
+    def key(self) -> object:
+        return self.buffers, repr(self.arguments)
+
+
+@cache
+def tir() -> Any:
+    from tilelang import tvm
+
+    return getattr(tvm, "tirx", None) or tvm.tir
+
+
+def variables_in(expression: Any) -> list[Any]:
+    found: list[Any] = []
+    tir().stmt_functor.post_order_visit(expression, lambda node: found.append(node) if isinstance(node, tir().Var) else None)
+    return found
+
+
+def evaluate(expression: Any, values: Any) -> Any:
+    """A number, or None. `values.get` gives that of a variable."""
+    if isinstance(expression, tir().IntImm | tir().FloatImm):
+        return expression.value
+    if isinstance(expression, tir().Var):
+        return values.get(expression)
+    from tilelang import tvm
+
+    known = {variable: values.get(variable) for variable in variables_in(expression)}
+    if not all(isinstance(value, int | float) for value in known.values()):
+        return None
+    constants = {variable: tir().const(value, variable.dtype) for variable, value in known.items()}
+    folded = tvm.arith.Analyzer().simplify(tir().stmt_functor.substitute(expression, constants))
+    return folded.value if isinstance(folded, tir().IntImm | tir().FloatImm) else None
+
+
+def bind(function: Any, inputs: Inputs, out_idx: list[int] | None) -> Signature:
+    declared = [function.buffer_map.get(parameter, parameter) for parameter in function.params]
+    matched = _match(declared, inputs, out_idx)
+    values: dict[Any, Any] = {}
+    for parameter, (position, given) in zip(declared, matched, strict=True):
+        if isinstance(parameter, tir().Var) != (given.role == "scalar"):
+            kind = "a scalar" if isinstance(parameter, tir().Var) else "a tensor"
+            raise GoldenError(f"the kernel takes {kind} as {parameter.name}, but {_describe(position, given)}")
+        if given.role == "scalar":
+            values[parameter] = _scalar(parameter, position, given)
+    for parameter, (_, given) in zip(declared, matched, strict=True):
+        if given.role != "scalar" and given.value is not None:
+            _solve(parameter.shape, given.value.shape, values)
+            if all(stride > 0 for stride in given.value.strides):
+                _solve(parameter.strides, [stride // given.value.itemsize for stride in given.value.strides], values)
+
+    buffers: list[Buffer] = []
+    arguments, names = [], []
+    for parameter, (position, given) in zip(declared, matched, strict=True):
+        if given.role == "scalar":
+            arguments.append(values[parameter])
+        else:
+            arguments.append(Slot(len(buffers)))
+            names.append((parameter.data.name, arguments[-1]))
+            buffers.append(_buffer(parameter, position, given, values))
+    return Signature(tuple(buffers), arguments, names + [(variable.name, value) for variable, value in values.items()])
+
+
+def _match(declared: list[Any], inputs: Inputs, out_idx: list[int] | None) -> list[tuple[int | None, Given]]:
+    outputs = {int(index) % len(declared) for index in out_idx or ()}
+    waiting = list(enumerate(inputs.arguments))
+    mismatch = GoldenError(
+        f"the kernel takes ({', '.join(each.name for each in declared)})"
+        + (f" with out_idx={sorted(outputs)}" if outputs else "")
+        + f", but inputs returned {len(waiting)} values"
+    )
+    matched: list[tuple[int | None, Given]] = []
+    for index in range(len(declared)):
+        if waiting and (index not in outputs or waiting[0][1].role == "out"):
+            matched.append(waiting.pop(0))
+        elif index in outputs or not outputs:
+            matched.append((None, Given("out", None)))
+        else:
+            raise mismatch
+    if waiting:
+        raise mismatch
+    if not any(given.role in ("out", "inout") for _, given in matched):
+        raise GoldenError("every parameter of the kernel is an input: mark what it writes with inputs.inout(array)")
+    return matched
+
+
+def _describe(position: int | None, given: Given) -> str:
+    if position is None:
+        return "inputs returned nothing for it"
+    if given.role == "scalar" or given.value is None:
+        return f"input {position} is {'an output' if given.value is None else repr(given.value)}"
+    return f"input {position} is {given.value.dtype.name}{list(given.value.shape)}"
+
+
+def _scalar(parameter: Any, position: int | None, given: Given) -> Any:
+    form = format_of(str(parameter.dtype))
+    if form.is_float:
+        return float(given.value)
+    if not (form.min <= given.value <= form.max and given.value == int(given.value)):
+        raise GoldenError(f"the kernel takes {form.name} as {parameter.name}, but {_describe(position, given)}")
+    return int(given.value)
+
+
+def _solve(expressions: Any, actual: Any, values: dict[Any, Any]) -> None:
+    """Bind the one unknown of each extent, which may be scaled and shifted, as in `2 * n + 1`."""
+    for expression, value in zip(expressions, actual, strict=False):
+        if isinstance(expression, tir().IntImm):
+            continue
+        unknown = [variable for variable in variables_in(expression) if variable not in values]
+        if len(unknown) == 1:
+            offset, at_one = (evaluate(expression, values | {unknown[0]: guess}) for guess in (0, 1))
+            if offset is not None and at_one != offset:
+                values[unknown[0]] = (value - offset) // (at_one - offset)
+
+
+def _buffer(parameter: Any, position: int | None, given: Given, values: dict[Any, Any]) -> Buffer:
+    form = format_of(str(parameter.dtype))
+    shape = tuple(evaluate(extent, values) for extent in parameter.shape)
+    if None in shape and given.value is None:
+        raise GoldenError(f"the inputs do not tell the shape of {parameter.name}: add inputs.out(shape, dtype)")
+    if given.value is not None and (format_of(given.value) is not form or given.value.shape != shape):
+        raise GoldenError(f"the kernel takes {parameter.name} as {form.name}{list(shape)}, but {_describe(position, given)}")
+    check_size(math.prod(shape) * form.dtype.itemsize, parameter.name)
+    dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    _solve(parameter.strides, dense, values)
+    strides = tuple(evaluate(stride, values) for stride in parameter.strides) or dense
+    source = None if given.role == "out" else position
+    return Buffer(given.role, form.name, shape, source, None if strides == dense else strides)  # type: ignore[arg-type]

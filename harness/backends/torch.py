@@ -1,0 +1,42 @@
+"""torch, on the CPU and on CUDA. A builder returns a function from tensors to tensors."""
+
+from typing import Any, ClassVar
+
+from harness.backends.base import Backend, Launcher, Request, Toolchain, installed, untyped_arguments
+from harness.errors import GoldenError, RefusedError, UncheckedError
+from harness.targets import Target
+
+
+class Torch(Backend):
+    name = "torch"
+    dsl = "torch"
+    packages: ClassVar[tuple[str, ...]] = ("torch",)
+    on_cpu = True
+    # Otherwise torch and MKL pick kernels by the CPU's vector width, and goldens would not travel.
+    environment: ClassVar[dict[str, str]] = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
+
+    def start(self, target: Target) -> Toolchain:
+        import torch
+
+        if target.is_gpu and torch.version.cuda is None:
+            raise UncheckedError("this torch is a CPU build: install a CUDA build")
+        return Toolchain(installed(*self.packages).versions)
+
+    def launcher(self, request: Request) -> Launcher:
+        from harness.backends import torch_bridge
+
+        function = request.kernel()
+        if not callable(function):
+            raise GoldenError(f"the builder returned {type(function).__name__}: return a function of tensors")
+
+        def call(*arguments: Any) -> Any:
+            # Native code leaves no frames, so only the words tell a missing kernel from a mistake.
+            try:
+                return function(*arguments)
+            except RuntimeError as error:
+                if isinstance(error, NotImplementedError) or "not implemented for" in str(error):
+                    raise RefusedError(str(error)) from error
+                raise
+
+        buffers, arguments = untyped_arguments(request, with_outputs=False)
+        return torch_bridge.launcher(call, buffers, arguments, request.target, [])

@@ -1,0 +1,85 @@
+"""Runs a function of torch tensors on guarded memory. Importing this module imports torch."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from harness.backends.base import Launcher, Slot
+from harness.backends.refusals import compiling
+from harness.errors import GoldenError, RefusedError
+from harness.numerics import Array, codes, format_of
+from harness.records import Buffer
+from harness.run.arena import byte_span
+from harness.targets import Target
+from harness.tensors import as_array, is_tensor
+
+_ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+
+
+def to_torch(array: Array) -> Any:
+    """A copy on the CPU, with the same strides."""
+    dtype = getattr(torch, array.dtype.name, None)
+    if dtype is None or format_of(array).bits < 8:
+        raise GoldenError(f"torch has no dtype for {array.dtype.name}")
+    tensor = torch.from_numpy(codes(array).copy()).view(dtype)
+    if array.flags.c_contiguous or min(array.strides) <= 0:
+        return tensor
+    return torch.empty_strided(array.shape, [each // array.itemsize for each in array.strides], dtype=dtype).copy_(tensor)
+
+
+class _Poisoned(TorchFunctionMode):  # type: ignore[misc]
+    """Outputs that a function allocates for itself start as poison too."""
+
+    def __init__(self, poison: int) -> None:
+        super().__init__()
+        self._poison = poison
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in _ALLOCATORS and not result.is_meta:
+            result.untyped_storage().fill_(self._poison)
+        return result
+
+
+def launcher(
+    function: Callable[..., Any],
+    buffers: tuple[Buffer, ...],
+    arguments: list[Any],
+    target: Target,
+    compiler: Sequence[Path] | None,
+) -> Launcher:
+    """`compiler` is as for `compiling`: None says that `function` holds none of the case's own code."""
+
+    def launch(memory: Array, offsets: list[int]) -> list[Array]:
+        host = torch.from_numpy(memory)
+        block = host.cuda() if target.is_gpu else host
+        tensors = [_view(block, buffer, offset) for buffer, offset in zip(buffers, offsets, strict=True)]
+        values = [tensors[each.buffer] if isinstance(each, Slot) else np.asarray(each).item() for each in arguments]
+        with compiling(compiler):
+            with _Poisoned(int(memory[0])):
+                returned = function(*values)
+            if target.is_gpu:
+                torch.cuda.synchronize()
+                host.copy_(block)
+        listed = [] if returned is None else returned if isinstance(returned, tuple | list) else [returned]
+        if not all(map(is_tensor, listed)):
+            raise GoldenError(f"the kernel returned {type(returned).__name__}: return a tensor or a tuple of them")
+        updated = [tensor for tensor, buffer in zip(tensors, buffers, strict=True) if buffer.role == "inout"]
+        return [as_array(each).copy() for each in listed if not any(each is tensor for tensor in updated)]
+
+    return Launcher(buffers, launch)
+
+
+def _view(block: Any, buffer: Buffer, offset: int) -> Any:
+    """Sub-byte formats come packed, as bytes along the last axis."""
+    raw, bits = block[offset : offset + byte_span(buffer)], format_of(buffer.dtype).bits
+    if bits < 8:
+        return raw.view(*buffer.shape[:-1], -1)
+    if not hasattr(torch, buffer.dtype):
+        raise RefusedError(f"torch has no dtype for {buffer.dtype}")
+    typed = raw.view(getattr(torch, buffer.dtype))
+    return typed.as_strided(buffer.shape, buffer.strides) if buffer.strides else typed.view(buffer.shape)

@@ -1,0 +1,1 @@
+"""From cells to programs, with no GPU: pooled lowering, batched compiles and the cache."""

@@ -1,0 +1,113 @@
+"""Builds cells: every variant is lowered in a pool, and then the sources are compiled many at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from harness import backends
+from harness.backends.base import Compiled, Source
+from harness.build import cache
+from harness.build.lowering import Pending, Prepared, compile_batch, prepare
+from harness.declare.cell import Cell
+from harness.declare.project import address
+from harness.declare.sources import stamp
+from harness.records import Native, Outcome, Program, Task
+from harness.settings import cores
+from harness.targets import Target
+from harness.workers import Pool
+from harness.workspace import Workspace
+
+# Below the first, a call's time is mostly headers. Above the others, a failure would waste much.
+_SMALLEST_SHARE = 40_000
+_MOST_BYTES = 400_000
+_MOST_KERNELS = 300
+_VARIANTS_PER_WORKER = 6
+
+NOT_REPEATABLE = "the input generator gave different values on a second call: seed it, or use harness.inputs"
+
+
+def build(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
+    compiled = [cell for cell in cells if backends.get(cell.target.backend).builds]
+    prepared: dict[tuple[Cell, str], Prepared | Outcome] = {}
+    codes: dict[str, Compiled | Outcome] = {}
+    if compiled:
+        with workspace.pool("building", sum(len(cell.variants) for cell in compiled) / _VARIANTS_PER_WORKER) as pool:
+            for cell in compiled:
+                for variant in cell.variants:
+                    pool.submit((cell, variant), prepare, workspace, address(cell), variant)
+            prepared = dict(pool.finished())
+            pending = [
+                (cell.target, each.value)
+                for (cell, _), each in prepared.items()
+                if isinstance(each, Prepared) and isinstance(each.value, Pending)
+            ]
+            codes = _compile(pending, pool, workspace)
+        if codes or not all(getattr(each, "was_cached", True) for each in prepared.values()):
+            cache.trim()
+    return [_task(cell, prepared, codes, workspace) for cell in cells]
+
+
+def unbuilt(cell: Cell, value: Native | Outcome, workspace: Workspace) -> Task:
+    assert workspace.settings is not None
+    return Task(cell.id, str(cell.target), stamp(cell.file.path, workspace.settings), "", {}, dict.fromkeys(cell.variants, value))
+
+
+def _task(
+    cell: Cell, prepared: dict[tuple[Cell, str], Prepared | Outcome], codes: dict[str, Compiled | Outcome], workspace: Workspace
+) -> Task:
+    task = unbuilt(cell, Native(f"{cell.target.backend} runs through its own launcher"), workspace)
+    replies = {name: prepared[cell, name] for name in cell.variants if (cell, name) in prepared}
+    variants = dict(task.variants)
+    for name, reply in replies.items():
+        value = reply.value if isinstance(reply, Prepared) else reply
+        if isinstance(value, Pending):
+            code = codes[value.key]
+            value = Program(code.code, value.plan) if isinstance(code, Compiled) else code
+        variants[name] = value
+    whole = [reply for reply in replies.values() if isinstance(reply, Prepared)]
+    if len({reply.inputs for reply in whole}) > 1:
+        return unbuilt(cell, Outcome("error", f"{cell.case.place}: {NOT_REPEATABLE}"), workspace)
+    inputs, toolchain = (whole[0].inputs, whole[0].toolchain) if whole else ("", {})
+    return Task(task.id, task.target, task.stamp, inputs, toolchain, variants)
+
+
+def _compile(pending: list[tuple[Target, Pending]], pool: Pool, workspace: Workspace) -> dict[str, Compiled | Outcome]:
+    """A batch's failure is no kernel's outcome: suspects are retried alone, and with none the batch is halved."""
+    groups: dict[object, dict[str, Source]] = defaultdict(dict)
+    for target, each in sorted(pending, key=lambda pair: pair[1].key):
+        source = each.source
+        groups[target, source.preamble, source.options, source.alone and each.key][each.key] = source
+
+    def submit(target: Target, batch: dict[str, Source]) -> None:
+        if batch:
+            pool.submit((target, batch), compile_batch, workspace, target, batch)
+
+    share = max(_SMALLEST_SHARE, sum(map(_size, groups.values())) / cores())
+    batches = [(key[0], batch) for key, group in groups.items() for batch in _split(group, share)]  # type: ignore[index]
+    for target, batch in sorted(batches, key=lambda pair: -_size(pair[1])):
+        submit(target, batch)
+
+    codes: dict[str, Compiled | Outcome] = {}
+    for (target, batch), reply in pool.finished():
+        if isinstance(reply, Outcome):
+            reply = dict.fromkeys(batch, reply) if len(batch) == 1 or reply.kind == "unchecked" else {}
+        codes |= {key: value for key, value in reply.items() if value is not None}
+        for key in reply.keys() - codes.keys():
+            submit(target, {key: batch[key]})
+        rest = {key: source for key, source in batch.items() if key not in reply}
+        for part in [rest] if reply else _dealt(rest, 2):
+            submit(target, part)
+    return codes
+
+
+def _size(sources: dict[str, Source]) -> int:
+    return sum(len(source.body) for source in sources.values())
+
+
+def _split(group: dict[str, Source], share: float) -> Iterator[dict[str, Source]]:
+    return _dealt(group, math.ceil(max(_size(group) / min(share, _MOST_BYTES), len(group) / _MOST_KERNELS)))
+
+
+def _dealt(sources: dict[str, Source], hands: int) -> Iterator[dict[str, Source]]:
+    items = list(sources.items())
+    return (dict(items[hand::hands]) for hand in range(hands))

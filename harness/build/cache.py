@@ -1,0 +1,84 @@
+"""The build cache. Any doubt about an entry is a miss, and runs may share the folder."""
+
+import contextlib
+import os
+from functools import cache
+
+import msgspec
+
+from harness.backends.base import Compiled, Lowered
+from harness.blobs import Blobs
+from harness.build.fingerprint import file_digest
+from harness.errors import DamagedError
+from harness.files import write_atomically
+from harness.records import Outcome, digest
+from harness.settings import cache_folder, cache_limit
+
+Entry = Lowered | Compiled | Outcome
+_DECODER = msgspec.json.Decoder(Entry)
+
+
+def _blob_names(entry: Entry) -> list[str]:
+    unit = entry.unit if isinstance(entry, Lowered) else entry
+    code = [unit.code.binary, unit.code.ptx] if isinstance(unit, Compiled) else []
+    return [name for name in [*code, getattr(unit, "includes", None)] if name]
+
+
+def load(key: str, blobs: Blobs) -> Entry | None:
+    """On a hit, the entry's blobs are copied into `blobs`, out of reach of another run's clean-up."""
+    path = cache_folder() / "entries" / key
+    try:
+        checksum, _, text = path.read_bytes().partition(b"\n")
+        if checksum != digest(text).encode():
+            return None
+        entry: Entry = _DECODER.decode(text)
+        for name in _blob_names(entry):
+            if not blobs.path(name).exists():
+                blobs.put(_stored().get(name))
+                os.utime(_stored().path(name))
+        os.utime(path)
+        includes = getattr(entry, "includes", None)
+        return entry if includes is None or _unchanged(includes, blobs) else None
+    except (FileNotFoundError, DamagedError, msgspec.DecodeError):
+        return None
+
+
+def save(key: str, entry: Entry, blobs: Blobs) -> None:
+    for name in _blob_names(entry):
+        _keep(name, blobs)
+    text = msgspec.json.encode(entry)
+    write_atomically(cache_folder() / "entries" / key, digest(text).encode() + b"\n" + text)
+
+
+def trim() -> None:
+    """Drop what was used longest ago, down to the size limit."""
+    files = []
+    for folder in cache_folder().glob("*"):
+        for each in os.scandir(folder) if folder.name in ("entries", "blobs", "trees") else ():
+            with contextlib.suppress(FileNotFoundError):
+                files.append((each.stat().st_mtime, each.stat().st_blocks * 512, each.path))
+    excess = sum(size for _, size, _ in files) - cache_limit()
+    for _, size, path in sorted(files):
+        if excess <= 0:
+            break
+        excess -= size
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)  # noqa: PTH108
+
+
+def _stored() -> Blobs:
+    return Blobs(cache_folder() / "blobs")
+
+
+@cache
+def _keep(name: str, blobs: Blobs) -> None:
+    # Always written, which mends a damaged copy.
+    write_atomically(_stored().path(name), blobs.get(name))
+
+
+@cache
+def _unchanged(includes: str, blobs: Blobs) -> bool:
+    return all(_header_digest(path) == content for path, content in msgspec.json.decode(blobs.get(includes)).items())
+
+
+_header_digest = cache(file_digest)

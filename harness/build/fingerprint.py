@@ -1,0 +1,53 @@
+"""Digests of a toolchain's content. Hashing is skipped only while every file's inode and change time stand still."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+import xxhash
+
+from harness.files import write_atomically
+from harness.records import digest
+from harness.settings import cache_folder
+
+_SETTINGS = ("TILELANG_", "TL_", "TVM_", "CUTE_DSL_", "CUDA_HOME", "NVCC_", "PTXAS_", "CXX", "CPATH", "CPLUS_")
+# How the harness lowers and plans is part of the toolchain, too.
+_HARNESS = Path(__file__).parents[1]
+_OWN_PARTS = [_HARNESS / name for name in ("backends", "build", "ptx/text.py", "records.py")]
+
+
+def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
+    resolved = {path.resolve() for path in [*paths, *_OWN_PARTS] if path.exists()}
+    roots = [path for path in resolved if resolved.isdisjoint(path.parents)]
+    environment = {key: value for key, value in os.environ.items() if key.startswith(_SETTINGS)}
+    return digest(sorted(map(_tree_digest, roots)), versions, environment)
+
+
+def file_digest(path: Path | str) -> str:
+    state = xxhash.xxh3_64()
+    with open(path, "rb") as file:  # noqa: PTH123
+        while chunk := file.read(1 << 22):
+            state.update(chunk)
+    return state.hexdigest()
+
+
+@cache
+def _tree_digest(root: Path) -> str:
+    files = sorted(_walk(str(root))) if root.is_dir() else [str(root)]
+    stamps = [(name, each.st_size, each.st_ino, each.st_ctime_ns) for name in files for each in [os.stat(name)]]  # noqa: PTH116
+    memo = cache_folder() / "trees" / digest(stamps)
+    try:
+        return memo.read_text()
+    except FileNotFoundError:
+        content = digest([(name.removeprefix(str(root)), file_digest(name)) for name in files])
+        write_atomically(memo, content.encode())
+        return content
+
+
+def _walk(folder: str) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if entry.is_file():
+            yield entry.path
+        elif entry.is_dir() and entry.name not in ("__pycache__", ".git"):
+            yield from _walk(entry.path)

@@ -1,0 +1,88 @@
+"""`golden build` and `golden run`: compile here, execute there."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from harness.cli.common import FOLDER, selecting, workspace_for
+from harness.errors import GoldenError
+
+if TYPE_CHECKING:
+    from harness.declare.cell import Cell
+    from harness.records import Outcome
+    from harness.selection import Selection
+
+
+@click.command()
+@selecting
+@click.option("-o", "--output", type=FOLDER, required=True, metavar="BUNDLE", help="The folder to write.")
+@click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
+@click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
+def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bool, shard: str | None) -> None:
+    """Compile cells into a bundle. Needs no GPU."""
+    from harness import backends, engine
+    from harness.records import Native, Outcome, Program
+    from harness.run import bundle
+    from harness.selection import Shard
+    from harness.store.shelf import Shelf
+
+    bundle.check_destination(output, bundle.BUNDLE)
+    cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
+    workspace = workspace_for(selection)
+    tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+    kept, stuck = [], []
+    for cell, task in zip(cells, tasks, strict=True):
+        shelf = Shelf.of(selection.project.settings.snapshots, cell)
+        if changed and engine.is_settled(cell, task, shelf):
+            continue
+        kept.append(task)
+        for value in task.variants.values():
+            if isinstance(value, Native) or (isinstance(value, Outcome) and value.kind in ("error", "unchecked")):
+                is_whole_backend = not backends.get(cell.target.backend).builds
+                reason = value.reason if isinstance(value, Native) else f"{value.kind}: {value.detail}"
+                stuck.append((task.target, "it has no compiled form") if is_whole_backend else (task.id, reason))
+                break
+    bundle.write_bundle(output, kept, workspace.blobs)
+    for (name, reason), count in Counter(stuck).items():
+        click.echo(f"cannot travel: {name}{f' ({count:,} cells)' * (count > 1)}: {reason}")
+    programs = sum(isinstance(value, Program) for task in kept for value in task.variants.values())
+    unchanged = f"; {len(tasks) - len(kept):,} unchanged cells left out" if changed else ""
+    click.echo(f"{output}: {len(kept):,} cells, {programs:,} programs{unchanged}")
+    _fail_on_errors([value for task in kept for value in task.variants.values() if isinstance(value, Outcome)])
+
+
+@click.command()
+@click.argument("folder", type=FOLDER, metavar="BUNDLE")
+@click.option("-o", "--output", type=FOLDER, required=True, metavar="DIR", help="The folder to write results to.")
+@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=60.0, help="Seconds that one kernel may run.")
+def run(folder: Path, output: Path, timeout: float) -> None:
+    """Execute a bundle. Needs no compiler and no case files.
+
+    `pytest --golden-results DIR` then judges or records the results, on any machine.
+    """
+    from harness.report.tally import counted
+    from harness.run import bundle, runner
+    from harness.targets import Target
+
+    tasks = bundle.read_bundle(folder)
+    bundle.check_destination(output, bundle.RESULTS)
+    workspace = workspace_for(None, timeout)
+    routed = [(task, runner.way_to_run(Target.parse(task.target))) for task in tasks]
+    results = runner.run(routed, bundle.blobs_in(folder), workspace, {})
+    bundle.write_results(output, results, workspace.blobs)
+    for target in sorted({result.target for result in results}):
+        click.echo(f"{target}: {counted(each.evidence or 'not run' for each in results if each.target == target)}")
+    outcomes = [outcome for result in results for outcome in result.outcomes.values()]
+    for detail, count in Counter(each.detail for each in outcomes if each.kind == "unchecked").items():
+        click.echo(f"not run ({count:,} variants): {detail}")
+    click.echo(f"{output}: {len(results):,} results")
+    _fail_on_errors(outcomes)
+    if results and not any(each.evidence in ("ran", "jit") for each in results) and any(each.code for each in outcomes):
+        raise GoldenError("nothing in the bundle could run on this machine")
+
+
+def _fail_on_errors(outcomes: "list[Outcome]") -> None:
+    if errors := Counter(each.detail for each in outcomes if each.kind == "error"):
+        raise GoldenError("\n".join(f"{count:,} variants: {detail}" for detail, count in errors.most_common(10)))

@@ -1,0 +1,68 @@
+"""Commands that look at things and change nothing."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from harness.cli.common import selecting, workspace_for
+
+if TYPE_CHECKING:
+    from harness.declare.cell import Cell
+    from harness.selection import Selection
+
+
+@click.command()
+def targets() -> None:
+    """What this machine can build and execute, and what is missing for the rest."""
+    from harness import backends, workers
+    from harness.records import Outcome
+    from harness.run.runner import way_to_run
+    from harness.targets import GPU_ARCHS, HOST, machine
+
+    archs = list(dict.fromkeys([HOST, *GPU_ARCHS, machine().gpu or HOST]))
+    every = backends.targets(backends.names(), archs)
+    states = {each: Outcome("unchecked", reason) for each in every if (reason := backends.get(each.backend).missing())}
+    with workspace_for(None).pool("starting backends", 1) as pool:
+        for target in (each for each in every if each not in states):
+            pool.submit(target, workers.started, target)
+        states |= pool.finished()
+    click.echo(f"GPU: {machine().gpu or machine().problem or 'none'}")
+    for target in every:
+        state, builds, way = states[target], backends.get(target.backend).builds, way_to_run(target)
+        if isinstance(state, Outcome):
+            text = f"unavailable: {state.detail}"
+        else:
+            versions = ", ".join(f"{package} {version}" for package, version in state.versions.items())
+            lack = f"executing needs an {target.arch} GPU and its driver"
+            ability = {"ran": "executes", "jit": "builds, and executes as PTX (jit)" if builds else lack}.get(str(way))
+            text = f"{ability or (f'builds; {lack}' if builds else f'unavailable: {lack}')} ({versions})"
+        click.echo(f"{target!s:25}{text}")
+
+
+@click.command("list")
+@selecting
+def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
+    """The selected cells, and what is recorded for each."""
+    from functools import cache
+
+    from harness.store.shelf import Shelf
+
+    entries, lines = cache(Shelf.entries), []
+    for cell in cells:
+        entry = entries(Shelf.of(selection.project.settings.snapshots, cell), str(cell.target)).get(cell.point.name)
+        kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
+        lines.append(f"{cell.id}  {', '.join(kinds)}")
+    click.echo("\n".join(lines))
+    click.echo(f"{len(cells):,} cells; recorded targets: {' '.join(sorted(selection.recorded)) or 'none'}", err=True)
+
+
+@click.command()
+@selecting
+@click.option("-n", "--rows", type=click.IntRange(0), default=8, show_default=True, help="Elements to print; 0 for all.")
+def show(selection: "Selection", cells: "list[Cell]", rows: int) -> None:
+    """The recorded outcomes of the selected cells, with evidence and values."""
+    from harness.report.show import describe
+    from harness.store.shelf import Shelf
+
+    for cell in cells:
+        click.echo("\n".join(describe(cell, Shelf.of(selection.project.settings.snapshots, cell), rows)))

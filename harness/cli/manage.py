@@ -1,0 +1,29 @@
+"""Commands that change a project's files."""
+
+import click
+
+from harness.cli.common import current_project, keyword_option
+
+
+@click.command()
+@keyword_option
+@click.option("--target", "forgotten", multiple=True, metavar="BACKEND:ARCH", help="Also forget this target's records.")
+@click.option("--yes", is_flag=True, help="Delete. Without it, only say what would go.")
+def prune(keyword: str | None, forgotten: list[str], yes: bool) -> None:
+    """Delete records of cases that are gone, and files that no ledger names."""
+    from harness.files import locked
+    from harness.selection import keyword_matcher
+    from harness.store.prune import plan
+
+    project = current_project()
+    with locked(project.settings.snapshots):
+        pruning = plan(project, list(forgotten), keyword_matcher(keyword))
+        for shelf, target, points, reason in pruning.records:
+            click.echo(f"{shelf.ledger_path(target)}: {len(points):,} records: {reason}")
+        for path in pruning.files:
+            click.echo(f"{path}: no ledger names it")
+        if yes:
+            pruning.carry_out()
+    amount = f"{sum(len(each[2]) for each in pruning.records):,} records and {len(pruning.files):,} files"
+    is_empty = not (pruning.records or pruning.files)
+    click.echo("nothing to prune" if is_empty else f"deleted {amount}" if yes else f"would delete {amount}; --yes does it")

@@ -1,0 +1,139 @@
+"""A case: kernel builders, an input generator and a reference."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness import backends as registry
+from harness.declare import module
+from harness.declare.grid import UNNAMED, Grid, Point, keywords, points
+from harness.declare.reference import Tolerances
+from harness.errors import GoldenError
+from harness.targets import check_arch_pattern
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Bound:
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def bind(kernel: Any, /, *args: Any, **kwargs: Any) -> Bound:
+    """A `@tilelang.jit` kernel with its compile-time arguments. An eager kernel's tensors default to the inputs."""
+    return Bound(kernel, args, kwargs)
+
+
+@dataclass(eq=False)
+class Case:
+    name: str
+    doc: str
+    inputs: Function
+    reference: Function | None
+    tolerance: Tolerances
+    params: list[Point]
+    variants: list[Point]
+    backends: list[str] | None
+    archs: list[str] | None
+    when: Function | None
+    pass_configs: Mapping[str, Mapping[str, Any]]
+    allow_refusal: bool
+    deterministic: bool
+    exhaustive: bool
+    place: str = ""
+    builders: dict[str, Function] = field(default_factory=dict)
+    _variants: dict[str, list[Point]] = field(default_factory=dict)
+
+    def kernel(self, dsl: str) -> Callable[[Function], Function]:
+        """Add a builder in another DSL. It has the variants whose names it takes."""
+
+        def add(builder: Function) -> Function:
+            registry.check_dsl(dsl)
+            if dsl in self.builders:
+                raise GoldenError(f"case {self.name} already has a {dsl} builder")
+            self.builders[dsl] = builder
+            named, takes_any = keywords(builder)
+            distinct = {}
+            for variant in self.variants:
+                labels = {key: label for key, label in variant.labels.items() if takes_any or key in named}
+                name = ",".join(map("=".join, labels.items())) or UNNAMED
+                distinct[name] = Point(name, labels, {key: variant.values[key] for key in labels})
+            self._variants[dsl] = list(distinct.values())
+            return builder
+
+        return add
+
+    def variants_in(self, dsl: str) -> list[Point]:
+        return self._variants[dsl]
+
+
+def case(
+    *,
+    inputs: Function,
+    reference: Function | None = None,
+    tolerance: Tolerances = None,
+    params: Grid | list[Grid] | None = None,
+    variants: Grid | list[Grid] | None = None,
+    dsl: str = "tilelang",
+    backends: Sequence[str] | None = None,
+    archs: Sequence[str] | None = None,
+    when: Function | None = None,
+    pass_configs: Mapping[str, Mapping[str, Any]] | None = None,
+    allow_refusal: bool = False,
+    deterministic: bool = True,
+    exhaustive: bool = False,
+    name: str | None = None,
+) -> Callable[[Function], Case]:
+    """Declare the decorated kernel builder as a case. docs/cases.md describes each argument."""
+    if not callable(inputs):
+        raise GoldenError("inputs must be a function, as in inputs=lambda: [array]")
+    if reference is None and (tolerance is not None or not deterministic):
+        raise GoldenError("a tolerance or deterministic=False needs a reference to hold the result to")
+    if name is not None and not (name.isidentifier() and name.isascii()):
+        raise GoldenError(f"a case's name must be an ASCII identifier, not {name!r}")
+
+    def declare(builder: Function) -> Case:
+        declared = Case(
+            name=name or builder.__name__,
+            doc=inspect.getdoc(builder) or "",
+            inputs=inputs,
+            reference=reference,
+            tolerance=tolerance,
+            params=points(params, "params"),
+            variants=points(variants, "variants"),
+            backends=patterns(backends, registry.matching),
+            archs=patterns(archs, check_arch_pattern),
+            when=when,
+            pass_configs=pass_configs or {},
+            allow_refusal=allow_refusal,
+            deterministic=deterministic,
+            exhaustive=exhaustive,
+        )
+        patterns(list(declared.pass_configs), registry.matching)
+        _check_variants(declared, builder)
+        declared.kernel(dsl)(builder)
+        declared.place = module.register(declared)
+        return declared
+
+    return declare
+
+
+def patterns(given: str | Sequence[str] | None, check: Callable[[str], object]) -> list[str] | None:
+    if given is None:
+        return None
+    listed = [given] if isinstance(given, str) else list(given)
+    for each in listed:
+        check(each)
+    return listed
+
+
+def _check_variants(declared: Case, builder: Function) -> None:
+    named, takes_any = keywords(builder)
+    keys = {key for variant in declared.variants for key in variant.labels}
+    if shared := keys & {key for point in declared.params for key in point.labels}:
+        raise GoldenError(f"{sorted(shared)} cannot be in both params and variants")
+    if not takes_any and (ignored := keys - set(named)):
+        raise GoldenError(f"the builder of {declared.name} must take its variants {sorted(ignored)} as arguments")

@@ -1,0 +1,88 @@
+"""Grids of params and variants, and calls that pass a function only the keywords it names."""
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from harness.errors import GoldenError
+
+Grid = Mapping[str, Iterable[Any] | Mapping[str, Any]]
+
+UNNAMED = "default"
+MAX_POINTS = 100_000
+_LABEL = re.compile(r"[A-Za-z0-9_+-][A-Za-z0-9_.+-]*")
+_MAX_NAME = 180
+_SUPPLIED = {"backend", "arch", "inputs", "right"}
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    name: str
+    labels: dict[str, str]
+    values: dict[str, Any]
+    position: int = 0
+
+
+def points(grid: Grid | list[Grid] | None, what: str) -> list[Point]:
+    """Every combination. A list of grids is their union, and an axis that is a dict maps labels to values."""
+    found: dict[str, Point] = {}
+    for part in grid if isinstance(grid, list) else [grid or {}]:
+        axes = [_axis(key, values, what) for key, values in part.items()]
+        for combination in itertools.product(*axes):
+            labels = {key: label for key, label, _ in combination}
+            name = "-".join(labels.values()) if what == "params" else ",".join(map("=".join, labels.items()))
+            name = name or UNNAMED
+            if name.casefold() in found:
+                raise GoldenError(f"two points of {what} are both named {name!r}, letter case aside: relabel one")
+            if len(name) > _MAX_NAME:
+                raise GoldenError(f"{what} point {name[:40]!r}... is over {_MAX_NAME} characters: use shorter labels")
+            if len(found) == MAX_POINTS:
+                raise GoldenError(f"{what} has more than {MAX_POINTS:,} points: split the case")
+            found[name.casefold()] = Point(name, labels, {key: value for key, _, value in combination}, len(found))
+    if not found:
+        raise GoldenError(f"{what} has no points")
+    return list(found.values())
+
+
+def _axis(key: str, values: Any, what: str) -> list[tuple[str, str, Any]]:
+    if not key.isidentifier() or key in _SUPPLIED:
+        raise GoldenError(f"{key!r} cannot name an axis of {what}: use an identifier other than {sorted(_SUPPLIED)}")
+    if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
+        raise GoldenError(f"{what}[{key!r}] must be a list of values or a dict of labelled values")
+    labelled = values.items() if isinstance(values, Mapping) else [(_label(value), value) for value in values]
+    axis = [(key, str(label), value) for label, value in labelled]
+    for _, label, _ in axis:
+        if not _LABEL.fullmatch(label):
+            raise GoldenError(
+                f"{what}[{key!r}] has the value {label!r}, which is no safe file name: "
+                f'label it, as in {{"{key}": {{"some_label": value}}}}'
+            )
+    if not axis:
+        raise GoldenError(f"{what}[{key!r}] is empty")
+    return axis
+
+
+def _label(value: Any) -> str:
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+@cache
+def keywords(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
+    """The names that a function takes, and whether it takes any other keyword as well."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return (), False
+    named = tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return named, any(each.kind == each.VAR_KEYWORD for each in parameters)
+
+
+def call(function: Callable[..., Any], positional: Iterable[Any], grid: Mapping[str, Any], **extra: Any) -> Any:
+    """Offer `grid` to named parameters and to `**kwargs`, and `extra` to named parameters alone."""
+    named, takes_any = keywords(function)
+    chosen = {key: value for key, value in grid.items() if takes_any or key in named}
+    return function(*positional, **chosen, **{key: value for key, value in extra.items() if key in named})

@@ -1,0 +1,32 @@
+"""Ties each declaration to the case file and line that made it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from harness.errors import GoldenError
+
+_DECLARED = "__golden_declarations__"
+
+
+def register(declaration: Any) -> str:
+    """Add it to the module that is being imported, also through a helper function, and return its place."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    frame.f_globals.setdefault(_DECLARED, []).append(declaration)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def declared_in(module: ModuleType) -> list[Any]:
+    return list(getattr(module, _DECLARED, ()))
+
+
+@contextmanager
+def blamed_on(place: str) -> Iterator[None]:
+    try:
+        yield
+    except GoldenError as error:
+        raise type(error)(f"{place}: {error}") from None

@@ -1,0 +1,176 @@
+"""Loads a project's case files and lays out their cells."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
+
+from harness import backends
+from harness.declare import sources
+from harness.declare.case import Case
+from harness.declare.cell import CaseFile, Cell
+from harness.declare.grid import Point, keywords
+from harness.declare.module import declared_in
+from harness.declare.rules import Policy, Rule
+from harness.errors import GoldenError, UncheckedError, explain
+from harness.records import digest
+from harness.settings import Settings
+from harness.targets import CPU_ARCHS, KNOWN_SMS, Target
+
+MAX_CELLS = 2_000_000
+
+# What a worker needs to find a cell again: path, case, point, target.
+Address = tuple[Path, str, str, Target]
+
+
+class Project:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._loaded: dict[Path, CaseFile | Exception] = {}
+        self._points: dict[Case, dict[str, Point]] = {}
+        sources.prepare_imports(settings)
+
+    @cached_property
+    def paths(self) -> dict[Path, Path]:
+        """Each case file, and the case folder that holds it."""
+        return {
+            path: folder
+            for folder in self.settings.case_folders
+            for path in sorted(folder.rglob("*.py"))
+            if not any(part.startswith(("_", ".")) for part in path.relative_to(folder).parts)
+            and not (path.stem == "conftest" or path.stem.startswith("test_") or path.stem.endswith("_test"))
+        }
+
+    def load(self, path: Path) -> CaseFile:
+        if path not in self._loaded:
+            try:
+                self._loaded[path] = self._import(path)
+            except ModuleNotFoundError as error:
+                absent = (error.name or "") in backends.DSL_MODULES
+                self._loaded[path] = (UncheckedError if absent else GoldenError)(explain(error))
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                # pytest.skip and importorskip raise outside the Exception hierarchy.
+                skipped = type(error).__name__ == "Skipped"
+                self._loaded[path] = (UncheckedError if skipped else GoldenError)(explain(error))
+        loaded = self._loaded[path]
+        if isinstance(loaded, Exception):
+            raise loaded
+        return loaded
+
+    def _import(self, path: Path) -> CaseFile:
+        folder = self.paths[path]
+        package = f"golden_cases_{digest(str(folder))}"
+        if package not in sys.modules:
+            sys.modules[package] = ModuleType(package)
+            sys.modules[package].__path__ = [str(folder)]
+        parts = path.relative_to(folder).with_suffix("").parts
+        name = "/".join(parts)
+        if twins := [other for other in self.paths if other != path and self._name(other) == name.casefold()]:
+            raise GoldenError(f"{path} and {twins[0]} would share a snapshot folder: rename one")
+        declared = declared_in(importlib.import_module(".".join([package, *parts])))
+        cases: dict[str, Case] = {}
+        for case in (each for each in declared if isinstance(each, Case)):
+            if (first := cases.setdefault(case.name.casefold(), case)) is not case:
+                raise GoldenError(f"{case.place}: case {case.name} has the name of the one at {first.place}: rename one")
+        return CaseFile(
+            path=path,
+            nodeid=Path(os.path.relpath(path, self.settings.root)).as_posix(),
+            name=name,
+            cases={case.name: case for case in cases.values()},
+            rules=[each for each in declared if isinstance(each, Rule)],
+        )
+
+    def _name(self, path: Path) -> str:
+        return str(path)[len(str(self.paths[path])) + 1 : -len(".py")].casefold()
+
+    @cached_property
+    def files(self) -> list[CaseFile]:
+        """The files that load. `failures` has the others."""
+        return [self.load(path) for path in self.paths if path not in self.failures]
+
+    @cached_property
+    def failures(self) -> dict[Path, Exception]:
+        failures: dict[Path, Exception] = {}
+        for path in self.paths:
+            try:
+                self.load(path)
+            except (GoldenError, UncheckedError) as error:
+                failures[path] = error
+        return failures
+
+    def rules_for(self, case: Case) -> list[Rule]:
+        return [rule for file in self.files for rule in file.rules if rule.scope.has_case(case)]
+
+    def cells(self, file: CaseFile, case: Case, targets: Iterable[Target]) -> Iterator[Cell]:
+        """Point by point, so that neighbours share their inputs."""
+        rules = self.rules_for(case)
+        fitting = [
+            target
+            for target in targets
+            if backends.get(target.backend).dsl in case.builders and target.among(case.backends, case.archs)
+        ]
+        if len(fitting) * len(case.params) > MAX_CELLS:
+            raise GoldenError(f"{case.place}: more than {MAX_CELLS:,} cells: choose fewer params or targets")
+        for point in case.params:
+            for target in fitting:
+                cell = Cell(file, case, point, target, rules)
+                if any(cell.each_variant()):
+                    yield cell
+
+    def cell_at(self, address: Address) -> Cell:
+        """For building and running, which need no rules and so load one file only."""
+        path, name, point, target = address
+        file = self.load(path)
+        case = file.cases[name]
+        if case not in self._points:
+            self._points[case] = {each.name: each for each in case.params}
+        return Cell(file, case, self._points[case][point], target, [])
+
+    def check_rules(self, file: CaseFile) -> None:
+        """A rule that can never apply is a typo, unless its cases may be in a file that did not load."""
+        for rule in [] if self.failures else file.rules:
+            cases = [case for each in self.files for case in each.cases.values() if rule.scope.has_case(case)]
+            cases = [case for case in cases if _reaches(rule, case)]
+            if not cases:
+                kind = type(rule).__name__.lower()
+                raise GoldenError(f"{rule.place}: this {kind} matches no cell: check its cases, params and backends")
+            for key in rule.settings if isinstance(rule, Policy) else ():
+                if key != "bitwise" and not any(case.reference and key in keywords(case.reference)[0] for case in cases):
+                    raise GoldenError(f"{rule.place}: no reference that this policy reaches takes the keyword {key!r}")
+
+
+def _reaches(rule: Rule, case: Case) -> bool:
+    scope = rule.scope
+    targets = [
+        target
+        for target in _every_target()
+        if backends.get(target.backend).dsl in case.builders
+        and target.among(case.backends, case.archs)
+        and target.among(scope.backends, scope.archs)
+    ]
+    return any(
+        scope.has_variant(point, target, variant)
+        for target in targets
+        for point in case.params
+        if scope.has_point(point)
+        for variant in case.variants
+    )
+
+
+@cache
+def _every_target() -> list[Target]:
+    return backends.targets(backends.names(), [*CPU_ARCHS, *(f"sm_{number}" for number in KNOWN_SMS)])
+
+
+def address(cell: Cell) -> Address:
+    return cell.file.path, cell.case.name, cell.point.name, cell.target
+
+
+@cache
+def project_of(settings: Settings) -> Project:
+    return Project(settings)

@@ -1,0 +1,47 @@
+"""Says how stored outputs differ from newer ones. It serves cells, ordinary tests and `golden diff`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.judge import wording
+from harness.judge.difference import Difference, difference
+from harness.judge.patterns import pattern_of
+from harness.judge.row import Plot
+from harness.numerics import Array
+
+
+@dataclass
+class Account:
+    """`cause` holds no numbers or names, so that like failures share it."""
+
+    headline: str
+    cause: str
+    lines: list[str] = field(default_factory=list)
+    plot: Plot | None = None
+
+
+def account_of(found: Difference, where: str = "", held_to: str = "") -> Account:
+    pattern = pattern_of(found)
+    if pattern is None and found.right is None and found.old is not None:
+        # Without a reference either side may be the faulty one.
+        reverse = Difference(**vars(found) | {"got": found.expected, "expected": found.got})
+        pattern = (name := pattern_of(reverse)) and f"no more {name}"
+    kinds = [name or "other" for name, _ in wording.classes(found)]
+    cause = pattern or ("values differ" if kinds == ["other"] else f"values differ on {', '.join(kinds)} inputs")
+    headline = wording.extent(found) + where + (f": {pattern}" if pattern else "")
+    return Account(headline, cause, wording.group_lines(found, held_to), wording.plot(found))
+
+
+def compare(new: Sequence[Array], old: Sequence[Array], inputs: Sequence[Any], weights: Array | None = None, where: str = "") -> list[Account]:
+    """One account for each output that differs."""
+    if layouts := layout_change(new, old):
+        return [layouts]
+    pairs = enumerate(zip(new, old, strict=True))
+    found = [difference(index, a, b, inputs, old=b, weights=weights) for index, (a, b) in pairs]
+    return [account_of(each, where) for each in found if each]
+
+
+def layout_change(new: Sequence[Array], old: Sequence[Array]) -> Account | None:
+    now, before = (", ".join(f"{each.dtype.name}{list(each.shape)}" for each in arrays) for arrays in (new, old))
+    return None if now == before else Account(f"the outputs are {now}, and were {before}", "shapes or dtypes differ")

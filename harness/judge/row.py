@@ -1,0 +1,51 @@
+"""What a run says of one cell, as `--golden-json` writes it."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from harness.errors import GoldenError
+from harness.files import write_atomically
+from harness.records import Evidence
+
+Verdict = Literal["error", "unchecked", "wrong", "changed", "new", "known", "pass"]
+VERDICTS: tuple[Verdict, ...] = ("error", "wrong", "changed", "new", "unchecked", "known", "pass")
+
+
+class Plot(msgspec.Struct):
+    """How many elements differ in each of some equal slices of the range, and where each slice starts."""
+
+    axis: str
+    starts: list[str]
+    counts: list[int]
+
+
+class Row(msgspec.Struct, omit_defaults=True):
+    id: str
+    target: str
+    verdict: Verdict
+    evidence: Evidence | None
+    summary: str
+    details: list[str] = []
+    # Cells that fail alike have the same words here.
+    cause: str = ""
+    plot: Plot | None = None
+    recorded: bool = False
+    # By the place of each fault that covers the cell: whether it occurred.
+    faults: dict[str, bool] = {}
+
+
+class _Report(msgspec.Struct):
+    cells: list[Row]
+
+
+def write_rows(path: Path, rows: list[Row]) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(_Report(rows)), indent=1) + b"\n")
+
+
+def read_rows(path: Path) -> list[Row]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Report).cells
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise GoldenError(f"{path} was not written by --golden-json: {error}") from None

@@ -1,0 +1,76 @@
+"""The policy or fault line that would fit a wrong cell."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from harness.declare.grid import keywords
+from harness.declare.rules import Policy
+from harness.judge.examine import Examiner, Problem
+from harness.judge.wording import classes
+from harness.numerics import OVERFLOWS, ROUNDINGS
+from harness.records import Outcome
+
+_STANDARD: dict[str, list[Any]] = {"overflow": [*OVERFLOWS], "rounding": [*ROUNDINGS], "via": [None, "float32", "float16"]}
+_REGIONS = {
+    "inf": "np.isinf(a)",
+    "NaN": "np.isnan(a)",
+    "top bit set": "numerics.codes(a) >> (8 * a.itemsize - 1) == 1",
+}
+
+
+def fitting_policy(examiner: Examiner, outcomes: Mapping[str, Outcome]) -> dict[str, Any] | None:
+    """The fewest settings that would make the cell right."""
+    for settings in _candidates(examiner):
+        if not examiner.examine(outcomes, {}, examiner.policy | settings).problems:
+            return settings
+    return None
+
+
+def _candidates(examiner: Examiner) -> Iterator[dict[str, Any]]:
+    cell = examiner.cell
+    taken = keywords(cell.case.reference)[0] if cell.case.reference else ()
+    choices = {key: list(values) for key, values in _STANDARD.items() if key in taken and key not in cell.point.values}
+    for rule in cell.rules:
+        for key, value in rule.settings.items() if isinstance(rule, Policy) else ():
+            if key in taken and value not in choices.setdefault(key, []):
+                choices[key].append(value)
+    for count in (1, 2):
+        for keys in itertools.combinations(choices, count):
+            for values in itertools.product(*(choices[key] for key in keys)):
+                yield dict(zip(keys, values, strict=True))
+
+
+def policy_line(examiner: Examiner, settings: dict[str, Any]) -> str:
+    written = ", ".join(f"{key}={_literal(value)}" for key, value in settings.items())
+    cell = examiner.cell
+    owners = [rule for rule in cell.policies(examiner.toolchain) if rule.settings.keys() & settings.keys()]
+    if owners:
+        return f"another policy fits: set {written} at {owners[0].place}"
+    return f"a policy fits: policy({_scope(examiner)}, {written})"
+
+
+def fault_line(examiner: Examiner, problem: Problem) -> str:
+    cell, parts = examiner.cell, []
+    for key in next(iter(cell.variants.values())).labels:
+        hit = list(dict.fromkeys(cell.variants[name].labels.get(key) for name in problem.variants))
+        if set(hit) != {variant.labels.get(key) for variant in cell.variants.values()}:
+            parts.append(f'"{key}": {_literal(hit)}')
+    extras = [f"variants={{{', '.join(parts)}}}"] if parts else []
+    if problem.outcome != "bits":
+        extras.append(f'outcome="{problem.outcome}"')
+    elif problem.found and len(problem.found.operands) == len(examiner.frame.values) == 1:
+        names = [name for name, _ in classes(problem.found)]
+        extras += [f"where=lambda a: {_REGIONS[names[0]]}"] if len(names) == 1 and names[0] in _REGIONS else []
+    return f"if it is an upstream bug: fault({', '.join([_scope(examiner), *extras])})"
+
+
+def _scope(examiner: Examiner) -> str:
+    cell = examiner.cell
+    params = f", params={_literal(cell.point.labels)}" if cell.point.labels else ""
+    return f'"{cell.case.name}", "why", backends="{cell.target.backend}"{params}'
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, str | list | dict) else repr(value)

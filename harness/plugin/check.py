@@ -1,0 +1,86 @@
+"""The body of a cell's test: judge, compare through syrupy, and record what may be recorded."""
+
+from functools import partial
+from typing import Any
+
+import pytest
+
+from harness.declare.cell import Cell
+from harness.errors import GoldenError, explain
+from harness.judge.row import Row
+from harness.judge.verdict import Hearing, Judgement
+from harness.plugin import REQUIREMENTS
+from harness.plugin.extension import assert_entry, is_updating
+from harness.plugin.supply import Supply
+from harness.store.shelf import Shelf
+
+
+class Checker:
+    def __init__(self, config: pytest.Config, supply: Supply, shelf: Shelf, cell: Cell) -> None:
+        self._config, self._supply, self._shelf, self._cell = config, supply, shelf, cell
+        # The bits that an update replaced, for the summary to find on other targets.
+        self.replaced: list[str] = []
+        self.failure: str | None = None
+
+    def run(self, get_snapshot: Any) -> Row:
+        try:
+            hearing, judgement = self._judge()
+            row = judgement.row
+            shortfall = self._shortfall(hearing, row)
+            holds = self._compare(get_snapshot, hearing, judgement, may_write=shortfall is None)
+        except Exception as error:
+            text = f"nothing was recorded: {error}" if isinstance(error, OSError) else explain(error)
+            row, holds, shortfall = Row(self._cell.id, str(self._cell.target), "error", None, text, cause=text), False, None
+        if row.verdict in ("error", "wrong") or not holds:
+            self.failure = "\n  ".join([f"{row.verdict}: {row.summary}", *row.details])
+        elif shortfall:
+            self.failure, row.cause = f"{row.verdict}: {row.summary}\n  {shortfall}", shortfall
+        return row
+
+    def _judge(self) -> tuple[Hearing, Judgement]:
+        fetch = partial(self._supply.fetch_block, self._cell)
+        hearings = [Hearing(self._cell, *each, self._shelf, fetch) for each in self._supply.results_for(self._cell)]
+        judged = [(hearing, hearing.judge()) for hearing in hearings]
+        (first, verdict), *others = sorted(judged, key=lambda pair: pair[1].row.verdict not in ("error", "wrong"))
+        for hearing, other in others:
+            if verdict.entry and other.entry and not verdict.entry.same_as(other.entry):
+                folders = " and ".join(str(each.blobs.folder.parent) for each in (first, hearing))
+                raise GoldenError(f"its results in {folders} are refused: they contradict each other")
+        return first, verdict
+
+    def _shortfall(self, hearing: Hearing, row: Row) -> str | None:
+        required = self._config.option.golden_require
+        if required is None or row.evidence == "build" or row.verdict == "error":
+            return None
+        evidence: str | None = row.evidence
+        if evidence == "same-code" and hearing.own and hearing.own.proof and hearing.own.proof.evidence == "jit":
+            evidence = "jit"
+        if evidence is not None and REQUIREMENTS.index(evidence) <= REQUIREMENTS.index(required):
+            return None
+        return f"--golden-require {required} is not met: " + (f"the evidence is {evidence}" if evidence else "it is unchecked")
+
+    def _compare(self, get_snapshot: Any, hearing: Hearing, judgement: Judgement, *, may_write: bool) -> bool:
+        entry, row, point = judgement.entry, judgement.row, self._cell.point.name
+        if entry is None:
+            return True
+        own = hearing.own
+        updating = is_updating(self._config, has_golden=own is not None)
+        may_write = may_write and updating and judgement.obstacle is None
+        golden = own if may_write else judgement.golden
+
+        def write() -> None:
+            kept = own.entry if own and entry.same_as(own.entry) and not judgement.is_damaged else entry
+            self._shelf.record(row.target, point, kept, judgement.proof, hearing.load)
+
+        place = f"{self._shelf.ledger_path(row.target)}#{point}"
+        compared = assert_entry(
+            get_snapshot(), place, entry, golden and golden.entry, is_damaged=judgement.is_damaged, write=write if may_write else None
+        )
+        if compared.was_written:
+            row.recorded, row.details = True, [line for line in row.details if not line.startswith("accept: ")]
+            self.replaced = sorted(own.entry.files - entry.files) if own else []
+        elif may_write and judgement.proof:
+            write()
+        elif updating and judgement.obstacle and row.verdict in ("changed", "new"):
+            row.details[-1:] = [judgement.obstacle]
+        return compared.holds

@@ -1,0 +1,102 @@
+"""The syrupy extension. It compares and writes ledger entries, and gives syrupy's clean-up nothing to delete."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+from syrupy.data import SnapshotCollection, SnapshotCollections
+from syrupy.extensions.base import AbstractSyrupyExtension
+
+from harness.errors import GoldenError
+from harness.store.ledger import Entry
+
+
+@dataclass
+class _Handle:
+    """syrupy keeps both sides of each assertion until the run ends, so a side holds digests and no tensors."""
+
+    entry: Entry | None
+    write: Callable[[], None] | None = None
+
+
+class GoldenExtension(AbstractSyrupyExtension):
+    write_immediately = True
+    golden: _Handle | None = None
+
+    @classmethod
+    def get_location(cls, *, test_location: Any, index: Any) -> str:
+        return str(index)
+
+    @classmethod
+    def get_snapshot_name(cls, *, test_location: Any, index: Any = 0) -> str:
+        return str(test_location.snapshot_name)
+
+    @classmethod
+    def matches_test_location(cls, *, test_location: Any, snapshot_location: str) -> bool:
+        return True
+
+    @classmethod
+    def discovery_dirname(cls, *, test_location: Any) -> str:
+        return ""
+
+    def discover_snapshots(self, **_: Any) -> SnapshotCollections:
+        return SnapshotCollections()
+
+    def read_snapshot_collection(self, *, snapshot_location: str) -> SnapshotCollection:
+        return SnapshotCollection(location=snapshot_location)
+
+    def delete_snapshots(self, **_: Any) -> None:
+        """Only `golden prune` deletes."""
+
+    def serialize(self, data: Any, **_: Any) -> Any:
+        return data
+
+    def read_snapshot_data_from_location(self, **_: Any) -> Any:
+        return self.golden
+
+    def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
+        return snapshot_data.entry is not None and bool(serialized_data.entry.same_as(snapshot_data.entry))
+
+    @classmethod
+    def write_snapshot_collection(cls, *, snapshot_collection: SnapshotCollection, **_: Any) -> None:
+        for snapshot in snapshot_collection:
+            snapshot.data.write()  # type: ignore[union-attr]
+
+
+@dataclass(frozen=True)
+class Compared:
+    holds: bool
+    was_written: bool
+
+
+def is_updating(config: pytest.Config, *, has_golden: bool) -> bool:
+    return bool(config.option.update_snapshots or (config.option.update_new_snapshots_only and not has_golden))
+
+
+def assert_entry(
+    snapshot: Any, place: str, entry: Entry, golden: Entry | None, *, is_damaged: bool, write: Callable[[], None] | None
+) -> Compared:
+    """One syrupy assertion. `place` tells it from all others, and without `write` an update changes nothing."""
+    assertion = snapshot.use_extension(GoldenExtension)
+    assertion.update_snapshots, assertion.update_new_snapshots_only = write is not None, False
+    assertion.extension.golden = golden and _Handle(None if is_damaged else golden)
+    handle = _Handle(entry, write)
+    holds = assertion(name=place) == handle
+    handle.write = None
+    execution = assertion.executions[0]
+    if execution.exception is not None:
+        error, execution.exception = execution.exception, None
+        raise error
+    return Compared(holds, execution.created or execution.updated)
+
+
+def check_apart(config: pytest.Config, store: Path, folders: set[Path]) -> None:
+    """syrupy deletes what it does not know from its own folder beside each test file."""
+    for folder in folders:
+        theirs, ours = (folder / config.option.snapshot_dirname).resolve(), store.resolve()
+        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+            raise GoldenError(
+                f"syrupy cleans up {theirs}, which would delete goldens: keep golden_snapshots and --snapshot-dirname apart"
+            )

@@ -1,0 +1,168 @@
+"""Collects cells as pytest items and runs them."""
+
+import gc
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+
+from harness.declare.cell import Cell
+from harness.declare.project import project_of
+from harness.errors import GoldenError, UncheckedError
+from harness.plugin.check import Checker
+from harness.plugin.extension import check_apart
+from harness.plugin.summary import Summary
+from harness.plugin.supply import SHARED_FOLDER, Supply, read_given
+from harness.run import bundle
+from harness.selection import Selection, Shard
+from harness.settings import Settings
+from harness.store.shelf import Shelf
+from harness.targets import Target
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (GoldenError, OSError) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def install(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "exhaustive: a cell that sweeps 2^32 inputs; only -m exhaustive runs it")
+    with as_usage_error():
+        hooks = Hooks(config)
+    config.pluginmanager.register(hooks, "kernel-golden")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(config, hooks.selection), "kernel-golden-summary")
+
+
+def check_cell(request: pytest.FixtureRequest) -> None:
+    item: CellItem = request.node
+    hooks = item.config.pluginmanager.get_plugin("kernel-golden")
+    assert hooks is not None
+    checker = Checker(item.config, hooks.supply, Shelf.of(hooks.settings.snapshots, item.cell), item.cell)
+    row = checker.run(lambda: request.getfixturevalue("snapshot"))
+    item.said = {"row": msgspec.to_builtins(row), "replaced": checker.replaced}
+    if checker.replaced:
+        item.said["record"] = [item.cell.file.name, item.cell.case.name, item.cell.point.name]
+    if checker.failure:
+        pytest.fail(checker.failure, pytrace=False)
+    if row.verdict == "unchecked":
+        pytest.skip(f"unchecked: {row.summary}")
+
+
+class CellItem(pytest.Function):
+    cell: Cell
+    said: dict[str, Any] | None = None
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, int(self.cell.case.place.rpartition(":")[2]) - 1, self.name
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:  # type: ignore[override]
+        # pytest's own would read and parse the source of every frame, for each of maybe thousands of cells.
+        return excinfo.value.msg if isinstance(excinfo.value, pytest.fail.Exception) else super().repr_failure(excinfo)
+
+
+class CaseFileCollector(pytest.File):
+    hooks: "Hooks"
+
+    def collect(self) -> Iterator[CellItem]:
+        try:
+            cells = list(self.hooks.selection.cells_of(self.hooks.selection.project.load(self.path)))
+        except UncheckedError as reason:
+            if self.config.option.golden_require:
+                raise self.CollectError(f"--golden-require is not met: {reason}") from None
+            pytest.skip(f"unchecked: {reason}", allow_module_level=True)
+        except GoldenError as error:
+            raise self.CollectError(str(error)) from None
+        fixtures = None
+        for cell in cells:
+            item = CellItem.from_parent(self, name=cell.name, callobj=check_cell, fixtureinfo=fixtures)
+            item.cell, fixtures = cell, item._fixtureinfo
+            if cell.case.exhaustive:
+                item.add_marker("exhaustive")
+            yield item
+
+
+class Hooks:
+    def __init__(self, config: pytest.Config) -> None:
+        option = config.option
+        self.settings = Settings.of(config)
+        self.shard = Shard.parse(option.golden_shard) if option.golden_shard else None
+        if self.shard and (option.update_snapshots or option.update_new_snapshots_only):
+            raise GoldenError("a shard never records: give it --golden-emit DIR, then update with --golden-results")
+        if option.golden_emit:
+            bundle.check_destination(option.golden_emit, bundle.RESULTS)
+        given = read_given(option.golden_results)
+        targets = frozenset(map(Target.parse, {each[0][0].target for each in given.values()}))
+        self.selection = Selection.parse(project_of(self.settings), option.golden_backend, option.golden_arch, targets)
+        self.supply = Supply(config, self.selection, given)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        # Tens of thousands of long-lived items would have the collector walk them again and again.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
+        others = yield
+        if file_path not in self.selection.project.paths:
+            return others
+        collector = CaseFileCollector.from_parent(parent, path=file_path)
+        collector.hooks = self
+        # pytest takes any file named on the command line for a test module, and would import it a second time.
+        return [collector, *(each for each in others if type(each) is not pytest.Module)]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        with as_usage_error():
+            check_apart(config, self.settings.snapshots, {path.parent for path in {item.path for item in items}})
+            self.supply.check_claimed()
+
+        def is_wanted(item: pytest.Item) -> bool:
+            if not isinstance(item, CellItem):
+                return True
+            is_asked_for = "exhaustive" in config.option.markexpr or item.nodeid in config.args
+            return (is_asked_for or not item.cell.case.exhaustive) and (self.shard is None or self.shard.holds(item.cell))
+
+        if unwanted := [item for item in items if not is_wanted(item)]:
+            config.hook.pytest_deselected(items=unwanted)
+            items[:] = filter(is_wanted, items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[SHARED_FOLDER] = str(self.supply.workspace.folder)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        cells = [item.cell for item in session.items if isinstance(item, CellItem)]
+        will_run = not session.config.option.collectonly and (
+            not session.testsfailed or session.config.option.continue_on_collection_errors
+        )
+        if will_run and cells:
+            with as_usage_error():
+                self.supply.produce(cells)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CellItem) and report.when == "call" and item.said:
+            row = item.said["row"]
+            report.golden, item.said = item.said, None  # type: ignore[attr-defined]
+            if report.skipped:
+                report.longrepr = (str(item.path), item.reportinfo()[1] + 1, f"unchecked: {row['summary']}")
+            # Not pytest.xfail, for which pytest renders a traceback.
+            if report.passed and any(row.get("faults", {}).values()):
+                report.outcome, report.wasxfail = "skipped", row["summary"]
+        return report

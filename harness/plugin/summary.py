@@ -1,0 +1,139 @@
+"""The header and the closing summary of a run, the JSON file, and the rule that a run must check something."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pytest
+
+from harness import backends
+from harness.backends.base import locate
+from harness.errors import GoldenError
+from harness.judge.row import Row, write_rows
+from harness.judge.wording import listing
+from harness.report.tally import by_cause, by_target, counted
+from harness.selection import Selection
+from harness.store.shelf import Shelf, recorded_versions
+from harness.targets import machine
+
+_MOST_LINES = 20
+
+
+class Summary:
+    def __init__(self, config: pytest.Config, selection: Selection) -> None:
+        self._config, self._selection = config, selection
+        self._root = selection.project.settings.snapshots
+        self._rows: list[Row] = []
+        self._failed: list[Row] = []
+        self._replaced: list[tuple[Row, dict[str, Any]]] = []
+        self._skipped_files: list[str] = []
+        self._checked_nothing = False
+
+    def pytest_report_header(self) -> list[str]:
+        recorded = recorded_versions(self._root)
+        packages = dict.fromkeys(each for name in self._selection.backends or backends.names() for each in backends.get(name).packages)
+        lines = [f"kernel-golden: GPU {machine().gpu or machine().problem or 'none'}"]
+        for package in packages:
+            version, path = locate(package) or ("not installed", "")
+            others = sorted(recorded.get(package, set()) - {version})
+            lines.append(f"  {package} {version} {path}" + (f" (records made with {', '.join(others)})" if others else ""))
+        return lines
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped and self._config.rootpath / report.nodeid in self._selection.project.paths:
+            self._skipped_files.append(f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}")  # type: ignore[index]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if said := vars(report).pop("golden", None):
+            self._rows.append(row := msgspec.convert(said["row"], Row))
+            self._failed += [row] * report.failed
+            self._replaced += [(row, said)] * bool(said["replaced"])
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if path := self._config.option.golden_json:
+            write_rows(path, sorted(self._rows, key=lambda row: row.id))
+        if (self._rows or self._skipped_files) and all(row.verdict == "unchecked" for row in self._rows):
+            self._checked_nothing = not self._config.option.collectonly
+            if self._checked_nothing and session.exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._rows or self._skipped_files:
+            terminalreporter.write_sep("-", "kernel-golden")
+            for part in (self._targets, self._unchecked, self._causes, self._idle_faults, self._left_behind):
+                for line in part():
+                    terminalreporter.write_line(line)
+        if self._checked_nothing:
+            terminalreporter.write_line("FAILED: this run checked nothing", red=True, bold=True)
+
+    def _targets(self) -> Iterator[str]:
+        groups = by_target(self._rows)
+        for target, rows in groups.items():
+            recorded = sum(row.recorded for row in rows)
+            evidence = counted(row.evidence for row in rows if row.evidence)
+            yield (
+                f"{target:{max(map(len, groups))}}  {counted(row.verdict for row in rows)}"
+                + (f" (evidence: {evidence})" if evidence else "")
+                + (f"; {recorded:,} recorded" if recorded else "")
+            )
+        if absent := sorted(self._selection.recorded - groups.keys()):
+            yield f"recorded, but not part of this run: {' '.join(absent)}"
+
+    def _unchecked(self) -> Iterator[str]:
+        reasons = defaultdict(list)
+        for row in self._rows:
+            if row.verdict == "unchecked":
+                reasons[row.summary].append(row.target)
+        ordered = sorted(reasons.items(), key=lambda pair: -len(pair[1]))
+        yield from _capped([f"NOT CHECKED: {len(targets):,} cells of {' '.join(sorted(set(targets)))}: {reason}" for reason, targets in ordered])
+        yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
+        unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
+        if unproven and any(row.evidence == "same-code" for row in self._rows):
+            yield f"{len(unproven):,} cells have no recorded run of this code and need a GPU (`golden build --changed`):"
+            yield from _capped([f"  {each}" for each in unproven], None if self._config.option.verbose > 0 else _MOST_LINES)
+
+    def _causes(self) -> Iterator[str]:
+        groups = by_cause(self._failed)
+        yield from _capped(
+            [
+                f"{len(rows):,} {verdict}: {cause} [{listing(sorted({row.target for row in rows}))}], as in {rows[0].id}"
+                for (verdict, cause), rows in groups.items()
+            ]
+        )
+
+    def _idle_faults(self) -> Iterator[str]:
+        covered = Counter(place for row in self._rows for place in row.faults)
+        occurred = {place for row in self._rows for place, did in row.faults.items() if did}
+        for place, count in covered.items():
+            if place not in occurred:
+                yield f"{place}: this fault occurred in none of its {count:,} cells here: if it is fixed, bound its versions or delete it"
+
+    def _left_behind(self) -> Iterator[str]:
+        """After an update, the targets outside this run whose records still hold the replaced bits."""
+        behind: dict[str, dict[str, None]] = defaultdict(dict)
+        seen = {row.id for row in self._rows if row.verdict in ("pass", "known")}
+        for row, said in self._replaced:
+            file, case, point = said["record"]
+            try:
+                goldens = Shelf(self._root, self._root / file / case).goldens(point)
+            except GoldenError:
+                continue
+            for golden in goldens:
+                other = row.id.removesuffix(f"{row.target}]")
+                if golden.target != row.target and f"{other}{golden.target}]" not in seen and golden.entry.files & set(said["replaced"]):
+                    behind[golden.target][other.partition("::")[2]] = None
+        for target, names in sorted(behind.items()):
+            backend, _, arch = target.partition(":")
+            keyword = shlex.quote(" or ".join(names) if len(names) <= 4 or not self._config.option.keyword else self._config.option.keyword)
+            yield f"{target} still holds the old bits of {len(names):,} cells"
+            yield f"  re-record: pytest --snapshot-update --golden-backend {backend} --golden-arch {arch} -k {keyword}"
+            yield f"  or forget: golden prune --target {target} -k {keyword} --yes"
+
+
+def _capped(lines: list[str], most: int | None = _MOST_LINES) -> list[str]:
+    if most is None or len(lines) <= most:
+        return lines
+    return [*lines[:most], f"  and {len(lines) - most:,} more; --golden-json lists every cell"]

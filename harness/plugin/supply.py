@@ -1,0 +1,119 @@
+"""Supplies a session's cells with results: those handed in, and for the rest a build and a run, once."""
+
+import dataclasses
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from harness import engine, sweeps
+from harness.blobs import Blobs
+from harness.build.builder import unbuilt
+from harness.declare.cell import Cell
+from harness.declare.given import output_name
+from harness.declare.sources import stamp
+from harness.errors import GoldenError
+from harness.files import locked, write_atomically
+from harness.numerics import Array
+from harness.records import Outcome, Result
+from harness.run import bundle
+from harness.selection import Selection
+from harness.targets import Target, machine
+from harness.workspace import Workspace
+
+Sourced = tuple[Result, Blobs]
+_STRENGTH = {"ran": 4, "build": 4, "jit": 2}
+SHARED_FOLDER = "golden_folder"
+
+
+def read_given(folders: Sequence[Path]) -> dict[str, list[Sourced]]:
+    given = defaultdict(list)
+    for folder in folders:
+        for result, blobs in bundle.read_results(folder):
+            given[result.id].append((result, blobs))
+    return given
+
+
+class Supply:
+    def __init__(self, config: pytest.Config, selection: Selection, given: dict[str, list[Sourced]]) -> None:
+        self._config, self._selection, self._given = config, selection, given
+        self._results: dict[str, Result] = {}
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        """xdist's workers share the folder of their controller."""
+        shared = getattr(self._config, "workerinput", {}).get(SHARED_FOLDER)
+        if shared is None:
+            temporary = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
+            self._config.add_cleanup(temporary.cleanup)
+        settings = self._selection.project.settings
+        return Workspace(Path(shared or temporary.name), settings.timeout, settings, self._config.option.capture == "no")
+
+    def produce(self, cells: Sequence[Cell]) -> None:
+        """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice."""
+        if self._config.option.golden_results and self._selection.archs is None:
+            cells = []
+        cells = [cell for cell in cells if not self._checked(cell)]
+        done = self.workspace.folder / "produced.json"
+        with locked(self.workspace.folder):
+            if done.exists():
+                results = msgspec.json.decode(done.read_bytes(), type=list[Result])
+            else:
+                native = self._config.option.golden_native
+                results = engine.produce(cells, self.workspace, native=native, wants_built=self._selection.wants_built)
+                if self._config.option.golden_emit:
+                    # Other evidence rests on this checkout's records or is never recorded, so it does not travel.
+                    kept = [each for each in results if each.evidence not in ("same-code", "model")]
+                    bundle.write_results(self._config.option.golden_emit, kept, self.workspace.blobs)
+                if hasattr(self._config, "workerinput"):
+                    write_atomically(done, msgspec.json.encode(results))
+        self._results = {result.id: result for result in results}
+
+    def _checked(self, cell: Cell) -> list[Sourced]:
+        return [each for each in self._given.get(cell.id, ()) if {one.kind for one in each[0].outcomes.values()} - {"unchecked"}]
+
+    def results_for(self, cell: Cell) -> list[Sourced]:
+        """Several only where results of equal strength were handed in."""
+        if cell.id in self._results:
+            return [(self._results[cell.id], self.workspace.blobs)]
+        given = self._checked(cell) or self._given.get(cell.id, [])[:1]
+        if not given:
+            task = unbuilt(cell, absent := Outcome("unchecked", "the results hold nothing for it"), self.workspace)
+            return [(Result(task.id, task.target, task.stamp, "", {}, dict.fromkeys(task.variants, absent)), self.workspace.blobs)]
+        for result, blobs in given:
+            if result.stamp != stamp(cell.file.path, self._selection.project.settings) or list(result.outcomes) != list(cell.variants):
+                raise GoldenError(f"its result in {blobs.folder.parent} is refused: {cell.file.nodeid} or a helper changed since the build")
+            if result.inputs not in ("", cell.inputs.digest):
+                raise GoldenError(f"its result in {blobs.folder.parent} is refused: the inputs changed since the build")
+        best = max(_STRENGTH.get(str(result.evidence), 0) for result, _ in given)
+        return [each for each in given if _STRENGTH.get(str(each[0].evidence), 0) == best or _is_error(each[0])]
+
+    def check_claimed(self) -> None:
+        """Results for cells that no longer exist would otherwise be dropped in silence."""
+        project = self._selection.project
+        if not self._given or project.failures:
+            return
+        targets = sorted(self._selection.given)
+        known = {cell.id for file in project.files for case in file.cases.values() for cell in project.cells(file, case, targets)}
+        if strays := sorted(self._given.keys() - known):
+            listed = "".join(f"\n  {each}" for each in strays[:10])
+            raise GoldenError(f"{len(strays)} results are refused, since their cells no longer exist:{listed}")
+
+    def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
+        """Run one block of an exhaustive cell again, maybe on another target."""
+        others = list(self._selection.project.cells(cell.file, cell.case, [Target.parse(target)]))
+        others = [each for each in others if each.point is cell.point and machine().executes(each.target.arch)]
+        workspace = dataclasses.replace(self.workspace, block=block)
+        for result in engine.produce(others, workspace, native=False, wants_built=lambda _: False):
+            if bits := result.outcomes[variant or next(iter(result.outcomes))].bits:
+                stored = workspace.blobs.get_tensors(bits)
+                return int(stored[sweeps.DIGESTS][0]), stored[output_name(0)]
+        return None
+
+
+def _is_error(result: Result) -> bool:
+    return any(outcome.kind == "error" for outcome in result.outcomes.values())

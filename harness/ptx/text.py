@@ -1,0 +1,29 @@
+"""Cuts a PTX module into kernels, so that a batch of hundreds need not be parsed for one."""
+
+import re
+
+_DEBUG = re.compile(r"^[ \t]*\.(?:loc|file)\b.*\n|^[ \t]*\.section\s+\.debug[^}]*\}|//.*", re.M)
+_TOP_LEVEL = re.compile(r"^(?=(?:\.(?:visible|weak|extern|common)\s+)*\.(?:entry|func|global|const|shared)\b)", re.M)
+_ENTRY = re.compile(r"(?:\.\w+\s+)*\.entry\s+([\w$]+)")
+_VARIABLE = re.compile(r"(?:\.(?:visible|weak|common)\s+)*\.(?:global|const|shared)\b[^;=]*?([\w$]+)\s*[\[=;]")
+_PARAMETER = re.compile(r"\.param\b[^,)]*?\.[bsuf](\d+)\b[^,)\[]*(?:\[(\d+)\])?")
+
+
+class PtxText:
+    def __init__(self, text: str) -> None:
+        self.text = _DEBUG.sub("", text).rstrip("\0")
+        parts = _TOP_LEVEL.split(self.text)
+        self.entries = {found[1]: part for part in parts if (found := _ENTRY.match(part))}
+        self.variables = {found[1]: part for part in parts if (found := _VARIABLE.match(part))}
+
+    def variables_of(self, entry: str) -> list[str]:
+        """The declarations of the module's variables that a kernel names."""
+        return [text for name, text in self.variables.items() if name in self.entries[entry]]
+
+    def reaches_module(self, entry: str) -> bool:
+        """Whether a kernel uses variables or functions, whose addresses depend on its neighbours."""
+        return bool(self.variables_of(entry) or re.search(r"\bcall\b", self.entries[entry]))
+
+    def parameter_sizes(self, entry: str) -> list[int]:
+        signature = self.entries[entry].partition(")")[0]
+        return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(signature)]

@@ -1,0 +1,1 @@
+"""Results for people: tallies, pages, diffs and reproductions."""

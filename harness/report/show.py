@@ -1,0 +1,39 @@
+"""A cell's record in words and numbers."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness import sweeps
+from harness.declare.cell import Cell
+from harness.judge.frame import stored_frame
+from harness.judge.wording import with_bits
+from harness.store.shelf import Shelf
+
+
+def describe(cell: Cell, shelf: Shelf, rows: int) -> Iterator[str]:
+    yield cell.id
+    yield from (f"  {line}" for line in cell.case.doc.splitlines()[:1])
+    golden = shelf.golden(str(cell.target), cell.point.name)
+    if golden is None:
+        yield "  no golden"
+        return
+    yield f"  evidence: {golden.proof.evidence}, {golden.proof.toolchain}" if golden.proof else "  evidence: none"
+    groups = defaultdict(list)
+    for variant, recorded in golden.entry.outcomes.items():
+        groups[recorded].append(variant)
+    for (kind, bits), variants in groups.items():
+        yield f"  {kind}: {' '.join(variants)}"
+        if bits is None:
+            continue
+        stored = shelf.outputs(cell.point.name, bits)
+        frame = stored_frame(shelf.inputs(golden.entry.inputs), [stored])
+        yield f"    {shelf.output_path(cell.point.name, bits)}"
+        yield from (f"    {stored[name].size:,} {name}" for name in (sweeps.STARTS, sweeps.DIGESTS) if name in stored)
+        for index, output in enumerate(frame.outputs(stored)):
+            yield f"    output {index}: {output.dtype.name}{list(output.shape)}"
+            operands = [each.reshape(-1) for each in frame.values if each.shape == output.shape]
+            for position in np.unique(np.linspace(0, output.size - 1, min(rows or output.size, output.size)).astype(int)).tolist():
+                given = ", ".join(with_bits(each, position) for each in operands)
+                yield f"      [{position}] {given}{' -> ' if given else ''}{with_bits(output.reshape(-1), position)}"

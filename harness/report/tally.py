@@ -1,0 +1,25 @@
+"""Groups and counts rows, for every kind of report."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from harness.judge.row import VERDICTS, Row
+
+
+def counted(words: Iterable[str]) -> str:
+    return ", ".join(f"{count:,} {word}" for word, count in Counter(words).most_common())
+
+
+def by_target(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.target].append(row)
+    return dict(sorted(groups.items()))
+
+
+def by_cause(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+    """The gravest verdicts first, and among them the largest groups."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.verdict, row.cause or row.summary].append(row)
+    return dict(sorted(groups.items(), key=lambda pair: (VERDICTS.index(pair[0][0]), -len(pair[1]))))  # type: ignore[arg-type]

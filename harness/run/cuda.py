@@ -1,0 +1,146 @@
+"""Launches programs through the CUDA driver."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from harness.blobs import Blobs
+from harness.errors import CrashedError, GoldenError, UncheckedError
+from harness.numerics import Array
+from harness.records import Argument, Launch, Pointer, Program, Scalar, TensorMap
+from harness.run import arena
+
+_TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INSUFFICIENT_DRIVER")
+_KERNELS_FAULT = re.compile(
+    r"ILLEGAL_|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC|HARDWARE_STACK|ASSERT|LAUNCH_FAILED|LAUNCH_OUT_OF"
+)
+_STATIC_SHARED_LIMIT = 48 * 1024
+_block = (0, 0)
+
+
+def checked(returned: tuple[Any, ...], *, by_kernel: bool = False) -> Any:
+    """The value of a driver call. `by_kernel` says that bad arguments are the compiler's doing."""
+    status = returned[0]
+    if status:
+        if any(each in status.name for each in _TOO_OLD):
+            raise UncheckedError(f"the CUDA driver is too old for this code: {status.name}")
+        if _KERNELS_FAULT.search(status.name) or (by_kernel and status.name == "CUDA_ERROR_INVALID_VALUE"):
+            raise CrashedError(status.name)
+        raise GoldenError(f"the CUDA driver failed: {status.name}")
+    return returned[1] if len(returned) > 1 else None
+
+
+@cache
+def start() -> None:
+    checked(driver.cuInit(0))
+    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))))
+
+
+def reserve(size: int) -> int:
+    """The address of one block of device memory, which every kernel of this worker uses in turn."""
+    global _block
+    start()
+    if size > _block[1]:
+        address, _block = _block[0], (0, 0)
+        if address:
+            checked(driver.cuMemFree(address))
+        size = max(size, 1 << 24)
+        _block = int(checked(driver.cuMemAlloc(size))), size
+    return _block[0]
+
+
+@contextmanager
+def mirrored(memory: Array) -> Iterator[int]:
+    """Copy to the device, and back when the kernels are done."""
+    base = reserve(memory.size)
+    checked(driver.cuMemcpyHtoD(base, memory.ctypes.data, memory.size))
+    yield base
+    checked(driver.cuCtxSynchronize())
+    checked(driver.cuMemcpyDtoH(memory.ctypes.data, base, memory.size))
+
+
+def load_ptx(text: str) -> Any:
+    """Compilers stamp their newest PTX version, which an older driver refuses even if nothing new is used."""
+    start()
+    stated = re.search(r"\.version (\d+)\.(\d+)", text)
+    assert stated is not None
+    for version in range(10 * int(stated[1]) + int(stated[2]), 69, -1):
+        loaded = driver.cuModuleLoadData(text.replace(stated[0], f".version {version / 10}", 1).encode() + b"\0")
+        if loaded[0] != driver.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+            break
+    if loaded[0] == driver.CUresult.CUDA_ERROR_INVALID_PTX:
+        raise UncheckedError("the CUDA driver cannot compile this PTX")
+    return checked(loaded)
+
+
+@cache
+def _module(name: str, is_ptx: bool, blobs: Blobs) -> Any:
+    start()
+    data = blobs.get(name)
+    return load_ptx(data.decode()) if is_ptx else checked(driver.cuModuleLoadData(data))
+
+
+def function(module: Any, name: str) -> Any:
+    return checked(driver.cuModuleGetFunction(module, name.encode()))
+
+
+def functions_of(program: Program, blobs: Blobs, *, jit: bool) -> list[Any]:
+    if jit and program.code.ptx is None:
+        raise UncheckedError("its PTX was not kept")
+    module = _module(program.code.ptx if jit else program.code.binary, jit, blobs)
+    return [function(module, name) for name in program.code.entries]
+
+
+def launcher(program: Program, blobs: Blobs, *, jit: bool) -> arena.Launch:
+    functions = functions_of(program, blobs, jit=jit)
+
+    def run(memory: Array, offsets: list[int]) -> list[Array]:
+        with mirrored(memory) as base:
+            for each in program.plan.launches:
+                launch(functions[each.entry], each, [base + offset for offset in offsets])
+        return []
+
+    return run
+
+
+def launch(kernel: Any, plan: Launch, addresses: list[int]) -> None:
+    if plan.shared_bytes > _STATIC_SHARED_LIMIT // 2:
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(kernel, attribute, plan.shared_bytes), by_kernel=True)
+    values = [_value(argument, addresses) for argument in plan.arguments]
+    places = [ctypes.addressof(each) if isinstance(each, ctypes.c_uint64) else each.getPtr() for each in values]
+    parameters = (ctypes.c_void_p * len(places))(*places)
+    extents = (*plan.grid, *plan.block)
+    checked(driver.cuLaunchKernel(kernel, *extents, plan.shared_bytes, 0, ctypes.addressof(parameters), 0), by_kernel=True)
+
+
+def _value(argument: Argument, addresses: list[int]) -> Any:
+    # The driver reads as many low bytes as the parameter has.
+    if isinstance(argument, Scalar):
+        return ctypes.c_uint64(argument.code)
+    if isinstance(argument, Pointer):
+        return ctypes.c_uint64(addresses[argument.buffer])
+    return _tensor_map(argument, addresses[argument.buffer])
+
+
+def _tensor_map(plan: TensorMap, address: int) -> Any:
+    encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType(plan.element_type),
+        len(plan.shape),
+        address,
+        [driver.cuuint64_t(each) for each in plan.shape],
+        # The driver wants an array even at rank 1, where it reads none of it.
+        [driver.cuuint64_t(each) for each in plan.strides or (0,)],
+        [driver.cuuint32_t(each) for each in plan.box],
+        [driver.cuuint32_t(each) for each in plan.element_strides],
+        driver.CUtensorMapInterleave(plan.interleave),
+        driver.CUtensorMapSwizzle(plan.swizzle),
+        driver.CUtensorMapL2promotion(plan.l2_promotion),
+        driver.CUtensorMapFloatOOBfill(plan.oob_fill),
+    )
+    return checked(encoded, by_kernel=True)

@@ -1,0 +1,147 @@
+"""Turns tasks into results, each variant in a worker that may die."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from harness import backends
+from harness.backends.base import Toolchain
+from harness.blobs import Blobs
+from harness.declare.project import Address
+from harness.errors import UncheckedError
+from harness.records import Evidence, Native, Outcome, Program, Result, Task, digest
+from harness.run import arena, host
+from harness.targets import Target, machine
+from harness.workers import attempt, retire, started, time_limit
+from harness.workspace import Workspace, request_for
+
+# A worker pays for a CUDA context or an import before its first job.
+_PROGRAMS_PER_WORKER = 300
+_MOST_GPU_WORKERS = 6
+_NATIVE_PER_WORKER = {"torch": 300}
+
+
+@dataclass(frozen=True)
+class _NativeReply:
+    inputs: str
+    toolchain: dict[str, str]
+    outcome: Outcome
+
+
+def way_to_run(target: Target) -> Evidence | None:
+    """The evidence that this machine's hardware can give."""
+    return "ran" if machine().executes(target.arch) else "jit" if machine().can_jit(target.arch) else None
+
+
+def run(
+    routed: Sequence[tuple[Task, Evidence | None]], source: Blobs, workspace: Workspace, addresses: Mapping[str, Address]
+) -> list[Result]:
+    """`source` holds the programs and inputs. Native kernels run only where `addresses` can find their case."""
+    done: dict[tuple[str, str], Any] = {}
+    # A @tilelang.jit kernel remembers its first target, so each backend's native kernels get workers of their own.
+    pools: dict[str | None, list[tuple[Any, ...]]] = defaultdict(list)
+    for task, evidence in routed:
+        target = Target.parse(task.target)
+        for name, value in task.variants.items():
+            key = task.id, name
+            if isinstance(value, Outcome):
+                done[key] = value
+            elif isinstance(value, Program) and evidence:
+                pools[None].append((key, _run_program, workspace, source, value, task.inputs, target, evidence))
+            elif isinstance(value, Native) and task.id not in addresses:
+                done[key] = Outcome("unchecked", f"it cannot travel in a bundle: {value.reason}")
+            elif isinstance(value, Native) and evidence == "ran":
+                pools[target.backend].append((key, _run_native, workspace, addresses[task.id], name))
+            else:
+                done[key] = cannot_run(target, "it compiles, but " if isinstance(value, Program) else f"{value.reason}, and ")
+    for backend, jobs in pools.items():
+        wanted = len(jobs) / _NATIVE_PER_WORKER.get(backend, 2) if backend else _program_workers(jobs)
+        with workspace.pool("running", wanted) as pool:
+            for job in jobs:
+                pool.submit(*job)
+            done |= pool.finished()
+    return [_result(task, evidence, {name: done[task.id, name] for name in task.variants}) for task, evidence in routed]
+
+
+def cannot_run(target: Target, lead: str = "") -> Outcome:
+    if target.is_gpu and (problem := machine().problem):
+        return Outcome("error", problem)
+    return Outcome("unchecked", lead + machine().why_not(target.arch))
+
+
+def _program_workers(jobs: list[tuple[Any, ...]]) -> float:
+    # The driver's compiler and the evaluator work on the CPU, while plain launches queue for one GPU.
+    on_cpu = sum(job[-1] != "ran" for job in jobs)
+    return max(on_cpu / 30, min(len(jobs) / _PROGRAMS_PER_WORKER, _MOST_GPU_WORKERS))
+
+
+def _result(task: Task, evidence: Evidence | None, replies: dict[str, Outcome | _NativeReply]) -> Result:
+    inputs, toolchain, outcomes = {task.inputs}, dict(task.toolchain), {}
+    for name, reply in replies.items():
+        if isinstance(reply, _NativeReply):
+            inputs.add(reply.inputs)
+            toolchain |= reply.toolchain
+        outcomes[name] = with_code(reply if isinstance(reply, Outcome) else reply.outcome, task.variants[name])
+    if all(isinstance(value, Outcome) for value in task.variants.values()):
+        evidence = evidence if evidence == "ran" else "build"
+    if any(outcome.kind in ("error", "unchecked") for outcome in outcomes.values()):
+        evidence = None
+    # Where workers saw different inputs, the joined names equal no digest, and the judge says why.
+    return Result(task.id, task.target, task.stamp, "+".join(sorted(inputs - {""})), toolchain, outcomes, evidence)
+
+
+def with_code(outcome: Outcome, built: Program | Native | Outcome) -> Outcome:
+    return replace(outcome, code=built.code.digest, plan=digest(built.plan)) if isinstance(built, Program) else outcome
+
+
+@lru_cache(2)
+def _inputs(name: str, source: Blobs) -> Any:
+    return source.get_tensors(name)
+
+
+def _run_program(workspace: Workspace, source: Blobs, program: Program, inputs: str, target: Target, evidence: Evidence) -> Outcome:
+    if evidence == "model":
+        from harness.ptx import model
+
+        return model.observe(program, _inputs(inputs, source), source, workspace.blobs)
+    if not target.is_gpu:
+        launch = host.launcher(program, source)
+    else:
+        from harness.run import cuda, sweep
+
+        if any(buffer.role == "sweep" for buffer in program.plan.buffers):
+            functions = cuda.functions_of(program, source, jit=evidence == "jit")
+            return _guarded(workspace.timeout, lambda: sweep.observe(program.plan, functions, workspace.blobs, workspace.block))
+        launch = cuda.launcher(program, source, jit=evidence == "jit")
+    tensors = _inputs(inputs, source)
+    return _guarded(workspace.timeout, lambda: arena.observe(program.plan.buffers, tensors, launch, workspace.blobs))
+
+
+def _run_native(workspace: Workspace, address: Address, variant: str) -> _NativeReply | Outcome:
+    toolchain = started(address[3])
+    if not isinstance(toolchain, Toolchain):
+        return toolchain
+    cell = workspace.cell(address)
+
+    def observe() -> Outcome:
+        if cell.inputs.is_sweep:
+            raise UncheckedError("an exhaustive case needs a launch plan")
+        with time_limit(workspace.compile_timeout):
+            launcher = backends.get(cell.target.backend).launcher(request_for(cell, variant))
+        return _guarded(
+            workspace.timeout, lambda: arena.observe(launcher.buffers, cell.inputs.tensors, launcher.launch, workspace.blobs)
+        )
+
+    return _NativeReply(cell.inputs.digest, toolchain.versions, attempt(observe))
+
+
+def _guarded(seconds: float, observe: Callable[[], Outcome]) -> Outcome:
+    with time_limit(seconds):
+        outcome = observe()
+    if outcome.kind == "overran":
+        retire()
+    return outcome

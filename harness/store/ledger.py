@@ -1,0 +1,146 @@
+"""The two text files of a case and target: the ledger of outcomes, and the evidence behind it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import msgspec
+
+from harness.errors import GoldenError
+from harness.records import Evidence, Kind, Outcome, Record, digest
+from harness.tensors import FORMAT_VERSION, check_version
+
+_HEADER = re.compile(r"kernel-golden (?:ledger|evidence) (\d+)")
+_OUTCOME = re.compile(r"(bits|varies|unwritten):([0-9a-f]{16})|(refused|crashed|timed-out|unstable|overran)")
+_INPUTS = re.compile(r"inputs:([0-9a-f]{16})")
+_POINT = re.compile(r"[\w+-][\w.+-]*")
+_CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
+
+Recorded = tuple[Kind, str | None]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a ledger holds for one params point: the digest of its inputs, and each variant's outcome."""
+
+    inputs: str
+    outcomes: Mapping[str, Recorded]
+
+    @cached_property
+    def lines(self) -> list[str]:
+        groups = defaultdict(list)
+        for variant, (kind, bits) in sorted(self.outcomes.items()):
+            groups[f"{kind}:{bits}" if bits else kind].append(variant)
+        return [f"inputs:{self.inputs} {outcome} {' '.join(variants)}" for outcome, variants in groups.items()]
+
+    @cached_property
+    def compared(self) -> dict[str, Recorded]:
+        """A result that may vary keeps its bits as a sample, which later runs need not repeat."""
+        return {name: (kind, None if kind == "varies" else bits) for name, (kind, bits) in self.outcomes.items()}
+
+    @property
+    def files(self) -> set[str]:
+        return {bits for _, bits in self.outcomes.values() if bits}
+
+    def same_as(self, other: "Entry") -> bool:
+        return self.inputs == other.inputs and self.compared == other.compared
+
+    def as_outcomes(self) -> dict[str, Outcome]:
+        return {name: Outcome(kind, "as recorded", bits) for name, (kind, bits) in self.outcomes.items()}
+
+
+class Proof(Record, frozen=True, array_like=True):
+    """`entry` is the digest of the ledger's lines, so that a proof cannot vouch for others after a merge.
+
+    `code` and `plans` follow the sorted variants. `plans` is one digest of them all.
+    """
+
+    entry: str
+    evidence: Evidence
+    toolchain: str
+    plans: str
+    code: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, entry: Entry, evidence: Evidence, toolchain: Mapping[str, str], outcomes: Mapping[str, Outcome]) -> "Proof":
+        ordered = [outcome for _, outcome in sorted(outcomes.items())]
+        versions = " ".join(f"{name}={version}" for name, version in sorted(toolchain.items()))
+        plans = digest([(name, outcome.plan) for name, outcome in sorted(outcomes.items())])
+        return cls(digest(entry.lines), evidence, versions, plans, tuple(outcome.code for outcome in ordered))
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return dict(pair.split("=", 1) for pair in self.toolchain.split())
+
+
+def _body(data: bytes, path: Path | str, mend: str) -> list[tuple[int, str]]:
+    """The numbered lines after the header."""
+    lines = [(number, line.strip()) for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1)]
+    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    for number, line in lines:
+        if line.startswith(_CONFLICT):
+            raise GoldenError(f"{path}:{number}: merge conflict: {mend}")
+    header = _HEADER.fullmatch(" ".join(lines[0][1].split())) if lines else None
+    if header is None:
+        raise GoldenError(f"{path}:1: the header line is missing: restore the file from version control")
+    check_version(int(header[1]), path)
+    return lines[1:]
+
+
+def parse_ledger(data: bytes, path: Path | str) -> dict[str, Entry]:
+    points = defaultdict(list)
+    for number, line in _body(data, path, "keep either side's lines, then run pytest to see whether they hold"):
+        point, *rest = line.split(maxsplit=1)
+        points[point].append((number, "".join(rest)))
+    entries = {}
+    for point, lines in points.items():
+        try:
+            if not _POINT.fullmatch(point):
+                raise ValueError("it does not start with a params point")
+            entries[point] = _entry(tuple(text for _, text in lines))
+        except ValueError as error:
+            raise GoldenError(f"{path}:{lines[0][0]}: bad record of {point}: {error}; restore it from version control") from None
+    return entries
+
+
+@lru_cache(4096)
+def _entry(lines: tuple[str, ...]) -> Entry:
+    inputs: set[str] = set()
+    outcomes: dict[str, Recorded] = {}
+    for fields in map(str.split, lines):
+        given, outcome = (_INPUTS.fullmatch(fields[0]), _OUTCOME.fullmatch(fields[1])) if fields[2:] else (None, None)
+        if given is None or outcome is None:
+            raise ValueError("expected `POINT inputs:DIGEST OUTCOME VARIANT...`")
+        inputs.add(given[1])
+        recorded: Recorded = (outcome[1] or outcome[3], outcome[2])  # type: ignore[assignment]
+        if len(inputs) > 1 or any(outcomes.setdefault(variant, recorded) != recorded for variant in fields[2:]):
+            raise ValueError("its lines contradict each other")
+    return Entry(inputs.pop(), outcomes)
+
+
+def format_ledger(entries: Mapping[str, Entry]) -> bytes:
+    lines = [f"{point} {line}" for point, entry in sorted(entries.items()) for line in entry.lines]
+    return "\n".join([f"kernel-golden ledger {FORMAT_VERSION}", *lines, ""]).encode()
+
+
+_PROOF = msgspec.json.Decoder(tuple[str, Proof])
+_EVIDENCE_MEND = "it is generated, so take either side whole; the next --snapshot-update refreshes it"
+
+
+def parse_evidence(data: bytes, path: Path | str) -> dict[str, Proof]:
+    proofs = {}
+    for number, line in _body(data, path, _EVIDENCE_MEND):
+        try:
+            point, proof = _PROOF.decode(line)
+        except msgspec.DecodeError:
+            raise GoldenError(f"{path}:{number}: bad line: restore the file, or delete it and update") from None
+        proofs[point] = proof
+    return proofs
+
+
+def format_evidence(proofs: Mapping[str, Proof]) -> bytes:
+    lines = [msgspec.json.encode(pair) for pair in sorted(proofs.items())]
+    return b"\n".join([f"kernel-golden evidence {FORMAT_VERSION}".encode(), *lines, b""])

@@ -1,0 +1,66 @@
+"""Finds what the snapshot folder no longer needs. Nothing else in the package deletes a snapshot."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.declare.project import Project
+from harness.errors import GoldenError
+from harness.files import PARTIAL
+from harness.store.shelf import EVIDENCE, INPUTS, TENSORS, Shelf, case_ledgers, target_of
+
+
+@dataclass
+class Pruning:
+    """`records` lists a shelf, a target, params points and the reason."""
+
+    records: list[tuple[Shelf, str, list[str], str]] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+
+    def carry_out(self) -> None:
+        """Ledgers first, so that a kill leaves none naming a deleted file."""
+        for shelf, target, points, _ in self.records:
+            shelf.forget(target, points)
+        for path in self.files:
+            path.unlink(missing_ok=True)
+        for folder in {each.folder for each, *_ in self.records} | {path.parent for path in self.files}:
+            for empty in (folder, folder.parent):
+                with contextlib.suppress(OSError):
+                    empty.rmdir()
+
+
+def plan(project: Project, forgotten: list[str], selects: Callable[[str], bool]) -> Pruning:
+    """`selects` takes a cell's id. A file goes only if no record that stays names it."""
+    for path, error in project.failures.items():
+        raise GoldenError(f"nothing is pruned while {path} does not load: {error}")
+    if not any(file.cases for file in project.files):
+        raise GoldenError("nothing is pruned while the project has no cases: check golden_cases")
+    root = project.settings.snapshots
+    cases = {root / file.name / name: (file, case) for file in project.files for name, case in file.cases.items()}
+    ledgers = case_ledgers(root)
+    if unknown := set(forgotten) - set(map(target_of, ledgers)):
+        raise GoldenError(f"no ledger is for {', '.join(sorted(unknown))}; `golden list` shows the recorded targets")
+    pruning, needed = Pruning(), set()
+    for ledger in ledgers:
+        shelf, target = Shelf(root, ledger.parent), target_of(ledger)
+        entries, _ = shelf.entries(target), shelf.proofs(target)
+        file, case = cases.get(shelf.folder, (None, None))
+        if target in forgotten:
+            live, reason = set(), "named by --target"
+        elif file is None or case is None:
+            live, reason = set(), "the case is gone"
+        else:
+            # Narrowing by `when`, backends or archs may depend on the machine, so only the grid counts.
+            live, reason = {point.name for point in case.params}, "the params are gone"
+        where = file.nodeid if file else f"{shelf.folder.parent.relative_to(root)}.py"
+        gone = [point for point in entries if point not in live and selects(f"{where}::{shelf.folder.name}[{point}-{target}]")]
+        if gone:
+            pruning.records.append((shelf, target, gone, reason))
+        for point in entries.keys() - set(gone):
+            needed |= {shelf.output_path(point, bits) for bits in entries[point].files}
+            needed |= {shelf.inputs_path(entries[point].inputs), ledger.with_suffix(EVIDENCE)}
+    ours = ("*" + "[0-9a-f]" * 16 + TENSORS, "*" + EVIDENCE, ".*" + PARTIAL)
+    found = [path for top in (*root.glob("[!_]*/"), root / INPUTS) for pattern in ours for path in top.rglob(pattern)]
+    pruning.files = sorted(set(found) - needed)
+    return pruning

@@ -1,0 +1,28 @@
+"""How the 2^32 inputs of an exhaustive case are numbered, and the two forms in which its outputs are kept."""
+
+import numpy as np
+
+from harness.numerics import Array, format_of, from_codes
+
+TOTAL = 1 << 32
+BLOCK = 1 << 22
+# Runs hold the output at each input in STARTS. Digests hold one for each block, and the outputs at PROBES.
+STARTS, DIGESTS = "starts", "digests"
+MULTIPLIERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)
+
+# Where a 32-bit number's zero, subnormals, normals, infinity and NaNs begin, in both signs.
+BOUNDARIES = np.array(
+    [sign + start for sign in (0, 1 << 31) for start in (0, 1, 0x00800000, 0x7F800000, 0x7F800001, 0x7FC00000)], np.uint32
+)
+_SCATTERED = np.arange(2048, dtype=np.uint32) * np.uint32(BLOCK // 2) + np.arange(2048, dtype=np.uint32) * np.uint32(1000003) % (BLOCK // 2)
+PROBES = np.unique(np.concatenate([BOUNDARIES, BOUNDARIES - np.uint32(1), _SCATTERED]))
+
+
+def operands(index: Array, dtypes: list[str]) -> list[Array]:
+    """Input number `index` is those bits, or for two operands its high and its low half."""
+    halves = [index] if len(dtypes) == 1 else [index >> 16, index & 0xFFFF]
+    return [from_codes(half, dtype) for half, dtype in zip(halves, dtypes, strict=True)]
+
+
+def keeps_runs(sources: list[str], output: str) -> bool:
+    return len(sources) == 1 and format_of(output).is_float and format_of(output).bits <= 16

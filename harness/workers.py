@@ -1,0 +1,149 @@
+"""Expendable worker processes. A job that kills its worker fails alone."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pebble
+from tqdm import tqdm
+
+from harness import backends
+from harness.backends.base import Toolchain
+from harness.backends.refusals import gist
+from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain
+from harness.records import Outcome
+from harness.targets import Target
+
+_RETIRED = 75
+_OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
+_retired = False
+
+
+class Pool:
+    """Jobs are submitted with a tag. `finished` yields each tag with the job's value, or an Outcome if it failed."""
+
+    def __init__(self, size: int, scratch: Path, title: str, *, echo: bool = False) -> None:
+        self._scratch = scratch
+        self._done: queue.SimpleQueue[tuple[Any, tuple[Any, ...], Future[Any]]] = queue.SimpleQueue()
+        self._waiting = 0
+        self._bar = tqdm(total=0, desc=title, unit="job", delay=2, leave=False, disable=None)
+        # Spawned, since neither CUDA nor the threads of a test run survive a fork.
+        context: Any = multiprocessing.get_context("spawn")
+        self._pool = pebble.ProcessPool(max(size, 1), initializer=_enter, initargs=[scratch, echo], context=context)
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+        self._pool.stop()
+        threading.Thread(target=self._pool.join).start()
+
+    def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
+        self._waiting += 1
+        self._bar.total += 1
+        job = (function, *arguments)
+        self._pool.schedule(_work, list(job)).add_done_callback(lambda future: self._done.put((tag, job, future)))
+
+    def finished(self) -> Iterator[tuple[Any, Any]]:
+        """Jobs may be submitted meanwhile."""
+        while self._waiting:
+            tag, job, future = self._done.get()
+            self._waiting -= 1
+            self._bar.update()
+            try:
+                value = future.result()
+            except pebble.ProcessExpired as death:
+                if death.exitcode == _RETIRED:
+                    self.submit(tag, *job)
+                    continue
+                value = self._cause_of(death)
+            yield tag, value
+
+    def _cause_of(self, death: pebble.ProcessExpired) -> Outcome:
+        number = -death.exitcode
+        if number == signal.SIGALRM:
+            return Outcome("timed-out", "it ran past its time limit (the ini option golden_timeout)")
+        log = self._scratch / f"{death.pid}.log"
+        lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+        last_words = f": {gist(lines[-1])}" if lines else ""
+        if number in _OWN_FAULT:
+            return Outcome("crashed", f"{signal.Signals(number).name}{last_words}")
+        how = f"was killed by {signal.Signals(number).name}" if number > 0 else f"exited with status {death.exitcode}"
+        return Outcome("error", f"the worker {how}{last_words}")
+
+
+def _enter(scratch: Path, echo: bool) -> None:
+    for name in backends.names():
+        os.environ.update(backends.get(name).environment)
+    os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if not echo:
+        log = os.open(scratch / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _follow_parent() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
+
+
+def _work(function: Callable[..., Any], *arguments: Any) -> Any:
+    if _retired:
+        os._exit(_RETIRED)
+    return attempt(function, *arguments)
+
+
+def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's value, or the Outcome that its exception stands for."""
+    try:
+        return function(*arguments)
+    except (Exception, SystemExit) as error:
+        return outcome_of(error)
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, RefusedError):
+        return Outcome("refused", gist(str(error)))
+    if isinstance(error, CrashedError):
+        retire()
+        return Outcome("crashed", gist(str(error)))
+    return Outcome("unchecked", str(error)) if isinstance(error, UncheckedError) else Outcome("error", explain(error))
+
+
+def retire() -> None:
+    """Hand the next job to a fresh worker: a CUDA fault is sticky, and a stray write may have hit anything."""
+    global _retired
+    _retired = True
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """The signal's default action ends the process, which works even inside native code."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@cache
+def started(target: Target) -> Toolchain | Outcome:
+    """Import a backend, once for each worker."""
+    try:
+        return backends.get(target.backend).start(target)
+    except (UncheckedError, GoldenError) as error:
+        return outcome_of(error)
+    except Exception as error:
+        return Outcome("error", f"{target.backend} is installed but does not start: {explain(error)}")

@@ -1,0 +1,41 @@
+"""What the stages of one run share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.backends.base import Request
+from harness.blobs import Blobs
+from harness.declare.cell import Cell
+from harness.declare.project import Address, project_of
+from harness.settings import Settings, cores
+from harness.workers import Pool
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`folder` is temporary. With `echo`, workers print to the terminal. With `block`, sweeps fetch that one."""
+
+    folder: Path
+    timeout: float
+    settings: Settings | None = None
+    echo: bool = False
+    block: int | None = None
+
+    @property
+    def blobs(self) -> Blobs:
+        return Blobs(self.folder / "blobs")
+
+    @property
+    def compile_timeout(self) -> float:
+        return max(600, 10 * self.timeout)
+
+    def pool(self, title: str, wanted: float) -> Pool:
+        return Pool(min(cores(), round(wanted)), self.folder, title, echo=self.echo)
+
+    def cell(self, address: Address) -> Cell:
+        assert self.settings is not None
+        return project_of(self.settings).cell_at(address)
+
+
+def request_for(cell: Cell, variant: str) -> Request:
+    return Request(lambda: cell.kernel(variant), cell.inputs, cell.target, cell.pass_configs, lambda: cell.reference({}))
