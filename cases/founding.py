@@ -3,9 +3,9 @@
 import operator
 
 import numpy as np
-from _elementwise import cute_cast, cute_map, padded, tilelang_cast, tilelang_map, torch_cast
+from _elementwise import cute_cast, padded, tilelang_cast, tilelang_map, torch_cast
 
-from harness import case, fault, inputs, numerics, policy
+from harness import case, fault, inputs, numerics
 
 TILELANG = "https://github.com/tile-ai/tilelang/issues/"
 
@@ -90,9 +90,29 @@ def e4m3fn_decode(inputs):
     inputs=lambda src: padded(inputs.every(src)),
     reference=lambda a: a.astype(np.float32),
 )
-def narrow_decode(inputs):
+def narrow_decode(src):
     """The report's open question: whether the other narrow formats share the fault."""
-    return cute_cast(inputs, "float32", lanes=16)
+    import cutlass
+    from cutlass import cute
+
+    from harness.backends.cute import element_type
+
+    lanes = 16
+    width = lanes * numerics.format_of(src).bits // 8
+
+    @cute.kernel
+    def kernel(a, c):
+        # CuTe DSL has no copy for six-bit elements, so bytes are loaded and then reinterpreted.
+        index = cute.arch.thread_idx()[0]
+        raw = cute.make_tensor(cute.recast_ptr(a.iterator, dtype=cutlass.Uint8) + index * width, (width,))
+        narrow = raw.load().bitcast(element_type(src))
+        cute.local_tile(c, (lanes,), (index,)).store(narrow.to(cutlass.Float32))
+
+    @cute.jit
+    def launch(a, c):
+        kernel(a, c).launch(grid=(1, 1, 1), block=(cute.size(c) // lanes, 1, 1))
+
+    return launch
 
 
 fault(

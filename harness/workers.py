@@ -77,7 +77,7 @@ class Pool:
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
         last_words = f": {gist(lines[-1])}" if lines else ""
         if number in _OWN_FAULT:
-            return Outcome("crashed", f"{signal.Signals(number).name}{last_words}")
+            return Outcome("crashed", signal.Signals(number).name + last_words * (number == signal.SIGABRT))
         how = f"was killed by {signal.Signals(number).name}" if number > 0 else f"exited with status {death.exitcode}"
         return Outcome("error", f"the worker {how}{last_words}")
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from unittest import mock
 
@@ -19,11 +19,12 @@ from harness.backends.base import (
     installed,
     untyped_arguments,
 )
+from harness.backends.cute_plan import read_launches
 from harness.backends.refusals import compiling
 from harness.blobs import Blobs
 from harness.errors import GoldenError, NoPlanError, UncheckedError
-from harness.numerics import Array, codes, convert
-from harness.records import Argument, Buffer, Launch, Plan, Pointer, Scalar, digest
+from harness.numerics import Array
+from harness.records import Buffer, Plan, digest
 from harness.targets import Target
 
 if TYPE_CHECKING:
@@ -40,12 +41,6 @@ _TYPES = {
     "float6_e3m2fn": "Float6E3M2FN",
     "float4_e2m1fn": "Float4E2M1FN",
 }
-_SCALARS = {"i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64"}
-# Host operations that a plan can leave out: they work on static layouts, or check a launch's status.
-_INERT = re.compile(
-    r"arith\.|cute\.(get_|make_|size|static|to_int_tuple|ceil_div|kernel_smem_size|print$)|cuda\.(cast|return_if_error)"
-    r"|scf\.(if|yield)$|func\.return|cuda\.launch_cfg\.create"
-)
 
 
 class _TracedError(BaseException):
@@ -82,26 +77,21 @@ class Cute(Backend):
         generate = BaseDSL.generate_original_ir
 
         def stop_after(*args: Any, **kwargs: Any) -> NoReturn:
-            module = generate(*args, **kwargs)[0]
-            try:
-                raise _TracedError(str(module), _read_launches(module, arguments))
-            except NoPlanError as error:
-                raise _TracedError(str(module), error) from None
+            raise _TracedError(generate(*args, **kwargs)[0].operation.get_asm(print_generic_op_form=True))
 
         try:
             with compiling(self._toolchain.paths), mock.patch.object(BaseDSL, "generate_original_ir", stop_after):
                 cute.compile(function, *fakes, options=f"--gpu-arch {request.target.compiled_arch}")
         except _TracedError as traced:
-            text, launches = traced.args
+            (text,) = traced.args
 
         def lower(blobs: Blobs) -> Lowered:
             with compiling():
                 module = compile_module(function, fakes, request.target, blobs)
-            if isinstance(launches, NoPlanError):
-                raise launches
             if re.search(r"\.extern\s+\.shared", module.ptx.text):
                 raise NoPlanError("CuTe DSL sizes its shared memory")
-            plan, entries = Plan(buffers, launches[0]), launches[1]
+            launches, entries = read_launches(text, arguments)
+            plan = Plan(buffers, launches)
             module.check(plan, entries)
             return Lowered(plan, Compiled(module.code(entries)))
 
@@ -181,59 +171,3 @@ def compile_module(function: Any, arguments: Sequence[Any], target: Target, blob
 
 def _number(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
-
-
-def _read_launches(module: Any, arguments: list[Any]) -> tuple[tuple[Launch, ...], list[str]]:
-    """From the traced host function, whose block arguments are the launcher's own."""
-    host = next(each.operation for each in module.body.operations if each.operation.name == "func.func")
-    block = host.regions[0].blocks[0]
-    parameters = [each for each in map(_raw, block.arguments) if str(each.type) != "!cuda.stream"]
-    if len(parameters) != len(arguments):
-        raise NoPlanError("some of its arguments are compile-time constants")
-
-    def value_of(operand: Any) -> Any:
-        for parameter, argument in zip(parameters, arguments, strict=True):
-            if operand == parameter:
-                return argument
-        maker = getattr(operand.owner, "operation", None)
-        if maker is not None and maker.name == "arith.constant":
-            return maker.attributes["value"].value
-        raise NoPlanError("its launcher computes a kernel's argument")
-
-    def argument_of(operand: Any) -> Argument:
-        value, dtype = value_of(operand), _SCALARS.get(str(operand.type))
-        if isinstance(value, Slot):
-            return Pointer(value.buffer)
-        if dtype is None:
-            raise NoPlanError(f"its kernel takes {operand.type}")
-        return Scalar(dtype, int(codes(convert([value], dtype))[0]))
-
-    launches, entries = [], []
-    for operation, is_nested in _walk(block, False):
-        operands = list(map(_raw, operation.operands))
-        if operation.name == "cuda.launch_ex" and not is_nested:
-            name = str(operation.attributes["callee"]).rpartition("@")[2].strip('"')
-            entries += [] if name in entries else [name]
-            config = list(map(_raw, operands[0].owner.operation.operands))
-            block_extents, grid = tuple(map(value_of, config[:3])), tuple(map(value_of, config[4:7]))
-            launches.append(Launch(entries.index(name), tuple(map(argument_of, operands[1:])), grid, block_extents))
-        elif not _INERT.match(operation.name):
-            is_switch_off = operation.name.startswith("cuda.launch_cfg.") and len(operands) == 2
-            if not is_switch_off or value_of(operands[1]) != 0:
-                raise NoPlanError(f"its launcher uses {operation.name}")
-    return tuple(launches), entries
-
-
-def _raw(value: Any) -> Any:
-    """Without the DSL's wrappers, whose `==` emits code."""
-    from cutlass._mlir import ir
-
-    return ir.Value(value if isinstance(value, ir.Value) else value.value)
-
-
-def _walk(block: Any, is_nested: bool) -> Iterator[tuple[Any, bool]]:
-    for each in block.operations:
-        yield each.operation, is_nested
-        for region in each.operation.regions:
-            for inner in region.blocks:
-                yield from _walk(inner, True)

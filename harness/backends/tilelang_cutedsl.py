@@ -1,6 +1,7 @@
 """TileLang to CuTe DSL. The device code comes from TileLang's own wrapper, without its C++ launcher."""
 
 import inspect
+import itertools
 import runpy
 import tempfile
 from pathlib import Path
@@ -49,13 +50,12 @@ class TileLangCuteDsl(TileLangBackend):
             wrapper = Path(scratch, "wrapper.py")
             wrapper.write_text(self._wrap(kernel, artifact, target))
             generate = runpy.run_path(str(wrapper))["_generate_cubin_if_needed"]
-            values = _stand_ins(kernel, artifact)
-            wanted = list(inspect.signature(generate).parameters)
-            if not set(wanted) <= set(values):
-                raise NoPlanError("its CuTe DSL wrapper takes more than the kernel's parameters")
+            values = _stand_ins(kernel, artifact, plan)
+            # Symbolic extents follow. They stay run-time arguments, so any integer will do here.
+            values += [1] * (len(inspect.signature(generate).parameters) - len(values))
             try:
                 with mock.patch.object(cutlass.cute, "compile", intercept):
-                    generate(*(values[name] for name in wanted))
+                    generate(*values)
                 raise NoPlanError("its CuTe DSL wrapper has an unknown form")
             except _InterceptedError as intercepted:
                 module = compile_module(intercepted.args[0], intercepted.args[1:], target, blobs)
@@ -82,19 +82,17 @@ class TileLangCuteDsl(TileLangBackend):
         return str(wrapper.wrap(artifact.kernel_source)["host_func"])
 
 
-def _stand_ins(kernel: Kernel, artifact: Any) -> dict[str, Any]:
-    """The wrapper's arguments by name, with tensors that have no memory."""
+def _stand_ins(kernel: Kernel, artifact: Any, plan: Plan) -> list[Any]:
+    """What the wrapper takes first: tensors, here with no memory, and then the scalars."""
     import torch
 
-    slots = kernel.signature.arguments
-    values = dict(kernel.signature.names)
-    for name, slot in kernel.signature.names:
-        if isinstance(slot, Slot):
-            buffer = kernel.signature.buffers[slot.buffer]
-            shape = list(buffer.shape)
-            if (bits := format_of(buffer.dtype).bits) < 8:
-                shape[-1] = shape[-1] * bits // 8
-            values[name] = torch.empty(shape, dtype=artifact.params[slots.index(slot)].torch_dtype(), device="meta")
-            if buffer.strides:
-                values[name] = torch.empty_strided(shape, buffer.strides, dtype=values[name].dtype, device="meta")
-    return values
+    tensors = []
+    declared = [param for param, each in zip(artifact.params, kernel.signature.arguments, strict=True) if isinstance(each, Slot)]
+    for buffer, param in itertools.zip_longest(plan.buffers, declared):
+        dtype = param.torch_dtype() if param else getattr(torch, buffer.dtype)
+        shape = list(buffer.shape)
+        if (bits := format_of(buffer.dtype).bits) < 8:
+            shape[-1] = shape[-1] * bits // 8
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        tensors.append(tensor.as_strided(shape, buffer.strides) if buffer.strides else tensor)
+    return tensors + [each for each in kernel.signature.arguments if not isinstance(each, Slot)]

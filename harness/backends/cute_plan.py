@@ -1,0 +1,62 @@
+"""Reads launches out of a traced CuTe DSL launcher, in MLIR's generic text form.
+
+Not through MLIR's Python objects: CuTe DSL wraps their values in classes that emit code, which later crashes it.
+"""
+
+import re
+from typing import Any
+
+from harness.backends.base import Slot
+from harness.errors import NoPlanError
+from harness.numerics import codes, convert
+from harness.records import Argument, Launch, Pointer, Scalar
+
+_OPERATION = re.compile(r'^( *)(?:(%\S+) = )?"([\w.]+)"\(([^)]*)\)(.*)', re.M)
+_CONSTANT = re.compile(r"value = (-?\d+(?:\.\d+(?:e[+-]\d+)?)?) : (\w+)", re.I)
+_SCALARS = {"i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64"}
+# Operations that a plan can leave out: they work on static layouts, size shared memory or check a status.
+_INERT = re.compile(
+    r"arith\.|cute\.(get_|make_|size|static|to_int_tuple|ceil_div|kernel_smem_size|print$)|scf\.(if|yield)$|func\.return"
+    r"|cuda\.(cast|return_if_error|launch_cfg\.(create|shared_memory_mode)|\w*get_(device|attribute|kernel))"
+)
+
+
+def read_launches(module: str, arguments: list[Any]) -> tuple[tuple[Launch, ...], list[str]]:
+    """The launches, and the names of their kernels. `arguments` are those of the launcher."""
+    host = module[module.rindex('\n  "func.func"') :]
+    header, _, body = host.partition("^bb0(")[2].partition("\n")
+    parameters = [pair for pair in re.findall(r"(%arg\d+): ([^\s,)<]+)", header) if pair[1] != "!cuda.stream"]
+    if len(parameters) != len(arguments):
+        raise NoPlanError("some of its arguments are compile-time constants")
+    values = {name: (value, kind) for (name, kind), value in zip(parameters, arguments, strict=True)}
+
+    def known(name: str) -> tuple[Any, str]:
+        if name not in values:
+            raise NoPlanError("its launcher computes a kernel's argument")
+        return values[name]
+
+    configs, launches, entries = {}, [], []
+    for indent, result, name, listed, rest in _OPERATION.findall(body):
+        operands = listed.split(", ")
+        if name == "arith.constant" and (constant := _CONSTANT.search(rest)):
+            values[result] = (float if "." in constant[1] else int)(constant[1]), constant[2]
+        elif name == "cuda.launch_cfg.create":
+            configs[result] = operands
+        elif name == "cuda.launch_ex" and len(indent) == 4 and operands[0] in configs:
+            entry = re.findall(r'callee = @\w+::@"?([\w$.]+)', rest)[0]
+            entries += [] if entry in entries else [entry]
+            block, grid = (tuple(known(each)[0] for each in configs[operands[0]][at : at + 3]) for at in (0, 4))
+            launches.append(Launch(entries.index(entry), tuple(_argument(*known(each)) for each in operands[1:]), grid, block))
+        elif not _INERT.match(name):
+            is_switch = name.startswith("cuda.launch_cfg.") and len(operands) == 2
+            if not is_switch or known(operands[1])[0] != 0:
+                raise NoPlanError(f"its launcher uses {name}")
+    return tuple(launches), entries
+
+
+def _argument(value: Any, kind: str) -> Argument:
+    if isinstance(value, Slot):
+        return Pointer(value.buffer)
+    if kind not in _SCALARS:
+        raise NoPlanError(f"its kernel takes a scalar of type {kind}")
+    return Scalar(_SCALARS[kind], int(codes(convert([value], _SCALARS[kind]))[0]))
