@@ -1,141 +1,111 @@
-"""One elementwise kernel for each DSL. A case supplies the expression, and the template the loops and memory."""
+"""Turns one expression into a case on every DSL, with the same expression as its exact reference.
 
-from harness import numerics
+An expression takes `m`, which has TileLang's operation names in whichever DSL is at work, then its operands,
+then the params that it names.
+"""
 
-THREADS = 64
+import inspect
+
+import numpy as np
+from _exact import Exact
+
+from harness import case, inputs, numerics
+
+SIGNED = ["int8", "int16", "int32", "int64"]
+UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
+INTEGERS = SIGNED + UNSIGNED
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+FP8 = ["float8_e5m2", "float8_e4m3fn"]
+TILELANG_GPU = ["tilelang-cuda", "tilelang-cutedsl"]
+ISSUE = "https://github.com/tile-ai/tilelang/issues/{}".format
+
+_ON_C = {*INTEGERS, "float16", "float32", "float64", "bool"}
+_IN_TORCH = {*SIGNED, *FLOATS, "uint8", "bool"}
 
 
 def padded(*arrays, multiple=512):
-    """Repeat the elements up to a length that every lane count divides."""
-    import numpy as np
-
+    """Repeat the elements up to a length that the lanes of all threads divide."""
     return [np.resize(each, -(-each.size // multiple) * multiple) for each in arrays]
 
 
-def dtype_of(array):
-    return numerics.format_of(array).name
+def values_of(src, dst=None):
+    """Every code up to 16 bits, and beyond that the edges and the ties of `dst`."""
+    return padded((inputs.every if numerics.format_of(src).bits <= 16 else inputs.edges)(src, to=dst))
 
 
-def tilelang_map(expression, inputs, out, lanes=1, scope="global"):
-    """`expression(T, a, ...)` on one to three inputs, `lanes` at a time, read from global or shared memory or registers."""
-    import tilelang.language as T
-
-    size, dtypes = inputs[0].size, [dtype_of(each) for each in inputs]
-    threads = min(THREADS, size // lanes)
-    tile = threads * lanes
-    assert size % tile == 0
-
-    @T.macro
-    def stage(buffer, block, thread):
-        if scope == "shared":
-            staged = T.alloc_shared((tile,), buffer.dtype)
-            T.copy(buffer[block * tile : (block + 1) * tile], staged)
-            return staged, thread * lanes
-        else:
-            staged = T.alloc_local((lanes,), buffer.dtype)
-            for lane in T.vectorized(lanes):
-                staged[lane] = buffer[block * tile + thread * lanes + lane]
-            return staged, 0
-
-    def placed(buffers, block, thread):
-        if scope == "global":
-            return [(each, block * tile + thread * lanes) for each in buffers]
-        return [stage(each, block, thread) for each in buffers]
-
-    def value(places, lane):
-        return expression(T, *(buffer[first + lane] for buffer, first in places))
-
-    @T.macro
-    def work(buffers, C, block, thread):
-        places = placed(buffers, block, thread)
-        if lanes == 1:
-            C[block * tile + thread] = value(places, 0)
-        else:
-            for lane in T.vectorized(lanes):
-                C[block * tile + thread * lanes + lane] = value(places, lane)
-
-    @T.macro
-    def body(buffers, C):
-        # The C target has no thread index, so there each element group is a block of its own.
-        if on_cpu():
-            with T.Kernel(size // tile, threads=1) as block:
-                for thread in T.serial(threads):
-                    work(buffers, C, block, thread)
-        else:
-            with T.Kernel(size // tile, threads=threads) as block:
-                work(buffers, C, block, T.get_thread_binding())
-
-    first, second, third = (dtypes * 3)[:3]
-    if len(inputs) == 1:
-
-        @T.prim_func
-        def main(A: T.Tensor((size,), first), C: T.Tensor((size,), out)):
-            body([A], C)
-
-    elif len(inputs) == 2:
-
-        @T.prim_func
-        def main(A: T.Tensor((size,), first), B: T.Tensor((size,), second), C: T.Tensor((size,), out)):
-            body([A, B], C)
-
-    else:
-
-        @T.prim_func
-        def main(A: T.Tensor((size,), first), B: T.Tensor((size,), second), D: T.Tensor((size,), third), C: T.Tensor((size,), out)):
-            body([A, B, D], C)
-
-    return main
+def bits(dtype):
+    return numerics.format_of(dtype).bits
 
 
-def on_cpu():
-    from tilelang import tvm
-
-    return tvm.target.Target.current().kind.name == "c"
+def on_c(*dtypes):
+    return _ON_C.issuperset(dtypes)
 
 
-def cute_map(expression, inputs, lanes=1):
-    """`expression(a, ...)` on one or two inputs: on scalars, or on register vectors of `lanes` elements."""
-    import cutlass
-    from cutlass import cute
+def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, when=None, reference=None, **options):
+    """As `case`. Variants may be `lanes` and `scope`. Beside TileLang the case runs in `dsls`."""
 
-    size = inputs[0].size
-    threads = min(THREADS, size // lanes)
+    def declare(expression):
+        named = inspect.signature(expression).parameters
 
-    def element(tensors, c):
-        index = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
-        if lanes == 1:
-            result = expression(*(each[index] for each in tensors))
-            c[index] = cutlass.Uint8(result) if isinstance(result, cutlass.Boolean) else result
-        else:
-            *loaded, target = (cute.local_tile(each, (lanes,), (index,)) for each in (*tensors, c))
-            target.store(expression(*(each.load() for each in loaded)))
+        def bound(params):
+            return lambda m, *operands: expression(m, *operands, **{key: params[key] for key in named if key in params})
 
-    @cute.kernel
-    def kernel(tensors, c):
-        element(tensors, c)
+        def exact(*operands, overflow="ieee", rounding="nearest-even", via=None, nan="ignore", ties="nearest-even", **params):
+            return bound(params)(Exact(overflow, rounding, via, nan, ties), *operands)
 
-    @cute.jit
-    def unary(a, c):
-        kernel((a,), c).launch(grid=(size // threads // lanes, 1, 1), block=(threads, 1, 1))
+        def tilelang(inputs, lanes=1, scope="global", **params):
+            import _tilelang_map
 
-    @cute.jit
-    def binary(a, b, c):
-        kernel((a, b), c).launch(grid=(size // threads // lanes, 1, 1), block=(threads, 1, 1))
+            with np.errstate(all="ignore"):
+                out = (reference or exact)(*(each[:1] for each in inputs), **params).dtype.name
+            return _tilelang_map.kernel(bound(params), inputs[0].size, [each.dtype.name for each in inputs], out, lanes, scope)
 
-    return unary if len(inputs) == 1 else binary
+        def cute(inputs, lanes=1, **params):
+            import _cute_map
+
+            return _cute_map.kernel(bound(params), inputs[0].size, len(inputs), lanes)
+
+        def torch(**params):
+            return lambda *operands: bound(params)(_Torch(), *operands)
+
+        def applies(backend, arch, **grid):
+            is_plain = grid.get("lanes", 1) == 1 and grid.get("scope", "global") == "global"
+            dtypes = {grid[key] for key in ("dtype", "src", "dst", "via_dtype") if key in grid}
+            can_express = {
+                "tilelang-c": on_c(*dtypes) and (is_plain or vectors_on_c),
+                "torch": is_plain and dtypes <= (_IN_TORCH | {*UNSIGNED, *FP8} if is_cast else _IN_TORCH),
+                "cute": is_plain or (is_cast and grid.get("scope", "global") == "global"),
+            }
+            return can_express.get(backend, True) and (when is None or _call(when, grid | {"backend": backend, "arch": arch}))
+
+        tilelang.__name__, tilelang.__doc__ = expression.__name__, expression.__doc__
+        declared = case(reference=reference or exact, when=applies, **{"allow_refusal": True} | options)(tilelang)
+        for dsl in dsls:
+            declared.kernel(dsl)({"cute": cute, "torch": torch}[dsl])
+        return declared
+
+    return declare
 
 
-def tilelang_cast(inputs, dst, lanes=1):
-    return tilelang_map(lambda T, a: T.cast(a, dst), inputs, dst, lanes)
+def _call(function, grid):
+    return function(*(grid[name] for name in function.__code__.co_varnames[: function.__code__.co_argcount]))
 
 
-def cute_cast(inputs, dst, lanes=1):
-    from harness.backends.cute import element_type
+class _Torch:
+    """TileLang's operation names in torch."""
 
-    return cute_map(lambda a: a.to(element_type(dst)), inputs, lanes)
+    def __getattr__(self, name):
+        import torch
 
-
-def torch_cast(dst):
-    import torch
-
-    return lambda a: a.to(getattr(torch, dst))
+        return {
+            "cast": lambda a, dtype: a.to(getattr(torch, dtype)),
+            "const": lambda value, dtype: torch.tensor(value, dtype=getattr(torch, dtype)),
+            "floordiv": torch.floor_divide,
+            "floormod": torch.remainder,
+            "truncdiv": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+            "truncmod": torch.fmod,
+            "min": torch.minimum,
+            "max": torch.maximum,
+            "if_then_else": torch.where,
+            "nearbyint": torch.round,
+        }.get(name) or getattr(torch, name)

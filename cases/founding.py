@@ -3,49 +3,32 @@
 import operator
 
 import numpy as np
-from _elementwise import cute_cast, padded, tilelang_cast, tilelang_map, torch_cast
+from _elementwise import FP8, ISSUE, TILELANG_GPU, elementwise, padded, values_of
 
 from harness import case, fault, inputs, numerics
-
-TILELANG = "https://github.com/tile-ai/tilelang/issues/"
-
-
-def converted(a, dst, overflow="ieee"):
-    return numerics.convert(a, dst, overflow=overflow)
-
 
 # Report 1: e5m2 loses infinity.
 
 
-@case(
-    params={"src": ["float32", "float16", "bfloat16"], "dst": ["float8_e5m2", "float8_e4m3fn"]},
+@elementwise(
+    params={"src": ["float32", "float16", "bfloat16"], "dst": FP8},
     variants={"lanes": [1, 2, 4, 8]},
-    inputs=lambda src, dst: padded(inputs.edges(src, to=dst)) if src == "float32" else [inputs.every(src)],
-    reference=converted,
-    backends=["tilelang-cuda", "tilelang-cutedsl", "cute", "torch"],
-    # CuTe DSL converts fp8 from sm_89 on, and only four lanes or more at a time.
+    inputs=values_of,
+    is_cast=True,
+    allow_refusal=False,
+    # CuTe DSL converts fp8 from sm_89 on.
     when=lambda backend, arch: "cute" not in backend or arch != "sm_80",
 )
-def fp8_infinity(inputs, dst, lanes):
+def fp8_infinity(m, a, dst):
     """Infinity stays infinite in e5m2. e4m3fn, which has none, is the control."""
-    return tilelang_cast(inputs, dst, lanes)
-
-
-@fp8_infinity.kernel("cute")
-def _(inputs, dst, lanes):
-    return cute_cast(inputs, dst, lanes)
-
-
-@fp8_infinity.kernel("torch")
-def _(dst):
-    return torch_cast(dst)
+    return m.cast(a, dst)
 
 
 fault(
     fp8_infinity,
     "e5m2 loses infinity",
-    link=TILELANG + "2944",
-    backends=["tilelang-cuda", "tilelang-cutedsl", "cute"],
+    link=ISSUE(2944),
+    backends=[*TILELANG_GPU, "cute"],
     params={"dst": "float8_e5m2"},
     where=lambda a: np.isinf(a),
 )
@@ -54,22 +37,27 @@ fault(
 # Report 2: UE5M3 decodes its top binade as infinity.
 
 
+def cute_cast(inputs, dst):
+    import _cute_map
+
+    return _cute_map.kernel(lambda m, a: m.cast(a, dst), inputs[0].size, 1, lanes=4)
+
+
 @case(dsl="cute", archs=["sm_107"], inputs=lambda: [inputs.every("ue5m3")], reference=lambda a: a.astype(np.float32))
 def ue5m3_decode(inputs):
     """Codes 248 to 254 are 65536 to 114688."""
-    return cute_cast(inputs, "float32", lanes=4)
+    return cute_cast(inputs, "float32")
 
 
 @case(
     dsl="cute",
     archs=["sm_107"],
-    params={"dst": ["ue5m3"]},
-    inputs=lambda dst: padded(inputs.edges("float32", to=dst)),
-    reference=converted,
+    inputs=lambda: values_of("float32", "ue5m3"),
+    reference=lambda a, rounding="nearest-even": numerics.convert(a, "ue5m3", rounding=rounding),
 )
 def ue5m3_encode(inputs):
     """The other direction."""
-    return cute_cast(inputs, "float8_e5m3fnu", lanes=4)
+    return cute_cast(inputs, "float8_e5m3fnu")
 
 
 @case(
@@ -80,7 +68,7 @@ def ue5m3_encode(inputs):
 )
 def e4m3fn_decode(inputs):
     """The control for UE5M3."""
-    return cute_cast(inputs, "float32", lanes=4)
+    return cute_cast(inputs, "float32")
 
 
 @case(
@@ -145,79 +133,63 @@ CONTROLS = {
 }
 
 
-def all_or_edges(src):
-    return padded(inputs.edges(src)) if src == "uint32" else [inputs.every(src)]
-
-
 def operands(src, op):
     kind = {operator.rshift: "shift", operator.floordiv: "divide", operator.mod: "divide"}.get(op, "any")
     return padded(*inputs.pairs(src, op=kind))
 
 
-@case(params=WIDER, inputs=all_or_edges, reference=converted)
-def unsigned_cast(inputs, dst):
+@elementwise(params=WIDER, inputs=lambda src: values_of(src), is_cast=True, allow_refusal=False)
+def unsigned_cast(m, a, dst):
     """An unsigned source is zero-extended."""
-    return tilelang_cast(inputs, dst)
+    return m.cast(a, dst)
 
 
-@unsigned_cast.kernel("cute")
-def _(inputs, dst):
-    return cute_cast(inputs, dst)
-
-
-@unsigned_cast.kernel("torch")
-def _(dst):
-    return torch_cast(dst)
-
-
-@case(params={"src": UNSIGNED, "op": ORDERS}, inputs=operands, reference=lambda a, b, op: op(a, b))
-def unsigned_compare(inputs, op):
+@elementwise(params={"src": UNSIGNED, "op": ORDERS}, inputs=operands, allow_refusal=False)
+def unsigned_compare(m, a, b, op):
     """A value with its top bit set is large, not negative."""
-    return tilelang_map(lambda T, a, b: T.cast(op(a, b), "int32"), inputs, "int32")
+    return m.cast(op(a, b), "int32")
 
 
-@case(
-    params={"src": UNSIGNED, "op": ["min", "max"]},
-    inputs=operands,
-    reference=lambda a, b, op: getattr(np, f"{op}imum")(a, b),
-)
-def unsigned_min_max(inputs, src, op):
+@elementwise(params={"src": UNSIGNED, "op": ["min", "max"]}, inputs=operands, allow_refusal=False)
+def unsigned_min_max(m, a, b, op):
     """max(200, 50) is 200."""
-    return tilelang_map(lambda T, a, b: getattr(T, op)(a, b), inputs, src)
+    return getattr(m, op)(a, b)
 
 
-@case(params={"src": UNSIGNED, "op": CONTROLS}, inputs=operands, reference=lambda a, b, op: op(a, b))
-def control_arithmetic(inputs, src, op):
+@elementwise(params={"src": UNSIGNED, "op": CONTROLS}, inputs=operands, allow_refusal=False)
+def control_arithmetic(m, a, b, src, op):
     """Operations that the report found right."""
-    return tilelang_map(lambda T, a, b: T.cast(op(a, b), src), inputs, src)
+    return m.cast(op(a, b), src)
 
 
-@case(
+@elementwise(
     params=[{"src": [each], "dst": [each]} for each in UNSIGNED] + [{"src": ["int8"], "dst": ["int32"]}],
-    inputs=all_or_edges,
-    reference=converted,
+    inputs=lambda src: values_of(src),
+    is_cast=True,
+    allow_refusal=False,
 )
-def control_copy(inputs, dst):
+def control_copy(m, a, dst):
     """Plain copies, and a signed source, which is rightly sign-extended."""
-    return tilelang_cast(inputs, dst)
+    return m.cast(a, dst)
 
 
 # Faults that the C backend shares, so that a machine with no GPU meets real ones.
 
 
-@case(
+@elementwise(
     inputs=lambda: padded(np.repeat(np.arange(-9, 10, dtype=np.int32), 6), np.tile(np.int32([-4, -3, -1, 1, 3, 4]), 19)),
-    reference=lambda a, b: -(-a // b),
+    dsls=(),
+    allow_refusal=False,
 )
-def ceildiv_signs(inputs):
+def ceildiv_signs(m, a, b):
     """ceildiv(7, -3) is -2."""
-    return tilelang_map(lambda T, a, b: T.ceildiv(a, b), inputs, "int32")
+    return m.ceildiv(a, b)
 
 
-@case(inputs=lambda: padded(inputs.edges("float32")), reference=lambda a: a * np.float32(0))
-def times_zero(inputs):
+@elementwise(inputs=lambda: values_of("float32"), allow_refusal=False)
+def times_zero(m, a):
     """Infinity times zero is NaN, and a negative number times zero is -0."""
-    return tilelang_map(lambda T, a: a * 0.0, inputs, "float32")
+    return a * 0.0
 
 
 @case(inputs=lambda: [inputs.inout(np.int32([1, 7]))], reference=lambda c: np.int32([0, c[1]]))
@@ -236,5 +208,11 @@ def changed_condition():
     return main
 
 
-fault(ceildiv_signs, "ceildiv is wrong for a negative divisor", link=TILELANG + "2943", where=lambda a, b: b < 0)
-fault(times_zero, "x * 0.0 is folded to 0", link=TILELANG + "2638", where=lambda a: ~np.isfinite(a) | np.signbit(a))
+fault(ceildiv_signs, "ceildiv is wrong for a negative divisor", link=ISSUE(2943), where=lambda a, b: b < 0)
+fault(
+    times_zero,
+    "x * 0.0 is folded to 0",
+    link=ISSUE(2638),
+    backends="tilelang-*",
+    where=lambda a: ~np.isfinite(a) | np.signbit(a),
+)

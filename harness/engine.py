@@ -43,10 +43,14 @@ def produce(cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_
             outcomes = {name: each if isinstance(each, Outcome) else recorded[name] for name, each in task.variants.items()}
             settled.append(Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, outcomes, "same-code"))
         else:
-            # A GPU that is present and broken must fail the run, and not be stood in for.
-            can_model = cell.target.is_gpu and not cell.case.exhaustive and not machine().problem
-            routed.append((task, hardware or ("model" if can_model else None)))
+            routed.append((task, way_to_values(cell)))
     return settled + runner.run(routed, workspace.blobs, workspace, {cell.id: address(cell) for cell in cells})
+
+
+def way_to_values(cell: Cell) -> Evidence | None:
+    # A GPU that is present and broken must fail the run, and not be stood in for.
+    can_model = cell.target.is_gpu and not cell.case.exhaustive and not machine().problem
+    return runner.way_to_run(cell.target) or ("model" if can_model else None)
 
 
 def same_code(cell: Cell, task: Task, shelf: Shelf) -> Golden | None:

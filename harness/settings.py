@@ -29,9 +29,16 @@ class Settings:
         return cls(
             root=config.rootpath,
             case_folders=tuple(Path(os.path.normpath(folder)) for folder in folders),
-            snapshots=Path(os.path.normpath(config.rootpath / config.getini("golden_snapshots"))),
+            snapshots=snapshot_folder(config),
             timeout=_positive("golden_timeout", config.getini("golden_timeout")),
         )
+
+
+def snapshot_folder(config: "pytest.Config") -> Path:
+    folder = Path(os.path.normpath(config.rootpath / config.getini("golden_snapshots")))
+    if config.rootpath.is_relative_to(folder):
+        raise GoldenError(f"{config.inipath}: golden_snapshots must name a folder of its own, not {folder}")
+    return folder
 
 
 def cache_folder() -> Path:

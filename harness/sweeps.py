@@ -8,7 +8,6 @@ TOTAL = 1 << 32
 BLOCK = 1 << 22
 # Runs hold the output at each input in STARTS. Digests hold one for each block, and the outputs at PROBES.
 STARTS, DIGESTS = "starts", "digests"
-MULTIPLIERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)
 
 # Where a 32-bit number's zero, subnormals, normals, infinity and NaNs begin, in both signs.
 BOUNDARIES = np.array(

@@ -74,6 +74,26 @@ class Launcher:
     launch: Callable[[Array, list[int]], list[Array]]
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """For `golden repro`: `run` is source that launches the kernel on `arguments` and lists what it returns as `outputs`."""
+
+    buffers: tuple[Buffer, ...]
+    arguments: list[Any]
+    run: str
+    imports: tuple[str, ...] = ()
+
+
+# Takes a value and a name for it, and gives source that stands for the value.
+Quote = Callable[[Any, str], str]
+
+
+def calling(request: Request, function: str, *, with_outputs: bool, setup: str = "") -> Recipe:
+    """The recipe of a plain function of tensors."""
+    run = f"outputs = {function}(*arguments)\noutputs = [outputs] if torch.is_tensor(outputs) else list(outputs or ())"
+    return Recipe(*untyped_arguments(request, with_outputs=with_outputs), setup + run)
+
+
 class Backend:
     """A compiler. `start` and `launcher` make a whole backend; `trace` adds builds with no GPU, and the cache.
 
@@ -100,6 +120,9 @@ class Backend:
     def launcher(self, request: Request) -> Launcher:
         """Prepare the kernel through the toolchain's own launcher."""
         raise NotImplementedError
+
+    def recipe(self, request: Request, quote: Quote) -> Recipe:
+        raise GoldenError(f"the backend {self.name} cannot write a reproduction")
 
     @property
     def builds(self) -> bool:

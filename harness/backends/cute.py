@@ -12,6 +12,8 @@ from harness.backends.base import (
     Compiled,
     Launcher,
     Lowered,
+    Quote,
+    Recipe,
     Request,
     Slot,
     Toolchain,
@@ -41,6 +43,14 @@ _TYPES = {
     "float6_e3m2fn": "Float6E3M2FN",
     "float4_e2m1fn": "Float4E2M1FN",
 }
+_RUN = """tensors = list(arguments)
+for index, element_type in enumerate([{types}]):
+    if element_type:
+        holder = {{1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}}[arguments[index].itemsize]
+        tensors[index] = from_dlpack(arguments[index].view(holder), assumed_align=16)
+        tensors[index].element_type = element_type
+{function}(*tensors{stream})
+outputs = []"""
 
 
 class _TracedError(BaseException):
@@ -154,6 +164,14 @@ class Cute(Backend):
             return []
 
         return Launcher(buffers, launch)
+
+    def recipe(self, request: Request, quote: Quote) -> Recipe:
+        function, buffers, arguments, fakes = self._build(request)
+        types = [f"cutlass.{element_type(buffers[each.buffer].dtype).__name__}" if isinstance(each, Slot) else "None" for each in arguments]
+        stream = ", CUstream(0)" * (len(fakes) > len(arguments))
+        run = _RUN.format(types=", ".join(types), function=quote(function, "launch"), stream=stream)
+        imports = ["import cutlass", "from cutlass.cute.runtime import from_dlpack"]
+        return Recipe(buffers, arguments, run, (*imports, *["from cuda.bindings.driver import CUstream"] * bool(stream)))
 
 
 def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs) -> "Module":

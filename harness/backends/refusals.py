@@ -48,6 +48,8 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
             raise GoldenError(f"the compiler could not do its work: {gist(text)}") from error
         if _DIED.search(text):
             raise CrashedError(text) from error
+        if "Invalid config option" in text:
+            raise GoldenError(f"unknown pass config: {gist(text).partition(' candidates are')[0]}") from error
         if compiler is not None and (_API_MISUSE.search(text) or not _raised_within(cause, compiler)):
             raise cause from None
         raise RefusedError(text or type(cause).__name__) from error

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from harness.backends.base import Backend, Launcher, Request, Toolchain, installed, untyped_arguments
+from harness.backends.base import Backend, Launcher, Quote, Recipe, Request, Toolchain, calling, installed, untyped_arguments
 from harness.errors import GoldenError, RefusedError, UncheckedError
 from harness.targets import Target
 
@@ -40,3 +40,6 @@ class Torch(Backend):
 
         buffers, arguments = untyped_arguments(request, with_outputs=False)
         return torch_bridge.launcher(call, buffers, arguments, request.target, [])
+
+    def recipe(self, request: Request, quote: Quote) -> Recipe:
+        return calling(request, quote(request.kernel(), "function"), with_outputs=False)

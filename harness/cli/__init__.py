@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from harness.cli import bundles, look, manage
+from harness.cli import bundles, look, manage, releases, review
 from harness.errors import GoldenError
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     """Golden-output regression tests for GPU kernel compilers. `pytest` runs the cases; these commands do the rest."""
 
 
-for module in (look, bundles, manage):
+for module in (look, bundles, manage, releases, review):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

@@ -78,7 +78,8 @@ def run(folder: Path, output: Path, timeout: float) -> None:
     for detail, count in Counter(each.detail for each in outcomes if each.kind == "unchecked").items():
         click.echo(f"not run ({count:,} variants): {detail}")
     click.echo(f"{output}: {len(results):,} results")
-    _fail_on_errors(outcomes)
+    # The build has reported its own errors.
+    _fail_on_errors([each for task, result in zip(tasks, results, strict=True) for name, each in result.outcomes.items() if each != task.variants[name]])
     if results and not any(each.evidence in ("ran", "jit") for each in results) and any(each.code for each in outcomes):
         raise GoldenError("nothing in the bundle could run on this machine")
 

@@ -20,20 +20,20 @@ keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cell
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
 
 
-def current_project() -> "Project":
-    """The project that `pytest` would see from here."""
+def current_project(folder: Path | None = None) -> "Project":
+    """The project that `pytest` would see from here, or from that folder."""
     import pytest
 
     from harness.declare.project import project_of
     from harness.settings import Settings
 
     try:
-        config = pytest.Config.fromdictargs({}, ["--disable-plugin-autoload", "--noconftest", "--assert=plain", "-s", *_NO_ADDOPTS])
+        config = pytest.Config.fromdictargs({}, ["--disable-plugin-autoload", "--noconftest", "--assert=plain", "-s", *_NO_ADDOPTS, str(folder or ".")])
     except pytest.UsageError as error:
         raise GoldenError(str(error)) from None
     settings = Settings.of(config)
     if not settings.case_folders:
-        raise GoldenError(f"no pytest configuration at or above {Path.cwd()} sets golden_cases; `golden init` starts one")
+        raise GoldenError(f"no pytest configuration at or above {folder or Path.cwd()} sets golden_cases; `golden init` starts one")
     return project_of(settings)
 
 
@@ -41,13 +41,17 @@ def current_project() -> "Project":
 _NO_ADDOPTS = ["-p", "harness.plugin", "-o", "addopts=", "-o", "required_plugins=", "-o", "strict=false", "-o", "strict_config=false"]
 
 
+def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = click.option("--exhaustive", is_flag=True, help="The exhaustive cases, and not the ordinary ones.")(command)
+    command = click.option("--arch", "archs", multiple=True, metavar="ARCHS", help="Archs, comma-separated, or all.")(command)
+    command = click.option("--backend", "backends", multiple=True, metavar="NAMES", help="Backends, comma-separated, or all.")(command)
+    return keyword_option(command)
+
+
 def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add -k, --backend and --arch, and pass `selection` and `cells` in their place."""
 
-    @keyword_option
-    @click.option("--backend", "backends", multiple=True, metavar="NAMES", help="Backends, comma-separated, or all.")
-    @click.option("--arch", "archs", multiple=True, metavar="ARCHS", help="Archs, comma-separated, or all.")
-    @click.option("--exhaustive", is_flag=True, help="The exhaustive cases, and not the ordinary ones.")
+    @selection_options
     @functools.wraps(command)
     def with_cells(keyword: str | None, backends: list[str], archs: list[str], exhaustive: bool, **rest: Any) -> Any:
         from harness.selection import Selection

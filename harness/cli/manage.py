@@ -27,3 +27,15 @@ def prune(keyword: str | None, forgotten: list[str], yes: bool) -> None:
     amount = f"{sum(len(each[2]) for each in pruning.records):,} records and {len(pruning.files):,} files"
     is_empty = not (pruning.records or pruning.files)
     click.echo("nothing to prune" if is_empty else f"deleted {amount}" if yes else f"would delete {amount}; --yes does it")
+
+
+@click.command()
+def init() -> None:
+    """Start a project here: a first case, the ini options and the .gitattributes lines."""
+    from pathlib import Path
+
+    from harness.cli.scaffold import scaffold
+
+    for line in scaffold(Path.cwd()):
+        click.echo(line)
+    click.echo("next: `pytest --snapshot-update` records the goldens, and `pytest` checks them")

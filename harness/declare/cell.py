@@ -41,14 +41,13 @@ class Cell:
     target: Target
     rules: list[Rule]
 
-    @cached_property
+    @property
     def name(self) -> str:
-        prefix = "" if self.point.name == UNNAMED else f"{self.point.name}-"
-        return f"{self.case.name}[{prefix}{self.target}]"
+        return self.id.rpartition("::")[2]
 
     @cached_property
     def id(self) -> str:
-        return f"{self.file.nodeid}::{self.name}"
+        return cell_id(self.file.nodeid, self.case.name, self.point.name, str(self.target))
 
     @property
     def dsl(self) -> str:
@@ -125,6 +124,10 @@ class Cell:
         if len(listed) != count or not all(each is None or isinstance(each, Tolerance) for each in listed):
             raise GoldenError(f"{self.case.place}: give one tolerance(...), or a list with one for each of {count} outputs")
         return listed
+
+
+def cell_id(file: str, case: str, point: str, target: str) -> str:
+    return f"{file}::{case}[{'' if point == UNNAMED else f'{point}-'}{target}]"
 
 
 @lru_cache(4)

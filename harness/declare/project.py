@@ -79,11 +79,16 @@ class Project:
                 raise GoldenError(f"{case.place}: case {case.name} has the name of the one at {first.place}: rename one")
         return CaseFile(
             path=path,
-            nodeid=Path(os.path.relpath(path, self.settings.root)).as_posix(),
+            nodeid=self.nodeid_of(name),
             name=name,
             cases={case.name: case for case in cases.values()},
             rules=[each for each in declared if isinstance(each, Rule)],
         )
+
+    def nodeid_of(self, name: str) -> str:
+        """The path, as pytest prints it, of the file that has this folder in the store, even if it is gone."""
+        paths = [folder / f"{name}.py" for folder in self.settings.case_folders]
+        return Path(os.path.relpath(next(filter(Path.exists, paths), paths[0]), self.settings.root)).as_posix()
 
     def _name(self, path: Path) -> str:
         return str(path)[len(str(self.paths[path])) + 1 : -len(".py")].casefold()

@@ -1,14 +1,17 @@
 """Says how stored outputs differ from newer ones. It serves cells, ordinary tests and `golden diff`."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from harness.judge import wording
 from harness.judge.difference import Difference, difference
 from harness.judge.patterns import pattern_of
 from harness.judge.row import Plot
-from harness.numerics import Array
+from harness.numerics import Array, codes
 
 
 @dataclass
@@ -23,9 +26,9 @@ class Account:
 
 def account_of(found: Difference, where: str = "", held_to: str = "") -> Account:
     pattern = pattern_of(found)
-    if pattern is None and found.right is None and found.old is not None:
-        # Without a reference either side may be the faulty one.
-        reverse = Difference(**vars(found) | {"got": found.expected, "expected": found.got})
+    if pattern is None and found.old is not None and np.array_equal(codes(found.old), codes(found.expected)):
+        # The old bits may be the faulty ones.
+        reverse = dataclasses.replace(found, got=found.expected, expected=found.got)
         pattern = (name := pattern_of(reverse)) and f"no more {name}"
     kinds = [name or "other" for name, _ in wording.classes(found)]
     cause = pattern or ("values differ" if kinds == ["other"] else f"values differ on {', '.join(kinds)} inputs")

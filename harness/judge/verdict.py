@@ -117,7 +117,7 @@ class Hearing:
         if damage:
             return "changed", Account(f"the golden cannot be read: {damage}", "a golden cannot be read", [accept])
         if golden is None and self.result.evidence != "model":
-            return "new", Account("no golden yet", "no golden yet", [*self._company(entry), accept])
+            return "new", Account("no golden yet" + self._refusal_note(), "no golden yet", [*self._company(entry), accept])
         if golden is None and self.cell.case.reference is None:
             raise UncheckedError("it was evaluated on the CPU, but has neither a golden nor a reference")
         if golden and not entry.same_as(golden.entry):
@@ -128,9 +128,11 @@ class Hearing:
         if known := [fault for fault, occurred in findings.faults.items() if occurred]:
             reasons = "; ".join(dict.fromkeys(fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known))
             return "known", Account(reasons if golden is self.own else f"{reasons}; {basis}", known[0].reason)
-        refused = [name for name, (kind, _) in entry.outcomes.items() if kind == "refused"]
-        note = f", refused{wording.in_variants(refused, len(entry.outcomes))}" if refused else ""
-        return "pass", Account(basis + note, "")
+        return "pass", Account(basis + self._refusal_note(), "")
+
+    def _refusal_note(self) -> str:
+        refused = {name: each.detail for name, each in self.result.outcomes.items() if each.kind == "refused"}
+        return f"; refused{self._where(list(refused))}: {next(iter(refused.values()))}" if refused else ""
 
     def _entry(self, findings: Findings) -> Entry:
         flaky = {fault for fault, occurred in findings.faults.items() if occurred and fault.outcome == "unstable"}

@@ -1,5 +1,6 @@
 """The pytest plugin. Until a project sets `golden_cases` it only adds options and a fixture, and imports nothing."""
 
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from harness.plugin.tensor_snapshot import TensorSnapshot
 
 REQUIREMENTS = ("ran", "same-code", "jit", "model")
+_PASSED = pytest.StashKey[bool]()
 _PATH_OPTIONS = ("--golden-results", "--golden-emit", "--golden-json")
 
 
@@ -51,11 +53,20 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def tensor_snapshot(request: pytest.FixtureRequest, snapshot: object) -> "TensorSnapshot":
+def tensor_snapshot(request: pytest.FixtureRequest, snapshot: object) -> Iterator["TensorSnapshot"]:
     """`assert result == tensor_snapshot` for a tensor, an array, or a dict or tuple of them."""
     from harness.plugin.tensor_snapshot import TensorSnapshot
 
-    return TensorSnapshot(request, snapshot)
+    yield (made := TensorSnapshot(request, snapshot))
+    if request.node.stash.get(_PASSED, False):
+        for _, record in made.pending:
+            record()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    item.stash[_PASSED] = True
 
 
 def pytest_assertrepr_compare(op: str, left: object, right: object) -> list[str] | None:

@@ -70,6 +70,13 @@ def _write(raw: Array, buffer: Buffer, values: Array) -> None:
         raw[...] = np.packbits(stream, bitorder="little")
 
 
+def packed(buffer: Buffer, values: Array) -> Array:
+    """The bytes of a buffer that holds these values."""
+    raw = np.full(byte_span(buffer), POISONS[0], np.uint8)
+    _write(raw, buffer, values)
+    return raw
+
+
 def poisoned(values: Array, poison: int = POISONS[0]) -> Array:
     """Which elements of an output still hold the poison that they started with."""
     if format_of(values).bits >= 8:

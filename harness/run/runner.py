@@ -38,33 +38,39 @@ def way_to_run(target: Target) -> Evidence | None:
 
 
 def run(
-    routed: Sequence[tuple[Task, Evidence | None]], source: Blobs, workspace: Workspace, addresses: Mapping[str, Address]
+    routed: Sequence[tuple[Task, Evidence | None]], source: Blobs, workspace: Workspace, addresses: Mapping[str, Address], known: dict[object, Any] | None = None
 ) -> list[Result]:
-    """`source` holds the programs and inputs. Native kernels run only where `addresses` can find their case."""
-    done: dict[tuple[str, str], Any] = {}
+    """`source` holds the programs and inputs. Native kernels run only where `addresses` can find their case.
+
+    The very same program on the same inputs runs once, also over several calls that share `known`.
+    """
+    done = {} if known is None else known
+    keys: dict[tuple[str, str], object] = {}
     # A @tilelang.jit kernel remembers its first target, so each backend's native kernels get workers of their own.
-    pools: dict[str | None, list[tuple[Any, ...]]] = defaultdict(list)
+    pools: dict[str | None, dict[object, tuple[Any, ...]]] = defaultdict(dict)
     for task, evidence in routed:
         target = Target.parse(task.target)
         for name, value in task.variants.items():
-            key = task.id, name
+            key = keys[task.id, name] = (value, task.inputs, evidence) if isinstance(value, Program) and evidence else (task.id, name)
+            if key in done:
+                continue
             if isinstance(value, Outcome):
                 done[key] = value
             elif isinstance(value, Program) and evidence:
-                pools[None].append((key, _run_program, workspace, source, value, task.inputs, target, evidence))
+                pools[None][key] = (_run_program, workspace, source, value, task.inputs, target, evidence)
             elif isinstance(value, Native) and task.id not in addresses:
                 done[key] = Outcome("unchecked", f"it cannot travel in a bundle: {value.reason}")
             elif isinstance(value, Native) and evidence == "ran":
-                pools[target.backend].append((key, _run_native, workspace, addresses[task.id], name))
+                pools[target.backend][key] = (_run_native, workspace, addresses[task.id], name)
             else:
                 done[key] = cannot_run(target, "it compiles, but " if isinstance(value, Program) else f"{value.reason}, and ")
     for backend, jobs in pools.items():
-        wanted = len(jobs) / _NATIVE_PER_WORKER.get(backend, 2) if backend else _program_workers(jobs)
+        wanted = len(jobs) / _NATIVE_PER_WORKER.get(backend, 2) if backend else _program_workers(list(jobs.values()))
         with workspace.pool("running", wanted) as pool:
-            for job in jobs:
-                pool.submit(*job)
+            for key, job in jobs.items():
+                pool.submit(key, *job)
             done |= pool.finished()
-    return [_result(task, evidence, {name: done[task.id, name] for name in task.variants}) for task, evidence in routed]
+    return [_result(task, evidence, {name: done[keys[task.id, name]] for name in task.variants}) for task, evidence in routed]
 
 
 def cannot_run(target: Target, lead: str = "") -> Outcome:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.declare.cell import cell_id
 from harness.declare.project import Project
 from harness.errors import GoldenError
 from harness.files import PARTIAL
@@ -53,8 +54,8 @@ def plan(project: Project, forgotten: list[str], selects: Callable[[str], bool])
         else:
             # Narrowing by `when`, backends or archs may depend on the machine, so only the grid counts.
             live, reason = {point.name for point in case.params}, "the params are gone"
-        where = file.nodeid if file else f"{shelf.folder.parent.relative_to(root)}.py"
-        gone = [point for point in entries if point not in live and selects(f"{where}::{shelf.folder.name}[{point}-{target}]")]
+        where = project.nodeid_of(shelf.folder.parent.relative_to(root).as_posix())
+        gone = [point for point in entries if point not in live and selects(cell_id(where, shelf.folder.name, point, target))]
         if gone:
             pruning.records.append((shelf, target, gone, reason))
         for point in entries.keys() - set(gone):

@@ -74,7 +74,7 @@ class Shelf:
         return tensors.read(self.output_path(point, bits), bits)
 
     def inputs(self, name: str) -> tensors.Tensors:
-        return tensors.read(self.inputs_path(name), name)
+        return {} if name == NO_INPUTS else tensors.read(self.inputs_path(name), name)
 
     def _files(self, point: str, entry: Entry) -> Iterator[tuple[Path, str]]:
         yield from ((self.output_path(point, bits), bits) for bits in sorted(entry.files))

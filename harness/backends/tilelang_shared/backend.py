@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from harness.backends.base import Backend, Launcher, Lowered, Request, Slot, Toolchain, Traced, installed
+from harness.backends.base import Backend, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced, calling, installed
 from harness.backends.base import untyped_arguments as wrapper_arguments
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared import signature
@@ -119,11 +119,7 @@ class TileLangBackend(Backend):
 
         from harness.backends import torch_bridge
 
-        # Kernels inside a host wrapper name no target, and take it from here.
-        config = self.target_config(request.target)
-        os.environ["TILELANG_DEFAULT_TARGET"] = msgspec.json.encode(config).decode()
-        os.environ["TILELANG_TARGET"] = "cutedsl" if self.execution_backend == "cutedsl" else config["kind"]
-        os.environ["TILELANG_EXECUTION_BACKEND"] = self.execution_backend
+        os.environ.update(self._defaults(request.target))
         kernel = self._build(request)
         if not isinstance(kernel, Kernel):
             buffers, arguments = wrapper_arguments(request, with_outputs=False)
@@ -144,15 +140,58 @@ class TileLangBackend(Backend):
 
         return torch_bridge.launcher(call, kernel.signature.buffers, kernel.signature.arguments, request.target, None)
 
+    def recipe(self, request: Request, quote: Quote) -> Recipe:
+        import tilelang
+
+        from harness.declare.case import Bound
+
+        kernel, config = self._build(request), self.target_config(request.target)
+        if not isinstance(kernel, Kernel):
+            setup = f"{quote(os, 'os')}.environ.update({self._defaults(request.target)})\n"
+            return calling(request, quote(kernel, "wrapper"), with_outputs=False, setup=setup)
+        with self.tvm_target(request.target):
+            built = request.kernel()
+        if isinstance(built, Bound):
+            keywords = [f"{name}={quote(value, name)}" for name, value in built.kwargs.items()]
+            tensors = _unbound_tensors(built)
+            parts = [*(quote(each, "value") for each in built.args), *keywords, *(f"{name}=arguments[{index}]" for index, name in enumerate(tensors))]
+            function = f"{quote(built.kernel, 'kernel')}.get_tir({', '.join(parts)}).without_attr('tilelang_out_idx')"
+        else:
+            function = quote(built, "main")
+        options = f", pass_configs={quote(kernel.pass_configs, 'configs')}" * bool(kernel.pass_configs)
+        options += f", compile_flags={kernel.flags}" * bool(kernel.flags)
+        run = (
+            f"{quote(tilelang, 'tilelang')}.disable_cache()\n"
+            f"tilelang.compile({function}, target=target, execution_backend={self.execution_backend!r}{options})(*arguments)\n"
+            "outputs = []"
+        )
+        # The kernel is traced as its definition runs, and may ask for the current target.
+        imports = ("import tilelang", f"target = tilelang.tvm.target.Target({config}).__enter__()")
+        return Recipe(kernel.signature.buffers, kernel.signature.arguments, run, imports)
+
+    def _defaults(self, target: Target) -> dict[str, str]:
+        """Kernels inside a host wrapper name no target, and take it from the environment."""
+        config = self.target_config(target)
+        return {
+            "TILELANG_DEFAULT_TARGET": msgspec.json.encode(config).decode(),
+            "TILELANG_TARGET": "cutedsl" if self.execution_backend == "cutedsl" else config["kind"],
+            "TILELANG_EXECUTION_BACKEND": self.execution_backend,
+        }
+
+
+def _unbound_tensors(bound: Any) -> list[str]:
+    """The run-time parameters of an eager kernel that `bind` left to the inputs."""
+    jit = getattr(bound.kernel, "jit_impl", bound.kernel)
+    named = {*list(jit.signature.parameters)[: len(bound.args)], *bound.kwargs}
+    return [name for name in getattr(jit.func, "tensor_args", ()) if name not in named]
+
 
 def _trace_jit(jit: Any, bound: Any, request: Request) -> Any:
     from harness.backends.torch_bridge import to_torch
 
     if not hasattr(jit, "get_tir"):
         raise GoldenError(f"bind() takes a @tilelang.jit kernel, not {type(jit).__name__}")
-    named = {*list(jit.signature.parameters)[: len(bound.args)], *bound.kwargs}
-    tensors = [name for name in getattr(jit.func, "tensor_args", ()) if name not in named]
-    kwargs = dict(zip(tensors, request.inputs.values, strict=False)) | bound.kwargs
+    kwargs = dict(zip(_unbound_tensors(bound), request.inputs.values, strict=False)) | bound.kwargs
 
     def passed(value: Any) -> Any:
         return to_torch(value) if isinstance(value, np.ndarray) else value

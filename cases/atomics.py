@@ -1,0 +1,156 @@
+"""Atomics, on data whose result does not depend on the order of the threads."""
+
+import numpy as np
+from _elementwise import TILELANG_GPU
+
+from harness import case, inputs, numerics
+
+OPERATIONS = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwise_or}
+DTYPES = ["int32", "uint32", "int64", "uint64", "float16", "bfloat16", "float32", "float64"]
+BLOCKS = 8
+
+
+def whole(shape, dtype, seed=0):
+    values = inputs.integers(shape, "int64", 0 if dtype.startswith("u") else -9, 9, seed=seed)
+    # Beyond 32 bits for the wide types, and into the top bit for uint32.
+    return numerics.convert(values * {"int64": 2**33 + 1, "uint64": 2**33 + 1, "uint32": 2**28 + 1}.get(dtype, 1), dtype)
+
+
+def operands(dtype, source=None, width=64):
+    return [whole((BLOCKS, width), source or dtype), inputs.inout(whole(width, dtype, 1))]
+
+
+def combined(a, c, op="add"):
+    parts = np.concatenate([numerics.widen(numerics.convert(a, c.dtype)), numerics.widen(c)[None]])
+    return numerics.convert(OPERATIONS[op].reduce(parts), c.dtype)
+
+
+@case(
+    params=[{"op": ["add", "max", "min"], "dtype": DTYPES}, {"op": ["or"], "dtype": DTYPES[:4]}],
+    variants={"place": ["element", "parallel", "slice", "shared"]},
+    inputs=lambda dtype: operands(dtype),
+    reference=combined,
+    backends=TILELANG_GPU,
+    when=lambda op, place: op != "or" or place != "slice",
+    allow_refusal=True,
+)
+def atomic(op, dtype, place):
+    """Each operation on one element, in a loop that may be vectorised, on a slice, and in shared memory."""
+    import tilelang.language as T
+
+    apply = getattr(T, f"atomic_{op}")
+
+    @T.prim_func
+    def main(A: T.Tensor((BLOCKS, 64), dtype), C: T.Tensor((64,), dtype)):
+        with T.Kernel(1 if place == "shared" else BLOCKS, threads={"element": 64, "shared": 512}.get(place, 16)) as block:
+            thread = T.get_thread_binding()
+            if place == "element":
+                apply(C[thread], A[block, thread])
+            elif place == "parallel":
+                for i in T.Parallel(64):
+                    apply(C[i], A[block, i])
+            elif place == "slice":
+                row = T.alloc_fragment((64,), dtype)
+                T.copy(A[block, :], row)
+                apply(C[0:64], row)
+            else:
+                total = T.alloc_shared((64,), dtype)
+                T.copy(C, total)
+                T.sync_threads()
+                apply(total[thread % 64], A[thread // 64, thread % 64])
+                T.sync_threads()
+                T.copy(total, C)
+
+    return main
+
+
+@case(
+    params={"dtype": ["float16", "bfloat16", "float32"], "source": ["float16", "bfloat16", "float32", "int32"]},
+    variants={"threads": [8, 32, 64]},
+    inputs=operands,
+    reference=combined,
+    backends=TILELANG_GPU,
+    when=lambda dtype, source: dtype != source,
+    allow_refusal=True,
+)
+def atomic_mixed(dtype, source, threads):
+    """An operand of another dtype is converted, also when several go in one instruction."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((BLOCKS, 64), source), C: T.Tensor((64,), dtype)):
+        with T.Kernel(BLOCKS, threads=threads) as block:
+            for i in T.Parallel(64):
+                T.atomic_add(C[i], A[block, i])
+
+    return main
+
+
+@case(
+    params={"dtype": ["float16", "bfloat16", "float32"], "lanes": [2, 4]},
+    inputs=lambda dtype: operands(dtype),
+    reference=combined,
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def atomic_wide(dtype, lanes):
+    """The explicit two-lane and four-lane forms."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((BLOCKS, 64), dtype), C: T.Tensor((64,), dtype)):
+        with T.Kernel(BLOCKS, threads=64 // lanes) as block:
+            first = T.get_thread_binding() * lanes
+            getattr(T, f"atomic_addx{lanes}")(C[first], A[block, first])
+
+    return main
+
+
+TARGETS = {"offset": lambda i: i + 1, "halved": lambda i: i // 2, "same": lambda i: i * 0, "strided": lambda i: i * 2}
+
+
+def scattered(a, c, target):
+    result = numerics.widen(c).copy()
+    np.add.at(result, target(np.arange(32)), numerics.widen(a))
+    return result
+
+
+@case(
+    params={"dtype": ["float16", "float32", "int32"], "target": TARGETS},
+    variants={"threads": [8, 32]},
+    inputs=lambda dtype: [whole(32, dtype), inputs.inout(whole(64, dtype, 1))],
+    reference=scattered,
+    backends=TILELANG_GPU,
+)
+def atomic_scatter(dtype, target, threads):
+    """Destinations that are unaligned, repeated or apart must not be taken for a vector."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32,), dtype), C: T.Tensor((64,), dtype)):
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(32):
+                T.atomic_add(C[target(i)], A[i])
+
+    return main
+
+
+@case(
+    params={"op": ["add", "max", "min"], "dtype": DTYPES},
+    variants={"threads": [16, 64]},
+    inputs=lambda dtype: [whole(64, dtype), inputs.inout(whole(64, dtype, 1))],
+    reference=lambda a, c, op: (combined(a[None], c, op), c),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def atomic_previous(op, dtype, threads):
+    """The returned value is the old one, and the update happens once."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((64,), dtype), C: T.Tensor((64,), dtype), Old: T.Tensor((64,), dtype)):
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(64):
+                Old[i] = getattr(T, f"atomic_{op}")(C[i], A[i], return_prev=True)
+
+    return main

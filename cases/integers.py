@@ -1,0 +1,116 @@
+"""Integer sign and width: all eight types at their edges and above 2^32, from every kind of memory."""
+
+import operator
+
+import numpy as np
+from _elementwise import INTEGERS, SIGNED, bits, elementwise, padded, values_of
+
+from harness import inputs
+
+PLACES = [{"lanes": [1, 4], "scope": ["global"]}, {"lanes": [1], "scope": ["shared", "register"]}]
+ARITHMETIC = {
+    "add": lambda m, a, b: a + b,
+    "sub": lambda m, a, b: a - b,
+    "mul": lambda m, a, b: a * b,
+    "and": lambda m, a, b: a & b,
+    "or": lambda m, a, b: a | b,
+    "xor": lambda m, a, b: a ^ b,
+    "min": lambda m, a, b: m.min(a, b),
+    "max": lambda m, a, b: m.max(a, b),
+}
+CHAINS = {
+    "add_shr": lambda m, a, b, one: (a + b) >> one,
+    "sub_lt": lambda m, a, b, one: m.cast(a - b < b, "int32"),
+    "mul_widen": lambda m, a, b, one: m.cast(a * b, "int64"),
+    "add_float": lambda m, a, b, one: m.cast(a + b, "float64"),
+    "not_shr": lambda m, a, b, one: ~a >> one,
+    "not_eq": lambda m, a, b, one: m.cast(~a == b, "int32"),
+    "add_max": lambda m, a, b, one: m.max(a + b, b),
+    "select_widen": lambda m, a, b, one: m.cast(m.if_then_else(a < b, a, b), "int64"),
+}
+
+
+def pairs(dtype):
+    return padded(*inputs.pairs(dtype))
+
+
+@elementwise(params={"src": INTEGERS, "dst": INTEGERS}, variants=PLACES, inputs=lambda src: values_of(src), is_cast=True)
+def integer_cast(m, a, dst):
+    """The source's sign decides the extension, and narrowing keeps the low bits."""
+    return m.cast(a, dst)
+
+
+@elementwise(params={"dtype": INTEGERS, "op": ARITHMETIC}, variants=PLACES, inputs=pairs)
+def integer_arithmetic(m, a, b, op):
+    """Results wrap."""
+    return op(m, a, b)
+
+
+@elementwise(
+    params={"dtype": INTEGERS, "op": {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}},
+    variants=PLACES,
+    inputs=pairs,
+)
+def integer_compare(m, a, b, op):
+    """The top bit is a sign in signed types only."""
+    return m.cast(op(a, b), "int32")
+
+
+@elementwise(
+    params={"dtype": INTEGERS, "op": {"shl": operator.lshift, "shr": operator.rshift}},
+    variants=PLACES,
+    inputs=lambda dtype: padded(*inputs.pairs(dtype, op="shift")),
+)
+def shift(m, a, b, op):
+    """By every count below the width."""
+    return op(a, b)
+
+
+def negatable(dtype):
+    (values,) = values_of(dtype)
+    return [np.where(values == np.iinfo(dtype).min, values.dtype.type(0), values)]
+
+
+@elementwise(
+    params=[
+        {"dtype": SIGNED, "op": {"neg": lambda m, a: -a}},
+        {"dtype": INTEGERS, "op": {"abs": lambda m, a: m.abs(a), "not": lambda m, a: ~a}},
+    ],
+    variants=PLACES,
+    inputs=negatable,
+)
+def integer_unary(m, a, op):
+    """Without the most negative value, which has no opposite."""
+    return op(m, a)
+
+
+@elementwise(params={"dtype": INTEGERS}, variants={"lanes": [1, 4]}, inputs=lambda dtype: values_of(dtype), dsls=())
+def popcount(m, a):
+    """Sign extension would count bits that are not there."""
+    return m.popcount(a)
+
+
+def without_signed_overflow(dtype):
+    """It is undefined from 32 bits up, where a compiler may reason from its absence."""
+    a, b = inputs.pairs(dtype)
+    if dtype in ("int32", "int64"):
+        limit = 2 ** (bits(dtype) // 2 - 1)
+        keep = (-limit < a) & (a < limit) & (-limit < b) & (b < limit)
+        a, b = a[keep], b[keep]
+    return padded(a, b)
+
+
+@elementwise(params={"dtype": INTEGERS, "op": CHAINS}, variants={"lanes": [1, 4]}, inputs=without_signed_overflow)
+def chain(m, a, b, dtype, op):
+    """Two operations with no store between them: the first wraps to its type all the same."""
+    return op(m, a, b, m.const(1, dtype))
+
+
+@elementwise(
+    params={"src": ["int32", "uint32", "int64"], "via_dtype": ["int8", "uint8", "int16", "uint16"]},
+    variants={"lanes": [1, 4]},
+    inputs=lambda src: values_of(src),
+)
+def narrow_and_back(m, a, src, via_dtype):
+    """Two casts that must not cancel."""
+    return m.cast(m.cast(a, via_dtype), src)

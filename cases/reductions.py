@@ -1,0 +1,213 @@
+"""Reductions and scans. Operands are small whole numbers, so sums are exact in any order."""
+
+import numpy as np
+from _elementwise import TILELANG_GPU
+
+from harness import case, inputs, numerics
+
+OPERATIONS = {
+    "sum": np.add,
+    "abssum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "absmax": np.maximum,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
+}
+NUMERIC, BITWISE = list(OPERATIONS)[:5], list(OPERATIONS)[5:]
+REAL, WHOLE = ["float16", "bfloat16", "float32", "float64"], ["int8", "int16", "int32", "uint32", "int64"]
+
+
+def matrix(shape, dtype, op):
+    """Each row has its extremum in another column. Some rows are all negative, and 64-bit ones go beyond 2^32."""
+    rows, columns = np.indices(shape)
+    peak = columns == rows % shape[1]
+    values = inputs.integers(shape, "int64", 1, 3) + 20 * peak
+    if op == "bitand":
+        values = 127 - (1 << rows % 7) * peak
+    if not dtype.startswith("u"):
+        values = np.where(rows % 3 == 0, -values, values)
+    return numerics.convert(values * (2**33 + 1 if dtype == "int64" else 1), dtype)
+
+
+def reduced(a, op, axis, start=None):
+    wide = np.abs(numerics.widen(a)) if op.startswith("abs") else numerics.widen(a)
+    result = OPERATIONS[op].reduce(wide, axis)
+    return numerics.convert(result if start is None else OPERATIONS[op](result, numerics.widen(start)), a.dtype)
+
+
+def reduction(shape, dtype, op, axis=1, scope="fragment", threads=128, **options):
+    import tilelang.language as T
+
+    allocate = getattr(T, f"alloc_{scope}")
+
+    @T.prim_func
+    def main(A: T.Tensor(shape, dtype), C: T.Tensor((shape[1 - axis],), dtype)):
+        with T.Kernel(1, threads=threads):
+            source = allocate(shape, dtype)
+            result = allocate((shape[1 - axis],), dtype)
+            T.copy(A, source)
+            if options.get("clear") is False:
+                T.copy(C, result)
+            getattr(T, f"reduce_{op}")(source, result, dim=axis, **options)
+            T.copy(result, C)
+
+    return main
+
+
+@case(
+    params=[{"op": NUMERIC, "dtype": REAL + WHOLE}, {"op": BITWISE, "dtype": WHOLE}],
+    variants=[{"scope": ["fragment"], "threads": [32, 256]}, {"scope": ["shared"], "threads": [128]}],
+    inputs=lambda op, dtype: [matrix((32, 32), dtype, op)],
+    reference=lambda a, op: reduced(a, op, 1),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def reduce_dtype(op, dtype, scope, threads):
+    """Every operation in every dtype, with the extremum in each position."""
+    return reduction((32, 32), dtype, op, 1, scope, threads)
+
+
+@case(
+    params={"op": ["sum", "max"], "shape": [(1, 256), (4, 96), (3, 33), (24, 48), (128, 5)], "axis": [0, 1]},
+    variants={"threads": [32, 96, 128]},
+    inputs=lambda op, shape: [matrix(shape, "float32", op)],
+    reference=lambda a, op, axis: reduced(a, op, axis),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def reduce_shape(op, shape, axis, threads):
+    """Extents and thread counts that are no powers of two, within a warp and across warps."""
+    return reduction(shape, "float32", op, axis, "fragment", threads)
+
+
+@case(
+    params=[{"op": NUMERIC, "dtype": ["float32", "float16"]}, {"op": list(OPERATIONS), "dtype": ["int32"]}],
+    variants={"scope": ["fragment", "shared"]},
+    inputs=lambda op, dtype: [matrix((8, 64), dtype, op), inputs.inout(numerics.convert([1, 50, 7, 0, 30, 2, 100, 5], dtype))],
+    reference=lambda a, start, op: reduced(a, op, 1, start),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def reduce_into(op, dtype, scope):
+    """With clear=False the old value counts once, however many threads hold a copy of it."""
+    return reduction((8, 64), dtype, op, 1, scope, clear=False)
+
+
+@case(
+    params={"op": ["sum", "max"], "dtype": ["float32", "float16"]},
+    variants={"batch": [1, 2, 4], "threads": [64, 256]},
+    inputs=lambda op, dtype: [matrix((16, 256), dtype, op)],
+    reference=lambda a, op: reduced(a, op, 1),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def reduce_batched(op, dtype, batch, threads):
+    """Several rows through one exchange."""
+    return reduction((16, 256), dtype, op, 1, "fragment", threads, batch=batch)
+
+
+def with_nans(dtype):
+    values = numerics.widen(matrix((32, 32), dtype, "max"))
+    values[np.arange(0, 32, 2), np.arange(0, 32, 2)[::-1] + np.arange(16) % 2] = np.nan
+    return [numerics.convert(values, dtype)]
+
+
+@case(
+    params={"op": ["max", "min"], "dtype": ["float16", "bfloat16", "float32"], "propagate": [False, True]},
+    inputs=with_nans,
+    reference=lambda a, op, propagate: getattr(np, op if propagate else f"nan{op}")(numerics.widen(a), 1),
+    backends=TILELANG_GPU,
+    # TileLang documents nan_propagate for the half types only.
+    when=lambda dtype, propagate: dtype != "float32" or not propagate,
+    allow_refusal=True,
+)
+def reduce_nan(op, dtype, propagate):
+    """A NaN is skipped, or with nan_propagate wins, wherever it stands."""
+    return reduction((32, 32), dtype, op, nan_propagate=propagate)
+
+
+@case(
+    params=[{"op": ["sum", "max", "min"], "dtype": REAL + WHOLE[2:]}, {"op": BITWISE[:2], "dtype": WHOLE[2:]}],
+    inputs=lambda op, dtype: [matrix((32, 32), dtype, op)],
+    reference=lambda a, op: np.repeat(reduced(a, op, 1)[:, None], 32, 1),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def warp_reduce(op, dtype):
+    """Every lane gets the result, in the full width of its type."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), dtype), C: T.Tensor((32, 32), dtype)):
+        with T.Kernel(32, threads=32) as row:
+            lane = T.get_thread_binding()
+            C[row, lane] = getattr(T, f"warp_reduce_{op}")(A[row, lane])
+
+    return main
+
+
+def scanned(a, op, axis, reverse):
+    flip = (lambda each: np.flip(each, axis)) if reverse else (lambda each: each)
+    return numerics.convert(flip(OPERATIONS[op].accumulate(flip(numerics.widen(a)), axis)), a.dtype)
+
+
+@case(
+    params=[
+        {"op": ["sum", "max"], "dtype": ["float32"], "shape": [(4, 64), (5, 33), (40, 8)], "axis": [0, 1], "reverse": [False, True]},
+        {"op": ["sum", "max"], "dtype": ["float16", "bfloat16", "int32", "int64"], "shape": [(4, 64)], "axis": [1], "reverse": [False]},
+    ],
+    variants={"scope": ["shared", "fragment"]},
+    inputs=lambda op, dtype, shape: [matrix(shape, dtype, op)],
+    reference=scanned,
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def scan(op, dtype, shape, axis, reverse, scope):
+    """Along either axis and from either end."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor(shape, dtype), C: T.Tensor(shape, dtype)):
+        with T.Kernel(1, threads=64):
+            tile = getattr(T, f"alloc_{scope}")(shape, dtype)
+            T.copy(A, tile)
+            getattr(T, f"cum{op}")(tile, dim=axis, reverse=reverse)
+            T.copy(tile, C)
+
+    return main
+
+
+REGIONS = {"rows": (2, 6, 0, 64), "left": (0, 8, 0, 40), "inner": (1, 5, 8, 40)}
+
+
+def scanned_region(a, op, region, axis):
+    part = np.s_[region[0] : region[1], region[2] : region[3]]
+    result = a.copy()
+    result[part] = scanned(a[part], op, axis, False)
+    return result
+
+
+@case(
+    params={"op": ["sum", "max"], "region": REGIONS, "axis": [0, 1]},
+    inputs=lambda op: [matrix((8, 64), "float32", op)],
+    reference=scanned_region,
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def scan_region(op, region, axis):
+    """A sub-region has an offset, and the pitch of its buffer."""
+    import tilelang.language as T
+
+    top, bottom, left, right = region
+
+    @T.prim_func
+    def main(A: T.Tensor((8, 64), "float32"), C: T.Tensor((8, 64), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((8, 64), "float32")
+            T.copy(A, tile)
+            getattr(T, f"cum{op}")(tile[top:bottom, left:right], dim=axis)
+            T.copy(tile, C)
+
+    return main

@@ -1,0 +1,36 @@
+"""Triton, through its own launcher. It is registered by entry point, as a third party's backend would be.
+
+A builder returns a function that takes the inputs and then the outputs as torch tensors, and launches kernels.
+"""
+
+from pathlib import Path
+from typing import ClassVar
+
+from harness.backends.base import Backend, Launcher, Quote, Recipe, Request, Toolchain, calling, installed, untyped_arguments
+from harness.errors import UncheckedError
+from harness.targets import Target
+
+
+class Triton(Backend):
+    name = "triton"
+    dsl = "triton"
+    packages = ("triton", "torch")
+    environment: ClassVar[dict[str, str]] = {"TRITON_ALWAYS_COMPILE": "1"}
+
+    def start(self, target: Target) -> Toolchain:
+        import torch
+        import triton
+
+        if torch.version.cuda is None:
+            raise UncheckedError("this torch is a CPU build: install a CUDA build")
+        self._folder = Path(triton.__file__).parent
+        return installed("triton")
+
+    def launcher(self, request: Request) -> Launcher:
+        from harness.backends import torch_bridge
+
+        buffers, arguments = untyped_arguments(request, with_outputs=True)
+        return torch_bridge.launcher(request.kernel(), buffers, arguments, request.target, [self._folder])
+
+    def recipe(self, request: Request, quote: Quote) -> Recipe:
+        return calling(request, quote(request.kernel(), "launch"), with_outputs=True)

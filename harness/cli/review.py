@@ -1,0 +1,101 @@
+"""`golden diff`, `golden report` and `golden repro`: results for a reviewer, a team and an upstream tracker."""
+
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from harness.cli.common import FILE, current_project, keyword_option, only_cell, selecting, workspace_for
+from harness.errors import GoldenError
+
+if TYPE_CHECKING:
+    from harness.declare.cell import Cell
+    from harness.selection import Selection
+
+
+@click.command()
+@click.argument("revisions", nargs=-1, metavar="[REV [REV]]")
+@keyword_option
+@click.option("--targets", nargs=2, metavar="A B", help="Compare two targets' records, as of REV if one is given.")
+@click.option("-v", "--verbose", is_flag=True, help="Every cell, and not one example for each cause.")
+def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, str] | None, verbose: bool) -> None:
+    """What changed in the goldens, by value and grouped by cause.
+
+    As with git diff: HEAD against the working tree, REV against the working tree, or one REV against another.
+    """
+    from harness.declare.cell import cell_id
+    from harness.judge.row import Row
+    from harness.report import diff as differ
+    from harness.selection import keyword_matcher
+
+    if len(revisions) > (1 if targets else 2):
+        raise click.UsageError("too many revisions")
+    project, selects, scratch = current_project(), keyword_matcher(keyword), workspace_for(None).folder
+    snapshots = project.settings.snapshots
+    named = revisions or (() if targets else ("HEAD",))
+    states = [*(differ.checked_out(snapshots, each, scratch / str(index)) for index, each in enumerate(named)), snapshots]
+    rows = []
+    nodeid_of = cache(project.nodeid_of)
+    for folder, old, new in differ.between_targets(states[0], *targets) if targets else differ.between_states(*states[:2]):
+        file, _, case = folder.rpartition("/")
+        for point in sorted(old[2].keys() | new[2].keys()):
+            if selects(name := cell_id(nodeid_of(file), case, point, new[1])):
+                accounts = differ.accounts(point, old, new)
+                rows += [Row(name, new[1], "changed", None, each.headline, each.lines, each.cause) for each in accounts]
+    click.echo("\n".join(differ.lines(rows, every_cell=verbose)) or "no differences")
+
+
+@click.command()
+@click.argument("files", nargs=-1, type=FILE, metavar="[JSON]...")
+@keyword_option
+@click.option("-o", "--output", type=FILE, help="Write an HTML page here, or Markdown if the name ends in .md.")
+@click.option("--markdown", type=FILE, help="Append Markdown here, as to $GITHUB_STEP_SUMMARY.")
+def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, markdown: Path | None) -> None:
+    """A page or a summary of files from --golden-json. With none, it runs the selected cells first.
+
+    Without -o or --markdown, the Markdown is printed.
+    """
+    import subprocess
+    import sys
+
+    from harness.files import write_atomically
+    from harness.judge.row import VERDICTS, read_rows
+    from harness.report import pages
+    from harness.selection import keyword_matcher
+
+    if not files:
+        files = (workspace_for(None).folder / "cells.json",)
+        folders = map(str, current_project().settings.case_folders)
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", f"--golden-json={files[0]}", "-k", keyword or "", *folders]
+        subprocess.run(command, stdout=sys.stderr, check=False)
+    selects = keyword_matcher(keyword)
+    every = [row for path in files for row in read_rows(path) if selects(row.id)]
+    # Where jobs overlap, a failure outranks a pass, and a pass outranks a job that could not check the cell.
+    rows = list({row.id: row for row in sorted(every, key=lambda row: (row.verdict != "unchecked", -VERDICTS.index(row.verdict)))}.values())
+    if not rows:
+        raise GoldenError("there are no cells to report")
+    rows.sort(key=lambda row: row.id)
+    if output:
+        write_atomically(output, (pages.markdown if output.suffix == ".md" else pages.html)(rows).encode())
+    if markdown:
+        with markdown.open("a", encoding="utf-8") as summary:
+            summary.write(pages.markdown(rows))
+    if not (output or markdown):
+        click.echo(pages.markdown(rows), nl=False)
+
+
+@click.command()
+@selecting
+@click.option("--variant", help="The variant to reproduce. By default, the first that is wrong.")
+@click.option("-o", "--output", type=FILE, help="Write the script here, and not to standard output.")
+def repro(selection: "Selection", cells: "list[Cell]", variant: str | None, output: Path | None) -> None:
+    """A standalone script that shows one cell's fault on a few inputs, for an upstream report."""
+    from harness.files import write_atomically
+    from harness.report.repro import script_for
+
+    script = script_for(only_cell(cells), variant, workspace_for(selection))
+    if output:
+        write_atomically(output, script.encode())
+    else:
+        click.echo(script, nl=False)

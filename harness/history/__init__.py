@@ -1,0 +1,1 @@
+"""The same cells across releases or commits."""

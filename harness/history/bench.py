@@ -1,0 +1,86 @@
+"""Tries cells under releases and remembers what they gave. Equal programs are run once."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from harness import engine
+from harness.declare.cell import Cell
+from harness.declare.sources import stamp
+from harness.errors import GoldenError
+from harness.files import write_atomically
+from harness.history.observation import Observation, observe
+from harness.history.releases import Release
+from harness.history.trial import Built, build_under
+from harness.records import Outcome, Program, Result, Task, digest
+from harness.run import bundle, runner
+from harness.settings import cores
+from harness.workspace import Workspace
+
+Wanted = Mapping[Release, Sequence[Cell]]
+
+
+def _label(release: Release, cell: Cell) -> str:
+    return f"{cell.id} under {release.package} {release.name}"
+
+
+class Bench:
+    """With `given`, a folder of results stands in for building and running."""
+
+    def __init__(self, workspace: Workspace, given: Path | None = None) -> None:
+        self.workspace = workspace
+        self.results: dict[tuple[Release, Cell], Result] = {}
+        self.seen: dict[tuple[Release, Cell], Observation] = {}
+        self._programs: dict[str, Program] = {}
+        self._outcomes: dict[object, Outcome] = {}
+        self._given = given and {result.id: (result, blobs) for result, blobs in bundle.read_results(given)}
+
+    def build(self, wanted: Wanted) -> dict[tuple[Release, Cell], Built]:
+        """Releases side by side, since each spends seconds on one core importing its compiler."""
+        at_once = min(len(wanted), cores())
+        with ThreadPoolExecutor(at_once) as threads:
+            work = threads.map(lambda release: build_under(release, wanted[release], self.workspace, -(-cores() // at_once)), wanted)
+            built = list(tqdm(work, total=len(wanted), desc="releases", leave=False, disable=None))
+        return {
+            (release, cell): replace(self._shared(each) if isinstance(each, Task) else each, id=_label(release, cell))
+            for release, some in zip(wanted, built, strict=True)
+            for cell, each in zip(wanted[release], some, strict=True)
+        }
+
+    def _shared(self, task: Task) -> Task:
+        """The first program with a code digest and a plan stands for all."""
+        variants = {
+            name: self._programs.setdefault(digest(task.target, each.code.digest, each.plan), each) if isinstance(each, Program) else each
+            for name, each in task.variants.items()
+        }
+        return replace(task, variants=variants)
+
+    def try_out(self, wanted: Wanted) -> None:
+        wanted = {release: new for release, cells in wanted.items() if (new := [cell for cell in cells if (release, cell) not in self.seen])}
+        if not wanted:
+            return
+        if self._given is not None:
+            results = {(release, cell): self._take(release, cell) for release, cells in wanted.items() for cell in cells}
+        else:
+            built = self.build(wanted)
+            tasks = {key: each for key, each in built.items() if isinstance(each, Task)}
+            routed = [(task, engine.way_to_values(cell)) for (_, cell), task in tasks.items()]
+            results = {key: each for key, each in built.items() if isinstance(each, Result)}
+            results |= zip(tasks, runner.run(routed, self.workspace.blobs, self.workspace, {}, self._outcomes), strict=True)
+        self.results |= results
+        for key in sorted(results, key=lambda pair: pair[1].id):
+            self.seen[key] = observe(key[1], results[key], self.workspace.blobs)
+
+    def _take(self, release: Release, cell: Cell) -> Result:
+        assert self._given is not None and self.workspace.settings is not None
+        if (label := _label(release, cell)) not in self._given:
+            raise GoldenError(f"the results hold nothing for {label}")
+        result, blobs = self._given[label]
+        if result.stamp != stamp(cell.file.path, self.workspace.settings):
+            raise GoldenError(f"the result of {label} is refused: its case changed since the build")
+        for name in filter(None, (each.bits for each in result.outcomes.values())):
+            write_atomically(self.workspace.blobs.path(name), blobs.path(name).read_bytes())
+        return result

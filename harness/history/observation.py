@@ -1,0 +1,108 @@
+"""What a cell gave under one release or commit, in a form that can be compared with another."""
+
+from typing import Literal
+
+import numpy as np
+
+from harness.blobs import Blobs
+from harness.build.builder import NOT_REPEATABLE
+from harness.declare.cell import Cell
+from harness.errors import UncheckedError, explain
+from harness.judge import wording
+from harness.judge.change import account_of, layout_change
+from harness.judge.examine import Examiner
+from harness.numerics import codes, is_nan
+from harness.records import Evidence, Outcome, Record, Result, digest
+from harness.tensors import content_digest
+
+Status = Literal["right", "wrong", "refused", "unjudged", "untestable"]
+
+
+class Observation(Record, frozen=True):
+    """By variant: `exact` names each outcome, `loose` does so with all NaNs alike, and `code` names its program."""
+
+    status: Status
+    note: str = ""
+    evidence: Evidence | None = None
+    inputs: str = ""
+    exact: dict[str, str | None] = {}  # noqa: RUF012  (msgspec copies it)
+    loose: dict[str, str | None] = {}  # noqa: RUF012
+    code: dict[str, str | None] = {}  # noqa: RUF012
+
+    def same_as(self, other: "Observation") -> bool | None:
+        """None where it cannot be told."""
+        if "untestable" in (self.status, other.status) or self.inputs != other.inputs or self.exact.keys() != other.exact.keys():
+            return None
+        ours, theirs = (self.loose, other.loose) if "model" in (self.evidence, other.evidence) else (self.exact, other.exact)
+
+        def same(name: str) -> bool | None:
+            if ours[name] and theirs[name]:
+                return ours[name] == theirs[name]
+            if "refused" in (ours[name], theirs[name]):
+                return False
+            return True if self.code[name] and self.code[name] == other.code[name] else None
+
+        answers = set(map(same, ours))
+        return False if False in answers else None if None in answers else True
+
+    @property
+    def lacks_values(self) -> bool:
+        return None in self.exact.values()
+
+
+def observe(cell: Cell, result: Result, blobs: Blobs) -> Observation:
+    """Faults excuse nothing here, and goldens play no part."""
+    for outcome in result.outcomes.values():
+        if outcome.kind == "error" or (outcome.kind == "unchecked" and outcome.code is None):
+            return Observation("untestable", outcome.detail)
+    try:
+        if result.inputs not in ("", cell.inputs.digest):
+            return Observation("untestable", NOT_REPEATABLE)
+        examiner = _examiner(cell, blobs, result)
+        judged = {name: _judge(examiner, outcome) for name, outcome in result.outcomes.items()}
+    except Exception as error:
+        return Observation("untestable", str(error) if isinstance(error, UncheckedError) else explain(error))
+    order: list[Status] = ["wrong", "refused", "unjudged", "right"]
+    worst = min(judged, key=lambda name: order.index(judged[name][0]))
+    return Observation(
+        status=judged[worst][0],
+        note=result.outcomes[worst].detail if result.outcomes[worst].kind != "bits" else "",
+        evidence=result.evidence or ("model" if any(each.kind == "bits" for each in result.outcomes.values()) else None),
+        inputs=cell.inputs.digest,
+        exact={name: each[1] for name, each in judged.items()},
+        loose={name: each[2] for name, each in judged.items()},
+        code={name: each.code and digest(each.code, each.plan) for name, each in result.outcomes.items()},
+    )
+
+
+def _examiner(cell: Cell, blobs: Blobs, *results: Result) -> Examiner:
+    stored = [each.bits for result in results for each in result.outcomes.values() if each.bits]
+    return Examiner(cell, results[0].toolchain, blobs.get_tensors, stored)
+
+
+def _judge(examiner: Examiner, outcome: Outcome) -> tuple[Status, str | None, str | None]:
+    if outcome.kind == "unchecked":
+        return "unjudged", None, None
+    if outcome.bits is None or (outcome.kind == "unstable" and examiner.is_bitwise):
+        return "refused" if outcome.kind == "refused" else "wrong", outcome.kind, outcome.kind
+    is_right = outcome.kind != "unwritten" and examiner.is_right(outcome.bits)
+    status: Status = "unjudged" if is_right is None else "right" if is_right else "wrong"
+    if not examiner.is_bitwise:
+        return status, status, status
+    alike = {name: np.where(is_nan(each), ~codes(each).dtype.type(0), codes(each)) for name, each in examiner.load(outcome.bits).items()}
+    return status, outcome.bits, content_digest(alike)
+
+
+def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
+    """Words for the first variant that differs."""
+    examiner = _examiner(cell, blobs, new, old)
+    moved = [name for name, each in new.outcomes.items() if (each.kind, each.bits) != (old.outcomes[name].kind, old.outcomes[name].bits)]
+    before, after = old.outcomes[moved[0]], new.outcomes[moved[0]]
+    where = wording.in_variants(moved, len(new.outcomes))
+    if not (before.bits and after.bits):
+        return [f"{before.kind} before, {after.kind} now{where}: {after.detail or before.detail}"]
+    ours, theirs = examiner.outputs(after.bits), examiner.outputs(before.bits)
+    if layouts := layout_change(ours, theirs):
+        return [layouts.headline]
+    found = [examiner.differences(index, a, b, bits=after.bits, old_bits=before.bits) for index, (a, b) in enumerate(zip(ours, theirs, strict=True))]
+    return [line for each in found if each for account in [account_of(each, where)] for line in (account.headline, *account.lines)]

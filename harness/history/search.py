@@ -1,0 +1,114 @@
+"""History and bisection over a list of releases."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from harness.declare.cell import Cell
+from harness.history.bench import Bench
+from harness.history.observation import Observation, difference
+from harness.history.releases import Release, compare_link
+
+
+@dataclass
+class Finding:
+    """One cell in the JSON. `candidates` lists the releases among which the change lies, where no one is sure."""
+
+    id: str
+    first_changed: str | None = None
+    summary: str = ""
+    details: list[str] = field(default_factory=list)
+    candidates: list[str] = field(default_factory=list)
+    evidence: str | None = None
+    releases: dict[str, str] = field(default_factory=dict)
+
+
+def history(bench: Bench, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
+    bench.try_out(dict.fromkeys(releases, cells))
+    return [_conclude(bench, releases, cell) for cell in cells]
+
+
+def bisect(bench: Bench, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
+    bench.try_out(dict.fromkeys((releases[0], releases[-1]), cells))
+    while True:
+        open_ranges = {cell: between for cell in cells if (between := _untried(bench, releases, cell))}
+        if not open_ranges:
+            return [_conclude(bench, releases, cell) for cell in cells]
+        wanted = defaultdict(list)
+        for cell, between in open_ranges.items():
+            # Code digests go up and down with no order to search, so without values every release is built.
+            needs_all = any(bench.seen[end, cell].lacks_values for end in (releases[0], releases[-1]))
+            for release in between if needs_all else [between[len(between) // 2]]:
+                wanted[release].append(cell)
+        bench.try_out(wanted)
+
+
+def _answers(bench: Bench, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
+    """For each release that was tried: whether it gives the old result."""
+    old = bench.seen[releases[0], cell]
+    return {index: bench.seen[each, cell].same_as(old) for index, each in enumerate(releases) if (each, cell) in bench.seen}
+
+
+def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
+    """The first release known to differ, and the last before it that is known not to."""
+    high = min((index for index, same in answers.items() if same is False), default=None)
+    return None if high is None else (max((index for index, same in answers.items() if same and index < high), default=0), high)
+
+
+def _untried(bench: Bench, releases: Sequence[Release], cell: Cell) -> list[Release]:
+    answers, last = _answers(bench, releases, cell), len(releases) - 1
+    if answers[last] or any(bench.seen[end, cell].status == "untestable" for end in (releases[0], releases[-1])):
+        return []
+    low, high = _bracket(answers) or (0, last)
+    return [releases[index] for index in range(low + 1, high) if index not in answers]
+
+
+def _conclude(bench: Bench, releases: Sequence[Release], cell: Cell) -> Finding:
+    seen = {each: bench.seen[each, cell] for each in releases if (each, cell) in bench.seen}
+    evidence = sorted({each.evidence for each in seen.values() if each.evidence and each.evidence != "build"})
+    finding = Finding(cell.id, evidence=" ".join(evidence) or None, releases={release.name: each.status for release, each in seen.items()})
+    untestable = [f"{release.name} is untestable: {each.note}" for release, each in seen.items() if each.status == "untestable"]
+    answers = _answers(bench, releases, cell)
+    if seen[releases[0]].status == "untestable":
+        finding.summary = "the old end is untestable, so there is nothing to compare with: choose a later --old"
+    elif bracket := _bracket(answers):
+        old, new = (releases[index] for index in bracket)
+        finding.first_changed = new.name
+        move = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}.get((seen[old].status, seen[new].status))
+        finding.summary = f"first changed in {new.name}: {move or f'{seen[old].status} before, {seen[new].status} now'}"
+        if bracket[1] - bracket[0] > 1:
+            finding.candidates = [each.name for each in releases[bracket[0] + 1 : bracket[1] + 1]]
+            finding.summary += f"; the change may lie in any of {', '.join(finding.candidates)}, since only the last could be judged"
+        finding.details = difference(cell, bench.results[old, cell], bench.results[new, cell], bench.workspace.blobs)
+        finding.details += filter(None, [compare_link(old, new)])
+    elif any(each.lacks_values and answers[releases.index(release)] is None for release, each in seen.items()):
+        built = [(release, each.code) for release, each in seen.items() if each.status != "untestable"]
+        finding.candidates = [release.name for (_, before), (release, after) in itertools.pairwise(built) if before != after]
+        finding.summary = f"no values without a GPU; candidates, where its machine code changed: {', '.join(finding.candidates)}"
+    elif seen[releases[-1]].status == "untestable":
+        finding.summary = "the new end is untestable: choose an earlier --new"
+    elif len(seen) < len(releases):
+        finding.summary = f"{releases[0].name} and {releases[-1].name} agree; `golden history` shows whether it changed and changed back"
+    else:
+        finding.summary = "the same in every release that could be tested"
+    finding.summary += " [modelled on the CPU]" * ("model" in evidence)
+    finding.details += untestable
+    return finding
+
+
+def folded(bench: Bench, releases: Sequence[Release], cell: Cell) -> Iterator[tuple[str, str]]:
+    """Stretches of releases with one result, which has a letter, so that one that comes back shows."""
+    kinds: list[Observation] = []
+
+    def described(release: Release) -> str:
+        seen = bench.seen[release, cell]
+        if seen.status == "untestable":
+            return "   untestable"
+        index = next((index for index, each in enumerate(kinds) if each.same_as(seen)), len(kinds))
+        kinds[index : index + 1] = kinds[index : index + 1] or [seen]
+        return f"{chr(ord('A') + index % 26)}  {seen.status}{' (by machine code)' * seen.lacks_values}"
+
+    for text, group in itertools.groupby(releases, described):
+        first, *rest = group
+        yield f"{first.name} to {rest[-1].name}" if rest else first.name, text

@@ -1,0 +1,61 @@
+"""A run as one HTML page, and as Markdown."""
+
+import re
+from collections import Counter
+from functools import cache
+from typing import Any
+
+import jinja2
+import msgspec
+
+from harness.judge.row import VERDICTS, Row
+from harness.report.tally import by_cause, by_target, counted
+
+_MOST_CAUSES = 30
+
+
+@cache
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("harness.report"),
+        autoescape=jinja2.select_autoescape(),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"code": _code, "counted": counted}
+    return environment
+
+
+def _code(text: str) -> str:
+    """A Markdown code span, inside which nothing is markup, HTML, a mention or a link."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.split())[:400]} {fence}"
+
+
+def markdown(rows: list[Row]) -> str:
+    groups = by_target(rows)
+    noteworthy = by_cause(row for row in rows if row.verdict != "pass" and not row.recorded)
+    return templates().get_template("summary.md").render(
+        rows=rows,
+        verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
+        targets={name.replace("|", "/"): (Counter(row.verdict for row in group), group) for name, group in groups.items()},
+        causes=list(noteworthy.items()),
+        most=_MOST_CAUSES,
+    )
+
+
+def html(rows: list[Row]) -> str:
+    """Texts repeat a great deal, so cells refer to them by number."""
+    numbers: dict[str, int] = {}
+
+    def number(text: str) -> int:
+        return numbers.setdefault(text, len(numbers))
+
+    cells: list[Any] = []
+    for row in rows:
+        texts = (row.id.removesuffix(f"{row.target}]"), row.target, row.verdict, row.evidence or "", row.summary, row.cause)
+        cells.append([*map(number, texts), [number(line) for line in row.details], row.plot])
+    data = {"texts": list(numbers), "cells": msgspec.to_builtins(cells), "verdicts": VERDICTS}
+    return templates().get_template("page.html").render(data=data)

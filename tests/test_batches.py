@@ -1,0 +1,91 @@
+"""Many kernels to a compiler call, and digests that do not depend on the company."""
+
+import json
+
+import shutil
+
+CASES = """
+import tilelang.language as T
+
+def with_source(source, call):
+    @T.prim_func
+    def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
+        with T.Kernel(16, threads=1) as i:
+            T.import_source(source)
+            C[i] = T.call_extern("int32", call, A[i])
+    return main
+
+def wide(): return [np.arange(16.0)]
+
+@case(inputs=wide, params={"factor": [0.1, 0.3]})
+def constant_bank(factor): return mapped(lambda x: x * T.float64(factor), "float64", "float64")
+
+@case(inputs=wide, params={"name": ["sin", "cos"]})
+def shared_tables(name): return mapped(getattr(T, name), "float64", "float64")
+
+@case(inputs=counting, params={"last": [3, 4]})
+def lookup(last):
+    return with_source("__device__ int table[] = {1, 2, %d};\\n__device__ int find(int x) { return table[x %% 3]; }" % last, "find")
+
+@case(inputs=counting, params={"header": {"included": "#include <climits>\\n#define LIMIT INT_MAX", "missing": ""}})
+def includes(header): return with_source(header + "\\n__device__ int limit(int x) { return LIMIT; }", "limit")
+
+@case(inputs=counting, params={"name": ["abs", "no_such_function", "__popc"]})
+def neighbours(name): return mapped(lambda x: T.call_extern("int32", name, x))
+
+@case(inputs=lambda dtype: [np.ones((1, 256), dtype)], params={"dtype": ["float32", "int32"]})
+def workspace(dtype):
+    @T.prim_func
+    def main(A: T.Tensor((1, 256), dtype), C: T.Tensor((1,), dtype)):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_fragment((1, 256), dtype), T.alloc_fragment((1,), dtype)
+            T.copy(A, a)
+            T.reduce_sum(a, c, dim=1)
+            T.copy(c, C)
+    return main
+"""
+
+
+def built(project, *arguments, **env):
+    run = project.golden("build", "--backend=tilelang-cuda", "--arch=sm_80", "-o", "bundle", *arguments, **env)
+    assert run.status == 0, run
+    cells = json.loads((project.root / "bundle/bundle.json").read_text())["cells"]
+    return {cell["id"].partition("::")[2].replace("-tilelang-cuda:sm_80", ""): cell["variants"]["default"] for cell in cells}
+
+
+def test_the_traps_of_batching(project, tmp_path):
+    project.cases(CASES)
+    together = built(project)
+    assert {name for name, each in together.items() if each["type"] != "Program"} == {"includes[missing]", "neighbours[no_such_function]"}
+    assert "no_such_function" in together["neighbours[no_such_function]"]["detail"]
+    code = {name: each["code"] for name, each in together.items() if "code" in each}
+    assert len({each["digest"] for each in code.values()}) == len(code)
+    for first, second in (("constant_bank[0.1]", "neighbours[abs]"), ("workspace[float32]", "workspace[int32]")):
+        assert code[first]["binary"] == code[second]["binary"]
+
+    for index, keyword in enumerate(["0.1- or int32- or 3-", "sin-"]):
+        for name, each in built(project, "-k", keyword, GOLDEN_CACHE=str(tmp_path / f"cache{index}")).items():
+            assert each["code"]["digest"] == code[name]["digest"], name
+
+
+
+def test_a_kernel_that_kills_the_compiler_fails_alone(project):
+
+    script = f'#!/bin/sh\nfor each; do case $each in *.cpp) grep -q 4242 "$each" && {{ echo "Segmentation fault" >&2; exit 1; }};; esac; done\nexec {shutil.which("g++")} "$@"\n'
+    compiler = project.write("bin/g++", script)
+    compiler.chmod(0o755)
+    project.cases('@case(inputs=counting, params={"n": [1, 2, 4242, 3]}, allow_refusal=True)\ndef plus(n): return mapped(lambda x: x + n)')
+    run = project.update(CXX=str(compiler))
+    assert run.verdicts == {"plus[1]": "new", "plus[2]": "new", "plus[3]": "new", "plus[4242]": "wrong"}, run
+    assert run.rows["plus[4242]"]["summary"].startswith("crashed")
+
+
+def test_launch_plans_describe_production_kernels(corpus):
+    run = corpus.golden("build", "--arch=sm_90", "--backend=tilelang-cuda", "-k", "kernels.py and (float16 or centre or rms or wrapper)", "-o", "bundle")
+    assert "cannot travel: cases/kernels.py::host_wrapper[tilelang-cuda:sm_90]: it is a host wrapper" in run.text, run
+    cells = json.loads((corpus.root / "bundle/bundle.json").read_text())["cells"]
+    plans = {cell["id"].partition("::")[2].partition("[")[0]: list(cell["variants"].values())[-1].get("plan") for cell in cells}
+    (gemm,) = plans["pipelined_gemm"]["launches"]
+    assert [each["type"] for each in gemm["arguments"]][:2] == ["TensorMap"] * 2 and gemm["shared_bytes"] > 48 * 1024
+    assert len(plans["centre_columns"]["launches"]) == 2 and plans["centre_columns"]["buffers"][-1]["role"] == "scratch"
+    assert plans["rms_norm"]["buffers"][0]["strides"] == [320, 1] and plans["rms_norm"]["launches"][0]["grid"] == [9, 1, 1]

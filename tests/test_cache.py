@@ -1,0 +1,73 @@
+"""A stale hit is a false pass."""
+
+import os
+import shutil
+
+import pytest
+
+PATHS = pytest.mark.parametrize("path", [[], ["--golden-native"]], ids=["fast", "native"])
+
+
+@PATHS
+def test_an_edit_to_a_helper_is_seen(project, path):
+    helper = project.write("library/steps.py", "STEP = 1\n")
+    project.cases("""
+    @case(inputs=counting)
+    def plus():
+        from library.steps import STEP
+        return mapped(lambda x: x + STEP)
+    """)
+    assert project.update(*path).status == 0
+    # The same size and time, which is all that Python's own bytecode cache looks at.
+    stamp = helper.stat().st_mtime_ns
+    helper.write_text("STEP = 2\n")
+    os.utime(helper, ns=(stamp, stamp))
+    assert project.pytest(*path).verdicts == {"plus": "changed"}
+
+
+@PATHS
+def test_an_edit_to_a_header_is_seen(project, tilelang_copy, tmp_path, path):
+    project.env["PYTHONPATH"] = str(tilelang_copy.parent)
+    theirs, ours = tilelang_copy / "src/tl_templates/cpp/common.h", tmp_path / "mine.h"
+    theirs.write_text(theirs.read_text() + "\ninline int theirs() { return 1; }\n")
+    ours.write_text("inline int ours() { return 1; }\n")
+    project.cases(f"""
+    @case(inputs=counting, params={{"name": ["theirs", "ours"]}})
+    def constant(name):
+        import tilelang.language as T
+
+        @T.prim_func
+        def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
+            with T.Kernel(16, threads=1) as i:
+                T.import_source('#include "{ours}"')
+                C[i] = A[i] + T.call_extern("int32", name)
+        return main
+    """)
+    run = project.update(*path)
+    assert run.status == 0 and f"+checkout {tilelang_copy}" in run.text, run
+    ours.write_text(ours.read_text().replace("return 1", "return 2"))
+    assert project.pytest(*path).verdicts == {"constant[ours]": "changed", "constant[theirs]": "pass"}
+    theirs.write_text(theirs.read_text().replace("theirs() { return 1", "theirs() { return 2"))
+    assert project.pytest(*path).verdicts["constant[theirs]"] == "changed"
+
+
+def test_a_warm_run_compiles_nothing_and_a_damaged_cache_is_a_miss(project, tmp_path):
+    cache, log = tmp_path / "cache", tmp_path / "calls"
+    compiler = project.write("bin/g++", f'#!/bin/sh\ncase "$*" in *-shared*) echo >>"{log}";; esac\nexec {shutil.which("g++")} "$@"\n')
+    compiler.chmod(0o755)
+    project.env |= {"GOLDEN_CACHE": str(cache), "CXX": str(compiler)}
+    project.cases('@case(inputs=counting, params={"n": range(20)})\ndef plus(n): return mapped(lambda x: x + n)')
+    assert project.update().status == project.pytest().status == 0
+    assert log.read_text() == "\n"
+    for blob in (cache / "blobs").iterdir():
+        blob.write_bytes(blob.read_bytes()[::-1])
+    assert project.pytest(GOLDEN_CACHE_MB="0.05").status == 0 and log.read_text() == "\n\n"
+    assert 0 < sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) <= 0.05 * 2**20
+
+
+def test_a_compiler_that_cannot_work_is_no_refusal(project):
+    compiler = project.write("bin/g++", '#!/bin/sh\ncase "$*" in -dump*) echo 12;; *) echo "$WORDS" >&2; exit 1;; esac\n')
+    compiler.chmod(0o755)
+    project.cases("@case(inputs=counting, allow_refusal=True)\ndef plus(): return mapped(lambda x: x + 1)")
+    for words in ("fatal error: No space left on device", "g++: fatal error: Killed signal terminated program cc1plus", ""):
+        assert project.update(CXX=str(compiler), WORDS=words).verdicts == {"plus": "error"}

@@ -1,0 +1,74 @@
+"""Each pattern is named, and random damage is not."""
+
+import numpy as np
+import pytest
+
+from harness import inputs
+from harness.declare.reference import differs
+from harness.judge.change import account_of
+from harness.judge.difference import difference
+from harness.judge.patterns import is_subnormal, pattern_of
+from harness.numerics import codes, convert, from_codes, is_nan, widen
+
+HALF, BYTES, UE5M3 = inputs.every("float16"), inputs.every("uint8"), inputs.every("ue5m3")
+TIES = inputs.edges("float64", to="float16")
+
+
+def found(source, got, right=None, reference=None):
+    operands = list(source) if isinstance(source, tuple) else [source]
+    right = convert(source, got.dtype) if right is None else right
+    return difference(0, got, right, operands, mask=differs(got, right), right=right, reference=reference)
+
+
+def widened(changed):
+    with np.errstate(all="ignore"):
+        return changed(convert(HALF, "float32")).astype(np.float32)
+
+
+PAIRS = inputs.pairs("uint8")
+PATTERNS = {
+    "sign extension (unsigned read as signed)": [
+        found(BYTES, BYTES.view(np.int8).astype(np.int32)),
+        found(PAIRS, np.maximum(*(each.view(np.int8) for each in PAIRS)).view(np.uint8), np.maximum(*PAIRS), lambda x: np.maximum(*x)),
+    ],
+    "zero extension (signed read as unsigned)": [found(BYTES.view(np.int8), BYTES.astype(np.uint16))],
+    "saturated infinity": [found(HALF, convert(HALF, "float8_e5m2", overflow="clamp"), convert(HALF, "float8_e5m2", overflow="saturate"))],
+    "saturated overflow": [found(HALF, convert(HALF, "float8_e4m3fn", overflow="saturate"))],
+    "lost top binade": [found(UE5M3, convert(UE5M3, "float32", via="float16"))],
+    "truncation for rounding": [found(BYTES.astype(np.int32) * 7, convert(BYTES.astype(np.int32) * 7, "bfloat16", rounding="toward-zero"))],
+    "double rounding": [found(TIES, convert(TIES, "float16", via="float32"))],
+    "flush to zero": [found(HALF, widened(lambda x: np.where(is_subnormal(HALF), x * 0, x)))],
+    "bits copied instead of converted": [found(BYTES.view(np.int8), from_codes(BYTES, "float8_e5m2"))],
+    "unwritten elements": [found(BYTES, np.where(BYTES > 252, 0xA5A5A5A5, BYTES.astype(np.uint32)))],
+    "zero sign only": [found(HALF, widened(lambda x: x + 0))],
+    "NaN payload only": [difference(0, np.where(is_nan(HALF), np.float16("nan"), HALF), HALF, [HALF], old=HALF)],
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_the_pattern_is_named(name):
+    assert [pattern_of(each) for each in PATTERNS[name]] == [name] * len(PATTERNS[name])
+
+
+@pytest.mark.parametrize(("source", "dtype"), [(HALF, "float32"), (TIES, "float16"), (BYTES, "int32"), (HALF, "float8_e5m2")])
+def test_random_damage_gets_no_name(source, dtype):
+    random, right = np.random.default_rng(1), convert(source, dtype)
+    for count in [1, 2, 5, 50] * 5:
+        got = codes(right).copy()
+        places = random.choice(np.flatnonzero(np.isfinite(widen(right)) & (widen(right) != 0)), count)
+        got[places] ^= (1 << random.integers(0, 8 * got.itemsize, count)).astype(got.dtype)
+        assert pattern_of(found(source, got.view(right.dtype))) is None
+
+
+def test_a_line_has_range_example_bits_and_distance():
+    account = account_of(PATTERNS["lost top binade"][0])
+    assert account.headline == "7 of 256 elements of output 0: lost top binade"
+    assert account.lines == ["7 inputs 65536 to 114688: input 65536 (0xf8) gives inf (0x7f800000), right 65536 (0x47800000); up to 939,524,096 ULP"]
+    assert sum(account.plot.counts) == 7 and not any(account.plot.counts[:-3])
+
+
+def test_one_element_of_a_large_tensor_is_found():
+    old = np.zeros((3000, 3000), np.float32)
+    new = old.copy()
+    new[2999, 17] = 1
+    assert "1 at [2999, 17]" in account_of(difference(0, new, old, [], old=old)).lines[0]

@@ -1,0 +1,75 @@
+"""Across releases and commits."""
+
+import json
+import shutil
+
+from harness.history.releases import between
+
+
+def answer(project, command, *arguments):
+    run = project.golden(command, *arguments, "--json", "answer.json")
+    assert run.status == 0, run
+    return run.text, {cell["id"].partition("::")[2].partition("[")[0]: cell for cell in json.loads((project.root / "answer.json").read_text())["cells"]}
+
+
+def test_a_real_fix_is_found_among_real_releases(corpus):
+    before = corpus.stored()
+    text, cells = answer(corpus, "bisect", "-k", "changed_condition or times_zero", "--backend=tilelang-c", "--old=0.1.11", "--new=0.1.14")
+    assert (cells["changed_condition"]["first_changed"], cells["times_zero"]["first_changed"]) == ("0.1.13", None), text
+    assert "a fix" in text and "compare/v0.1.12...v0.1.13" in text and "`golden history` shows whether" in text
+    assert corpus.stored() == before
+
+
+def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelang_copy):
+    """Each release is the installed one plus a few lines."""
+    shelf = project.root / "releases"
+    endings = {"1.0": "STEP = 1", "1.1": "raise ImportError('broken')", "1.2": "", "1.3": "STEP = 2", "1.4": "STEP = 1"}
+    for version, ending in endings.items():
+        project.run("cp", "-al", tilelang_copy.parent, project.write(f"releases/.{version}", "").with_name(version))
+        start = shelf / version / "tilelang/__init__.py"
+        text = start.read_text()
+        start.unlink()
+        start.write_text(f"{text}\n{ending}\n")
+    project.cases("""
+    @case(inputs=counting, reference=lambda a: a + 1)
+    def plus():
+        import tilelang
+        return mapped(lambda x: x + tilelang.STEP)
+    """)
+    options = ["--arch=cpu", "--releases", shelf, "--old=1.0"]
+    assert project.golden("history", *options, "--new=1.4", "--bundle=bundle").status == 0
+    assert project.golden("run", "bundle", "-o", "results").status == 0
+    options.append("--results=results")
+    text, cells = answer(project, "history", *options, "--new=1.4")
+    assert list(cells["plus"]["releases"].values()) == ["right", "untestable", "untestable", "wrong", "right"], text
+    assert [line.split()[-2:] for line in text.splitlines()[1:5]] == [["A", "right"], ["1.2", "untestable"], ["B", "wrong"], ["A", "right"]]
+    text, cells = answer(project, "bisect", *options, "--new=1.3")
+    assert cells["plus"]["candidates"] == ["1.1", "1.2", "1.3"] and "a regression" in text
+    assert answer(project, "bisect", *options, "--new=1.4")[1]["plus"]["first_changed"] is None
+    shutil.rmtree(shelf)
+
+
+def test_wheels_stand_in_for_releases(tmp_path):
+    for name in ("tilelang-0.1.10-py3-none-any", "tilelang-0.1.9-py3-none-any", "tilelang-0.1.11.dev3-py3-none-any", "tilelang-0.1.12-cp27-none-win32", "other-0.1.9.1-py3-none-any"):
+        (tmp_path / f"{name}.whl").touch()
+    nightly = str(tmp_path / "tilelang-0.1.11.dev3-py3-none-any.whl")
+    assert [each.name for each in between("tilelang", "0.1.9", "0.1.11.dev3", tmp_path)] == ["0.1.9", "0.1.10", "0.1.11.dev3"]
+    assert [each.name for each in between("tilelang", "0.1.9", nightly, tmp_path)] == ["0.1.9", "0.1.10", "0.1.11.dev3"]
+
+
+def test_git_bisect_lands_on_the_planted_commit(project):
+    project.cases("@case(inputs=counting)\ndef plus():\n    import library\n    return mapped(library.step)")
+    commits = []
+    for number in range(32):
+        project.write("library.py", "def (" if number in (7, 23, 24) else f"# {number}\ndef step(x): return x + {1 + (number >= 19)}\n")
+        project.write("build.sh", f"exit {int(number in (15, 16))}\n")
+        commits.append(project.commit(str(number)))
+    assert project.golden("probe").status == project.golden("probe", "--no-such-option").status == 125
+    project.git("checkout", "-q", commits[0])
+    assert project.golden("probe", "--pin", "--arch=cpu").status == 0
+    assert project.golden("probe", "-k", "nothing").status == 125
+    project.git("checkout", "-q", commits[7])
+    assert project.golden("probe").status == 125
+    project.git("bisect", "start", commits[-1], commits[0])
+    text = project.git("bisect", "run", "golden", "probe", "--build", "sh build.sh")
+    assert f"{commits[19]} is the first bad commit" in text and "skip: the build command failed" in text
