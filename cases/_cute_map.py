@@ -45,16 +45,19 @@ def kernel(expression, size, count, lanes):
     def mapped(tensors, c):
         element(tensors, c)
 
+    @cute.jit
     def unary(a, c):
         mapped((a,), c).launch(**shape)
 
+    @cute.jit
     def binary(a, b, c):
         mapped((a, b), c).launch(**shape)
 
+    @cute.jit
     def ternary(a, b, d, c):
         mapped((a, b, d), c).launch(**shape)
 
-    return cute.jit([unary, binary, ternary][count - 1])
+    return [unary, binary, ternary][count - 1]
 
 
 class _Namespace:

@@ -4,6 +4,7 @@ An expression takes `m`, which has TileLang's operation names in whichever DSL i
 then the params that it names.
 """
 
+import functools
 import inspect
 
 import numpy as np
@@ -42,13 +43,13 @@ def on_c(*dtypes):
 
 
 def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, when=None, reference=None, **options):
-    """As `case`. Variants may be `lanes` and `scope`. Beside TileLang the case runs in `dsls`."""
+    """As `case`. Variants may be `lanes` and `scope`. Beside TileLang it runs in `dsls`, and a cast in Triton."""
 
     def declare(expression):
         named = inspect.signature(expression).parameters
 
         def bound(params):
-            return lambda m, *operands: expression(m, *operands, **{key: params[key] for key in named if key in params})
+            return functools.partial(expression, **{key: params[key] for key in named if key in params})
 
         def exact(*operands, overflow="ieee", rounding="nearest-even", via=None, nan="ignore", ties="nearest-even", **params):
             return bound(params)(Exact(overflow, rounding, via, nan, ties), *operands)
@@ -66,7 +67,13 @@ def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, wh
             return _cute_map.kernel(bound(params), inputs[0].size, len(inputs), lanes)
 
         def torch(**params):
-            return lambda *operands: bound(params)(_Torch(), *operands)
+            operation = bound(params)
+            return lambda *operands: operation(_Torch(), *operands)
+
+        def triton(inputs, lanes=1):
+            import _triton_map
+
+            return _triton_map.cast(inputs[0].size, lanes)
 
         def applies(backend, arch, **grid):
             is_plain = grid.get("lanes", 1) == 1 and grid.get("scope", "global") == "global"
@@ -74,14 +81,15 @@ def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, wh
             can_express = {
                 "tilelang-c": on_c(*dtypes) and (is_plain or vectors_on_c),
                 "torch": is_plain and dtypes <= (_IN_TORCH | {*UNSIGNED, *FP8} if is_cast else _IN_TORCH),
+                "triton": grid.get("lanes", 1) in (1, 4) and grid.get("scope", "global") == "global" and dtypes <= {*INTEGERS, *FLOATS, *FP8},
                 "cute": is_plain or (is_cast and grid.get("scope", "global") == "global"),
             }
             return can_express.get(backend, True) and (when is None or _call(when, grid | {"backend": backend, "arch": arch}))
 
         tilelang.__name__, tilelang.__doc__ = expression.__name__, expression.__doc__
         declared = case(reference=reference or exact, when=applies, **{"allow_refusal": True} | options)(tilelang)
-        for dsl in dsls:
-            declared.kernel(dsl)({"cute": cute, "torch": torch}[dsl])
+        for dsl in [*dsls, "triton"] if is_cast and not options.get("exhaustive") else dsls:
+            declared.kernel(dsl)({"cute": cute, "torch": torch, "triton": triton}[dsl])
         return declared
 
     return declare

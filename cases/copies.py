@@ -84,7 +84,7 @@ def copy_tiles(dtype, shape, route, tma):
 
 
 @case(
-    params={"dtype": ["float16", "float32"], "corner": [(8, 16), (-4, 0), (0, -8), (30, 44)]},
+    params={"dtype": ["float16", "float32"], "corner": [(8, 16), (-4, 0), (0, 24), (30, 44)]},
     variants={"scope": ["shared", "fragment"], "stages": [0, 2]},
     inputs=lambda dtype: [positions((40, 48), dtype)],
     reference=lambda a, corner: np.pad(a, 32)[32 + corner[0] :, 32 + corner[1] :][:32, :32],

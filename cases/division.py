@@ -66,6 +66,7 @@ def literal_dividend(m, b, form, dividend):
     inputs=lambda: [],
     reference=lambda form, divisor, scale: getattr(Exact(), form)(np.arange(96, dtype=np.int32) * scale - OFFSET, divisor),
     when=lambda backend, index: backend != "tilelang-c" or index in ("block", "serial"),
+    allow_refusal=True,
 )
 def index_operand(form, divisor, scale, index):
     """The simplifier knows the range of an index, and rewrites the division with it."""

@@ -6,7 +6,7 @@ from harness import inputs, tolerance
 
 ANY = {
     "add": lambda m, a, b, dtype: a + b,
-    "sub": lambda m, a, b, dtype: (a + b) - b,
+    "sub": lambda m, a, b, dtype: a - b,
     "mul": lambda m, a, b, dtype: a * b,
     "min": lambda m, a, b, dtype: m.min(a, b),
     "abs": lambda m, a, b, dtype: m.abs(a),

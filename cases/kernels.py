@@ -228,9 +228,9 @@ def centre_columns():
                 sums[j] = X[0, j]
                 for i in T.serial(1, 8):
                     sums[j] += X[i, j]
-        with T.Kernel(8, threads=64) as i:
+        with T.Kernel(8, threads=64) as row:
             for j in T.Parallel(64):
-                Y[i, j] = X[i, j] - sums[j]
+                Y[row, j] = X[row, j] - sums[j]
 
     return main
 

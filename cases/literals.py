@@ -32,10 +32,11 @@ IDENTITIES = {
 
 
 def literal(name, dtype):
-    """As a Python float that `dtype` holds exactly, except for `inexact`."""
+    """As a Python float that `dtype` holds exactly, unless it is called inexact."""
     form = numerics.format_of(dtype)
     smallest = 2.0 ** (form.min_exponent - form.mantissa)
     named = {"zero": 0.0, "minus_zero": -0.0, "one": 1.0, "inexact": 0.1, "subnormal": 3 * smallest, "largest": form.max}
+    named["inexact_subnormal"] = max(2.0**form.min_exponent / 117, 1.3 * smallest)
     return (named | {"inf": math.inf, "minus_inf": -math.inf, "nan": math.nan, "lowest": -form.max})[name]
 
 
@@ -108,14 +109,14 @@ def all_literals(dtype, op):
     from _tilelang_map import Operations
 
     pairs = literal_pairs(dtype, op is OPERATIONS["div"])
-    operand = T.Tensor((len(pairs),), dtype)
+    first, second, result = (T.Tensor((len(pairs),), dtype) for _ in range(3))
 
     def store_all(C):
         for index, (a, b) in enumerate(pairs):
             T.buffer_store(C, op(T, Operations.const(a, dtype), Operations.const(b, dtype)), [index])
 
     @T.prim_func
-    def main(A: operand, B: operand, C: operand):
+    def main(A: first, B: second, C: result):
         with T.Kernel(1, threads=1):
             store_all(C)
 
@@ -154,30 +155,32 @@ def filled(dtype, value):
 
 @case(
     params=[
-        {"dtype": [*FLOATS, "float8_e5m2"], "value": [*LITERALS, "minus_inf", "lowest", "nan"]},
+        {"dtype": [*FLOATS, "float8_e5m2"], "value": [*LITERALS, "inexact_subnormal", "minus_inf", "lowest", "nan"]},
         {"dtype": FP8[1:], "value": LITERALS[:-1]},
         {"dtype": INTEGERS, "value": ["min", "max"]},
     ],
-    variants={"how": ["store", "fill"]},
+    variants={"how": ["store", "fill"], "written": ["typed", "bare"]},
     inputs=lambda dtype: [inputs.inout(numerics.convert(np.full(144, 2), dtype))],
     reference=lambda c, dtype, value: np.concatenate([numerics.convert([filled(dtype, value)] * 128, dtype), c[128:]]),
     when=lambda backend, dtype: backend != "tilelang-c" or on_c(dtype),
     allow_refusal=True,
 )
-def stored_literal(dtype, value, how, backend):
-    """A literal survives being printed as source code, alone and broadcast over a vector."""
+def stored_literal(dtype, value, how, written, backend):
+    """A literal, typed or a bare Python number, survives being printed as source, alone and over a vector."""
     import tilelang.language as T
 
     from _tilelang_map import Operations
+
+    known = filled(dtype, value) if written == "bare" else Operations.const(filled(dtype, value), dtype)
 
     @T.prim_func
     def main(C: T.Tensor((144,), dtype)):
         with T.Kernel(1, threads=16 if how == "fill" and backend != "tilelang-c" else 1):
             if how == "fill":
-                T.fill(C[0:128], Operations.const(filled(dtype, value), dtype))
+                T.fill(C[0:128], known)
             else:
                 for i in T.serial(128):
-                    C[i] = Operations.const(filled(dtype, value), dtype)
+                    C[i] = known
 
     return main
 

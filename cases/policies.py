@@ -1,17 +1,34 @@
-"""What the backends do on purpose. These hold for every case whose reference takes the setting."""
+"""What the backends do on purpose. Each holds for every case whose reference takes the setting."""
 
-from _elementwise import FP8
+from _elementwise import FP8, INTEGERS
 
 from harness import policy
 
-COMPILED = ["tilelang-cuda", "tilelang-cutedsl", "cute"]
+COMPILED = ["tilelang-cuda", "tilelang-cutedsl", "cute", "triton"]
 
-policy(reason="finite overflow saturates, as cvt.satfinite does", backends=COMPILED, params={"dst": "float8_e5m2"}, overflow="saturate")
-policy(reason="no infinity, so cvt.satfinite is right", backends=COMPILED, params={"dst": "float8_e4m3fn"}, overflow="saturate")
-
+# Overflow.
+policy(reason="as cvt.satfinite", backends=COMPILED, params={"dst": "float8_e5m2"}, overflow="saturate")
+policy(reason="as cvt.satfinite", backends=COMPILED, params={"dst": "float8_e4m3fn"}, overflow="saturate")
 TORCH_E4M3 = {"backends": "torch", "params": {"dst": "float8_e4m3fn"}}
 policy(reason="overflow is NaN in 2.11 and 448 in 2.13", **TORCH_E4M3, versions=">=2.12", overflow="saturate")
 policy(reason="so that one record serves both", **TORCH_E4M3, bitwise=False)
+
+# Rounding.
 policy("ue5m3_encode", "a scale factor rounds up, so that what it scales cannot overflow", rounding="up")
-policy(reason="torch.maximum and torch.minimum propagate NaN", backends="torch", nan="propagate")
 policy(reason="torch narrows through float32", backends="torch", params={"dst": ["float16", "bfloat16", *FP8]}, via="float32")
+policy(
+    reason="CUTLASS's bfloat16 truncates an integer, and the fix was declined",
+    link="https://github.com/tile-ai/tilelang/issues/2483",
+    backends="tilelang-cuda",
+    params={"src": INTEGERS, "dst": "bfloat16"},
+    rounding="toward-zero",
+    via="float32",
+)
+policy("to_whole", "C's round()", backends="tilelang-c", params={"mode": "round"}, ties="nearest-away")
+
+# NaN in min and max.
+policy(reason="as IEEE 754-2019's minimum and maximum", backends=["torch", "cute"], nan="propagate")
+policy(reason="they are written as a > b ? a : b", backends="tilelang-c", nan="second")
+
+# The host's math library differs from machine to machine, so only the reference judges what calls it.
+policy(["plain", "two_arguments", "literal_power", "literal_argument"], "libm", archs="cpu", bitwise=False)

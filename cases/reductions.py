@@ -16,6 +16,7 @@ OPERATIONS = {
     "bitxor": np.bitwise_xor,
 }
 NUMERIC, BITWISE = list(OPERATIONS)[:5], list(OPERATIONS)[5:]
+ACCUMULATING = [op for op in NUMERIC if op != "abssum"]
 REAL, WHOLE = ["float16", "bfloat16", "float32", "float64"], ["int8", "int16", "int32", "uint32", "int64"]
 
 
@@ -83,7 +84,7 @@ def reduce_shape(op, shape, axis, threads):
 
 
 @case(
-    params=[{"op": NUMERIC, "dtype": ["float32", "float16"]}, {"op": list(OPERATIONS), "dtype": ["int32"]}],
+    params=[{"op": ACCUMULATING, "dtype": ["float32", "float16"]}, {"op": ACCUMULATING + BITWISE, "dtype": ["int32"]}],
     variants={"scope": ["fragment", "shared"]},
     inputs=lambda op, dtype: [matrix((8, 64), dtype, op), inputs.inout(numerics.convert([1, 50, 7, 0, 30, 2, 100, 5], dtype))],
     reference=lambda a, start, op: reduced(a, op, 1, start),

@@ -1,5 +1,7 @@
 """Expendable worker processes. A job that kills its worker fails alone."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import queue
@@ -24,6 +26,7 @@ from harness.records import Outcome
 from harness.targets import Target
 
 _RETIRED = 75
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
 _retired = False
 
@@ -87,6 +90,10 @@ def _enter(scratch: Path, echo: bool) -> None:
         os.environ.update(backends.get(name).environment)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Compilers free and retake memory all the time, and faulting it in again took a fifth of a build.
+    for option, size in ((_M_TRIM_THRESHOLD, 1 << 29), (_M_MMAP_THRESHOLD, 1 << 25), (_M_TOP_PAD, 1 << 26)):
+        ctypes.CDLL(None).mallopt(option, size)
+    gc.set_threshold(50_000)
     if not echo:
         log = os.open(scratch / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)

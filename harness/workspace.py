@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from harness.backends.base import Request
 from harness.blobs import Blobs
 from harness.declare.cell import Cell
 from harness.declare.project import Address, project_of
+from harness.numerics import Array
 from harness.settings import Settings, cores
 from harness.workers import Pool
 
@@ -38,4 +41,10 @@ class Workspace:
 
 
 def request_for(cell: Cell, variant: str) -> Request:
-    return Request(lambda: cell.kernel(variant), cell.inputs, cell.target, cell.pass_configs, lambda: cell.reference({}))
+    def reference() -> list[Array] | None:
+        if not cell.case.exhaustive:
+            return cell.reference({})
+        values = cell.inputs.values
+        return [np.broadcast_to(each, values[0].shape) for each in cell.reference({}, [each[:1] for each in values]) or ()] or None
+
+    return Request(lambda: cell.kernel(variant), cell.inputs, cell.target, cell.pass_configs, reference)

@@ -100,7 +100,7 @@ class Cute(Backend):
                 module = compile_module(function, fakes, request.target, blobs)
             if re.search(r"\.extern\s+\.shared", module.ptx.text):
                 raise NoPlanError("CuTe DSL sizes its shared memory")
-            launches, entries = read_launches(text, arguments)
+            launches, entries = read_launches(text, arguments, lambda entry: len(module.ptx.parameter_sizes(entry)))
             plan = Plan(buffers, launches)
             module.check(plan, entries)
             return Lowered(plan, Compiled(module.code(entries)))

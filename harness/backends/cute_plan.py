@@ -3,7 +3,9 @@
 Not through MLIR's Python objects: CuTe DSL wraps their values in classes that emit code, which later crashes it.
 """
 
+import itertools
 import re
+from collections.abc import Callable
 from typing import Any
 
 from harness.backends.base import Slot
@@ -14,6 +16,7 @@ from harness.records import Argument, Launch, Pointer, Scalar
 _OPERATION = re.compile(r'^( *)(?:(%\S+) = )?"([\w.]+)"\(([^)]*)\)(.*)', re.M)
 _CONSTANT = re.compile(r"value = (-?\d+(?:\.\d+(?:e[+-]\d+)?)?) : (\w+)", re.I)
 _SCALARS = {"i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64"}
+_PURE = re.compile(r"arith\.|cute\.(get_|make_|memref\.load|local_tile)")
 # Operations that a plan can leave out: they work on static layouts, size shared memory or check a status.
 _INERT = re.compile(
     r"arith\.|cute\.(get_|make_|size|static|to_int_tuple|ceil_div|kernel_smem_size|print$)|scf\.(if|yield)$|func\.return"
@@ -21,8 +24,11 @@ _INERT = re.compile(
 )
 
 
-def read_launches(module: str, arguments: list[Any]) -> tuple[tuple[Launch, ...], list[str]]:
-    """The launches, and the names of their kernels. `arguments` are those of the launcher."""
+def read_launches(module: str, arguments: list[Any], count_of: Callable[[str], int]) -> tuple[tuple[Launch, ...], list[str]]:
+    """The launches, and the names of their kernels. `arguments` are those of the launcher.
+
+    `count_of` tells how many parameters a compiled kernel has: CuTe DSL may drop those that nothing reads.
+    """
     host = module[module.rindex('\n  "func.func"') :]
     header, _, body = host.partition("^bb0(")[2].partition("\n")
     parameters = [pair for pair in re.findall(r"(%arg\d+): ([^\s,)<]+)", header) if pair[1] != "!cuda.stream"]
@@ -46,12 +52,26 @@ def read_launches(module: str, arguments: list[Any]) -> tuple[tuple[Launch, ...]
             entry = re.findall(r'callee = @\w+::@"?([\w$.]+)', rest)[0]
             entries += [] if entry in entries else [entry]
             block, grid = (tuple(known(each)[0] for each in configs[operands[0]][at : at + 3]) for at in (0, 4))
-            launches.append(Launch(entries.index(entry), tuple(_argument(*known(each)) for each in operands[1:]), grid, block))
+            passed = operands[1:]
+            if count_of(entry) < len(passed):
+                passed = list(itertools.compress(passed, _parameters_read(module, entry)))
+            launches.append(Launch(entries.index(entry), tuple(_argument(*known(each)) for each in passed), grid, block))
         elif not _INERT.match(name):
             is_switch = name.startswith("cuda.launch_cfg.") and len(operands) == 2
             if not is_switch or known(operands[1])[0] != 0:
                 raise NoPlanError(f"its launcher uses {name}")
     return tuple(launches), entries
+
+
+def _parameters_read(module: str, entry: str) -> list[bool]:
+    """False only where a parameter plainly has no effect. If more were dropped, the sizes will not agree."""
+    (function,) = (each for each in re.split(r'\n    (?=")', module.rpartition('\n  "func.func"')[0]) if f'sym_name = "{entry}"' in each)
+    header, _, body = function.partition("^bb0(")[2].partition("\n")
+    needed = set()
+    for _, result, name, listed, _ in reversed(_OPERATION.findall(body)):
+        if not _PURE.match(name) or result.partition(":")[0] in needed:
+            needed |= {each.partition("#")[0] for each in listed.split(", ")}
+    return [name in needed for name in re.findall(r"(%arg\d+): ", header)]
 
 
 def _argument(value: Any, kind: str) -> Argument:

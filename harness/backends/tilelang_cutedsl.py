@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 from unittest import mock
 
+from msgspec.structs import replace
+
 from harness.backends.base import Compiled, Lowered, Slot, Toolchain
 from harness.backends.cute import Cute, compile_module
 from harness.backends.refusals import compiling
@@ -67,6 +69,9 @@ class TileLangCuteDsl(TileLangBackend):
         if sorted(map(str, owners.values())) != sorted(names):
             raise NoPlanError("CuTe DSL made other kernels than TileLang launches")
         entries = sorted(owners, key=lambda entry: names.index(str(owners[entry])))
+        # CuTe DSL drops a parameter that nothing reads, and TileLang passes its arguments all the same.
+        counts = [len(module.ptx.parameter_sizes(entry)) for entry in entries]
+        plan = Plan(plan.buffers, tuple(replace(each, arguments=each.arguments[: counts[each.entry]]) for each in plan.launches))
         module.check(plan, entries)
         return Lowered(plan, Compiled(module.code(entries)))
 

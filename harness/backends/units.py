@@ -30,12 +30,17 @@ def entries_of(key: str, source: Source) -> list[str]:
 def join(sources: dict[str, Source]) -> str:
     parts = [next(iter(sources.values())).preamble]
     for key, source in sources.items():
-        # Macros, since `extern` names collide even across namespaces.
         renamed = dict(zip(source.entries, entries_of(key, source), strict=True))
-        renamed |= {name: f"{name}_{key}" for name in _EXTERN_SHARED.findall(source.body)}
-        parts += [f"#define {old} {new}" for old, new in renamed.items()]
-        parts += [f'#line 1 "{key}"', source.body, *(f"#undef {old}" for old in renamed)]
+        # `extern` names collide even across namespaces.
+        renamed |= {name: f"{name}_{key}" for name in _EXTERN_SHARED.findall(source.body) if len(sources) > 1}
+        parts += [f'#line 1 "{key}"', _with_names(source.body, renamed)]
     return "\n".join(parts) + "\n"
+
+
+def _with_names(text: str, renamed: dict[str, str]) -> str:
+    """Not by macros, which would also reach into the expansions of others, such as `__shared__`."""
+    names = "|".join(map(re.escape, renamed))
+    return re.sub(rf'"(?:\\.|[^"\\\n])*"|(?<![\w.:])({names})\b', lambda found: renamed.get(found[1], found[0]), text)
 
 
 def record_includes(makefile: Path, blobs: Blobs) -> str:

@@ -1,0 +1,77 @@
+"""The steady cost of one cell, timed in this process: an exhaustive sweep, and an evaluation of PTX."""
+
+import contextlib
+import statistics
+import time
+
+from scratch import REPOSITORY, Scratch, report
+
+from harness import engine
+from harness.cli.common import current_project
+from harness.judge.verdict import Hearing
+from harness.ptx import model
+from harness.records import Result
+from harness.selection import Selection
+from harness.store.shelf import Shelf
+from harness.targets import machine
+from harness.workspace import Workspace
+
+WITH_TORCH = """
+import time, torch, tilelang, tilelang.language as T
+
+@T.prim_func
+def main(A: T.Tensor((2**28,), "float32"), C: T.Tensor((2**28,), "bfloat16")):
+    with T.Kernel(2**20, threads=64) as block:
+        for i in T.Parallel(256):
+            C[block * 256 + i] = T.cast(A[block * 256 + i], "bfloat16")
+
+kernel = tilelang.compile(main, out_idx=[1])
+for _ in range(2):
+    torch.cuda.synchronize()
+    start, wrong = time.perf_counter(), 0
+    for first in range(-2**31, 2**31, 2**28):
+        a = (torch.arange(2**28, dtype=torch.int32, device="cuda") + first).view(torch.float32)
+        wrong += ((kernel(a).view(torch.int16) != a.bfloat16().view(torch.int16)) & ~a.isnan()).sum()
+    assert int(wrong) == 0
+print(time.perf_counter() - start)
+"""
+
+
+def built(folder, keyword, arch, exhaustive=False):
+    project = current_project(REPOSITORY)
+    cells = Selection.parse(project, ["tilelang-cuda"], [arch]).cells(keyword, exhaustive=exhaustive)
+    workspace = Workspace(folder, 60, project.settings)
+    return workspace, zip(cells, engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True), strict=True)
+
+
+def exhaustive(folder):
+    if machine().gpu is None:
+        print("exhaustive: left out, since it needs a GPU")
+        return
+    from harness.run import cuda, sweep
+
+    stock = float(Scratch(folder / "stock", {"sweep.py": WITH_TORCH}).run("sweep").output.split()[-1])
+    workspace, tasks = built(folder, "every_float32_cast", machine().gpu, exhaustive=True)
+    for cell, task in tasks:
+        ((variant, program),) = task.variants.items()
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            outcome = sweep.observe(program.plan, cuda.functions_of(program, workspace.blobs, jit=False), workspace.blobs, None)
+            result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {variant: outcome}, "ran")
+            row = Hearing(cell, result, workspace.blobs, Shelf.of(workspace.settings.snapshots, cell), None).judge().row
+            times.append(time.perf_counter() - start)
+        report(f"2^32 casts to {cell.point.name}, judged {row.verdict}", statistics.median(times[1:]), stock, "stock: bfloat16 against torch on the device")
+
+
+def evaluation(folder):
+    workspace, tasks = built(folder, "(specials and (encode or decode) and float16-) or (integer_arithmetic and int8)", "sm_90")
+    times = []
+    for cell, task in tasks:
+        if cell.inputs.values[0].size == 65536:
+            start = time.perf_counter()
+            for program in task.variants.values():
+                with contextlib.suppress(AttributeError):  # A refusal has no code.
+                    model.observe(program, cell.inputs.tensors, workspace.blobs, workspace.blobs)
+            times.append(time.perf_counter() - start)
+    report(f"median of {len(times)} cells of 65,536 elements and 4 variants, evaluated", statistics.median(times), note=f"slowest {max(times[1:]):.3g} s")

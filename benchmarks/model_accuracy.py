@@ -1,0 +1,63 @@
+"""Evaluates the corpus on the CPU and compares it with the goldens from hardware, bit for bit apart from NaNs."""
+
+import itertools
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import click
+
+from harness import engine
+from harness.cli.common import selecting
+from harness.declare.reference import differs
+from harness.ptx import model
+from harness.records import Program
+from harness.run import runner
+from harness.store.shelf import Shelf
+from harness.workspace import Workspace
+
+
+def agrees(outcome, recorded, cell, shelf, blobs):
+    kind, bits = recorded
+    if not (outcome.bits and bits):
+        return outcome.kind == kind
+    ours, theirs = blobs.get_tensors(outcome.bits), shelf.outputs(cell.point.name, bits)
+    return not any(differs(ours[name], theirs[name]).any() for name in theirs)
+
+
+@click.command()
+@selecting
+@click.option("--confirm", is_flag=True, help="Add the opcodes of agreeing kernels to harness/ptx/confirmed.txt.")
+def main(selection, cells, confirm):
+    settings = selection.project.settings
+    cells = [cell for cell in cells if cell.target.is_gpu and Shelf.of(settings.snapshots, cell).golden(str(cell.target), cell.point.name)]
+    counts, opcodes, different = defaultdict(Counter), set(), []
+    with tempfile.TemporaryDirectory() as folder:
+        workspace = Workspace(Path(folder), settings.timeout, settings)
+        tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+        results = runner.run([(task, "model") for task in tasks], workspace.blobs, workspace, {})
+        for cell, task, result in zip(cells, tasks, results, strict=True):
+            shelf = Shelf.of(settings.snapshots, cell)
+            recorded = shelf.golden(str(cell.target), cell.point.name).entry.outcomes
+            programs = {name: each for name, each in task.variants.items() if isinstance(each, Program)}
+            evaluated = [name for name in programs if result.outcomes[name].kind not in ("unchecked", "error")]
+            # A result that may vary has no bits to agree with.
+            compared = [name for name in evaluated if recorded[name][0] not in ("varies", "unstable")]
+            wrong = [name for name in compared if not agrees(result.outcomes[name], recorded[name], cell, shelf, workspace.blobs)]
+            different += [f"{cell.id} {name}" for name in wrong]
+            if any(kind != "refused" for kind, _ in recorded.values()):
+                counts[cell.file.name, cell.target.backend].update(cells=1, evaluated=result.evidence == "model")
+                counts["all", cell.target.backend].update(cells=1, evaluated=result.evidence == "model")
+            if confirm and not wrong:
+                kernels = itertools.chain.from_iterable(model.kernels_of(programs[name], workspace.blobs) for name in compared)
+                opcodes |= {each.opcode for kernel in kernels for each in kernel.instructions}
+    for (family, backend), count in sorted(counts.items()):
+        print(f"{family:16}{backend:18}{count['evaluated']:6,} of {count['cells']:6,} cells that compile  {count['evaluated'] / count['cells']:4.0%}")
+    print(*different, f"{len(different)} variants differ", sep="\n")
+    if confirm:
+        model.CONFIRMED.write_text("".join(f"{each}\n" for each in sorted(opcodes | set(model.CONFIRMED.read_text().split()))))
+    raise SystemExit(bool(different))
+
+
+if __name__ == "__main__":
+    main()

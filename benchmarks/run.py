@@ -1,0 +1,55 @@
+"""Times kernel-golden beside the stock way: `python benchmarks/run.py [NAME]...`. See docs/performance.md."""
+
+import tempfile
+from pathlib import Path
+
+import casts
+import cells
+import click
+import releases
+import storage
+from scratch import REPOSITORY, Scratch, report
+
+
+def start_up(folder):
+    plain = Scratch(folder, {"test_it.py": "def test_it(): pass"})
+    corpus = Scratch(folder, {})
+    corpus.root = REPOSITORY
+
+    def best(run, *arguments):
+        return min(run(*arguments).seconds for _ in range(5))
+
+    report("golden --help", best(corpus.run, "harness", "--help"))
+    report("golden list", best(corpus.run, "harness", "list"))
+    report("pytest --collect-only", best(corpus.pytest, "--collect-only"))
+    report("the plugin in a project with no cases", best(plain.pytest) - best(plain.stock))
+
+
+OTHERS = {
+    "start-up": start_up,
+    "many-goldens": storage.many,
+    "huge-golden": storage.huge,
+    "skipped": storage.skipped,
+    "exhaustive": cells.exhaustive,
+    "evaluation": cells.evaluation,
+    "history": releases.history,
+    "bisect": releases.bisect,
+}
+NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", *OTHERS]
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--kernels", default=324, show_default=True, help="The size of a backend's suite.")
+@click.option("--sample", type=int, help="Run the stock way on so many of the kernels, and scale its time.")
+def main(names, kernels, sample):
+    for name in names or NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            if name in OTHERS:
+                OTHERS[name](Path(folder))
+            else:
+                casts.run(Path(folder), name, kernels, sample)
+
+
+if __name__ == "__main__":
+    main()
