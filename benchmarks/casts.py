@@ -63,9 +63,17 @@ def suites(folder, backend, count, sample):
     }[backend]
     shared = {"on_cpu": on_cpu, "configs": {"tirx.disable_vectorize": True} if on_cpu else {}}
     stock_points = [points[index * count // sample] for index in range(sample)]
-    stock_test = STOCK.format(points=stock_points, options=options, device="cpu" if on_cpu else gpu and "cuda", **shared)
-    ours = {"pytest.ini": "[pytest]\ngolden_cases = cases\n", "cases/_kernel.py": KERNEL, "cases/casts.py": CASES.format(points=points, **shared)}
-    return Scratch(folder / "ours", ours), Scratch(folder / "stock", {"_kernel.py": KERNEL, "test_casts.py": stock_test})
+    stock_test = STOCK.format(
+        points=stock_points, options=options, device="cpu" if on_cpu else gpu and "cuda", **shared
+    )
+    ours = {
+        "pytest.ini": "[pytest]\ngolden_cases = cases\n",
+        "cases/_kernel.py": KERNEL,
+        "cases/casts.py": CASES.format(points=points, **shared),
+    }
+    return Scratch(folder / "ours", ours), Scratch(
+        folder / "stock", {"_kernel.py": KERNEL, "test_casts.py": stock_test}
+    )
 
 
 def run(folder, backend, count, sample):
@@ -87,11 +95,21 @@ def run(folder, backend, count, sample):
     if sample < count:
         # Start-up is paid once, so only the rest is scaled.
         start_up = stock.stock("-n", cores, "-k", "nothing", status=5).seconds
-        report(f"cold, {title}", run_ours(update=True), start_up + (cold - start_up) * count / sample, f"stock scaled from {sample}")
+        report(
+            f"cold, {title}",
+            run_ours(update=True),
+            start_up + (cold - start_up) * count / sample,
+            f"stock scaled from {sample}",
+        )
         report(f"warm, {title}", run_ours())
         return
     report(f"cold, {title}", run_ours(update=True), cold)
-    report(f"warm, {title}", run_ours(), min(stock.stock("-n", workers).seconds for workers in (0, cores)), "stock: the better of -n 0 and all cores")
+    report(
+        f"warm, {title}",
+        run_ours(),
+        min(stock.stock("-n", workers).seconds for workers in (0, cores)),
+        "stock: the better of -n 0 and all cores",
+    )
     for project, name in ((ours, "cases/_kernel.py"), (stock, "_kernel.py")):
         project.write(name, KERNEL.replace("* 128 * lanes + i]", "* 128 * lanes + (i ^ 1)]"))
     keyword = ["-k", "float32-float16-1-65536"]

@@ -41,7 +41,9 @@ def built(folder, keyword, arch, exhaustive=False):
     project = current_project(REPOSITORY)
     cells = Selection.parse(project, ["tilelang-cuda"], [arch]).cells(keyword, exhaustive=exhaustive)
     workspace = Workspace(folder, 60, project.settings)
-    return workspace, zip(cells, engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True), strict=True)
+    return workspace, zip(
+        cells, engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True), strict=True
+    )
 
 
 def exhaustive(folder):
@@ -57,15 +59,24 @@ def exhaustive(folder):
         times = []
         for _ in range(5):
             start = time.perf_counter()
-            outcome = sweep.observe(program.plan, cuda.functions_of(program, workspace.blobs, jit=False), workspace.blobs, None)
+            outcome = sweep.observe(
+                program.plan, cuda.functions_of(program, workspace.blobs, jit=False), workspace.blobs, None
+            )
             result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {variant: outcome}, "ran")
             row = Hearing(cell, result, workspace.blobs, Shelf.of(workspace.settings.snapshots, cell), None).judge().row
             times.append(time.perf_counter() - start)
-        report(f"2^32 casts to {cell.point.name}, judged {row.verdict}", statistics.median(times[1:]), stock, "stock: bfloat16 against torch on the device")
+        report(
+            f"2^32 casts to {cell.point.name}, judged {row.verdict}",
+            statistics.median(times[1:]),
+            stock,
+            "stock: bfloat16 against torch on the device",
+        )
 
 
 def evaluation(folder):
-    workspace, tasks = built(folder, "(specials and (encode or decode) and float16-) or (integer_arithmetic and int8)", "sm_90")
+    workspace, tasks = built(
+        folder, "(specials and (encode or decode) and float16-) or (integer_arithmetic and int8)", "sm_90"
+    )
     times = []
     for cell, task in tasks:
         if cell.inputs.values[0].size == 65536:
@@ -74,4 +85,8 @@ def evaluation(folder):
                 with contextlib.suppress(AttributeError):  # A refusal has no code.
                     model.observe(program, cell.inputs.tensors, workspace.blobs, workspace.blobs)
             times.append(time.perf_counter() - start)
-    report(f"median of {len(times)} cells of 65,536 elements and 4 variants, evaluated", statistics.median(times), note=f"slowest {max(times[1:]):.3g} s")
+    report(
+        f"median of {len(times)} cells of 65,536 elements and 4 variants, evaluated",
+        statistics.median(times),
+        note=f"slowest {max(times[1:]):.3g} s",
+    )

@@ -30,7 +30,11 @@ def agrees(outcome, recorded, cell, shelf, blobs):
 @click.option("--confirm", is_flag=True, help="Add the opcodes of agreeing kernels to harness/ptx/confirmed.txt.")
 def main(selection, cells, confirm):
     settings = selection.project.settings
-    cells = [cell for cell in cells if cell.target.is_gpu and Shelf.of(settings.snapshots, cell).golden(str(cell.target), cell.point.name)]
+    cells = [
+        cell
+        for cell in cells
+        if cell.target.is_gpu and Shelf.of(settings.snapshots, cell).golden(str(cell.target), cell.point.name)
+    ]
     counts, opcodes, different = defaultdict(Counter), set(), []
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder), settings.timeout, settings)
@@ -43,19 +47,29 @@ def main(selection, cells, confirm):
             evaluated = [name for name in programs if result.outcomes[name].kind not in ("unchecked", "error")]
             # A result that may vary has no bits to agree with.
             compared = [name for name in evaluated if recorded[name][0] not in ("varies", "unstable")]
-            wrong = [name for name in compared if not agrees(result.outcomes[name], recorded[name], cell, shelf, workspace.blobs)]
+            wrong = [
+                name
+                for name in compared
+                if not agrees(result.outcomes[name], recorded[name], cell, shelf, workspace.blobs)
+            ]
             different += [f"{cell.id} {name}" for name in wrong]
             if any(kind != "refused" for kind, _ in recorded.values()):
                 counts[cell.file.name, cell.target.backend].update(cells=1, evaluated=result.evidence == "model")
                 counts["all", cell.target.backend].update(cells=1, evaluated=result.evidence == "model")
             if confirm and not wrong:
-                kernels = itertools.chain.from_iterable(model.kernels_of(programs[name], workspace.blobs) for name in compared)
+                kernels = itertools.chain.from_iterable(
+                    model.kernels_of(programs[name], workspace.blobs) for name in compared
+                )
                 opcodes |= {each.opcode for kernel in kernels for each in kernel.instructions}
     for (family, backend), count in sorted(counts.items()):
-        print(f"{family:16}{backend:18}{count['evaluated']:6,} of {count['cells']:6,} cells that compile  {count['evaluated'] / count['cells']:4.0%}")
+        print(
+            f"{family:16}{backend:18}{count['evaluated']:6,} of {count['cells']:6,} cells that compile  {count['evaluated'] / count['cells']:4.0%}"
+        )
     print(*different, f"{len(different)} variants differ", sep="\n")
     if confirm:
-        model.CONFIRMED.write_text("".join(f"{each}\n" for each in sorted(opcodes | set(model.CONFIRMED.read_text().split()))))
+        model.CONFIRMED.write_text(
+            "".join(f"{each}\n" for each in sorted(opcodes | set(model.CONFIRMED.read_text().split())))
+        )
     raise SystemExit(bool(different))
 
 

@@ -27,11 +27,18 @@ def history(folder):
         stock.run("pip", "install", "-q", "--ignore-installed", "--no-deps", f"tilelang=={release.name}", python=python)
         run = stock.stock("-n", "auto", "--snapshot-update", python=python, status=None)
         assert " passed" in run.output, run.output
-    report(f"history of {COUNT} tilelang-c kernels over five releases", cold, time.perf_counter() - start, f"installs included; again: {warm:.3g} s")
+    report(
+        f"history of {COUNT} tilelang-c kernels over five releases",
+        cold,
+        time.perf_counter() - start,
+        f"installs included; again: {warm:.3g} s",
+    )
 
 
 def bisect(folder):
     project = Scratch(folder, {"pytest.ini": f"[pytest]\ngolden_cases = '{REPOSITORY / 'cases'}'\n"})
-    timing = project.run("harness", "bisect", "-k", "changed_condition", "--backend=tilelang-c", "--old=0.1.9", "--new=0.1.16")
+    timing = project.run(
+        "harness", "bisect", "-k", "changed_condition", "--backend=tilelang-c", "--old=0.1.9", "--new=0.1.16"
+    )
     assert "first changed in 0.1.13" in timing.output, timing.output
     report("report 2744 bisected over 0.1.9 to 0.1.16, installs included", timing.seconds)

@@ -35,7 +35,9 @@ class Scratch:
     def run(self, module, *arguments, status=0, python=sys.executable, **env):
         """Wall time, and the peak memory of the largest process."""
         start, command = time.perf_counter(), [python, "-m", module, *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=self.root, env=self.env | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        process = subprocess.Popen(
+            command, cwd=self.root, env=self.env | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
         output = process.stdout.read()
         _, code, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start

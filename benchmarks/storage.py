@@ -14,11 +14,17 @@ def test_tensor({fixture}, seed):
     assert {comparison}
 """
 OURS = {"fixture": "tensor_snapshot", "comparison": "result == tensor_snapshot"}
-STOCK = {"fixture": "snapshot", "comparison": "result.tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)"}
+STOCK = {
+    "fixture": "snapshot",
+    "comparison": "result.tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)",
+}
 
 
 def recorded(folder, **sizes):
-    ours, stock = (Scratch(folder / name, {"test_it.py": TEST.format(**sizes, **form)}) for name, form in (("ours", OURS), ("stock", STOCK)))
+    ours, stock = (
+        Scratch(folder / name, {"test_it.py": TEST.format(**sizes, **form)})
+        for name, form in (("ours", OURS), ("stock", STOCK))
+    )
     ours.pytest("--snapshot-update")
     stock.stock("--snapshot-update")
     return ours, stock
@@ -27,13 +33,19 @@ def recorded(folder, **sizes):
 def many(folder):
     ours, stock = recorded(folder, count=2000, size=16384)
     a, b = ours.pytest(), stock.stock()
-    report("2,000 goldens of 64 KiB, passing", a.seconds, b.seconds, f"{a.megabytes:.0f} MB, stock {b.megabytes:.0f} MB")
+    report(
+        "2,000 goldens of 64 KiB, passing", a.seconds, b.seconds, f"{a.megabytes:.0f} MB, stock {b.megabytes:.0f} MB"
+    )
 
 
 def huge(folder):
     ours, stock = recorded(folder, count=1, size=2**26)
     ours.write("test_bare.py", TEST.format(count=1, size=2**26, fixture="request", comparison="True"))
-    bare, a, b = ours.pytest("test_bare.py"), ours.pytest("test_it.py", status=1, CHANGE="1"), stock.stock(status=1, CHANGE="1")
+    bare, a, b = (
+        ours.pytest("test_bare.py"),
+        ours.pytest("test_it.py", status=1, CHANGE="1"),
+        stock.stock(status=1, CHANGE="1"),
+    )
     assert f"at [{2**26 - 7}]" in a.output
     note = f"{a.megabytes - bare.megabytes:.0f} MB beyond the test's own {bare.megabytes:.0f} MB and {bare.seconds:.1f} s; stock {b.megabytes - bare.megabytes:.0f} MB"
     report("one changed element in 256 MiB", a.seconds, b.seconds, note)
@@ -49,7 +61,9 @@ def skipped(folder):
         def plus(n):
             return lambda a: a + n
         """
-        project = Scratch(folder / str(count), {"pytest.ini": "[pytest]\ngolden_cases = cases\n", "cases/many.py": cases})
+        project = Scratch(
+            folder / str(count), {"pytest.ini": "[pytest]\ngolden_cases = cases\n", "cases/many.py": cases}
+        )
         archs = "--golden-arch=cpu,sm_70,sm_72,sm_75,sm_86,sm_87,sm_88,sm_101,sm_110,sm_121"
         project.pytest(archs, "--snapshot-update")
         timing = project.pytest(archs)

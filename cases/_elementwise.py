@@ -51,7 +51,9 @@ def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, wh
         def bound(params):
             return functools.partial(expression, **{key: params[key] for key in named if key in params})
 
-        def exact(*operands, overflow="ieee", rounding="nearest-even", via=None, nan="ignore", ties="nearest-even", **params):
+        def exact(
+            *operands, overflow="ieee", rounding="nearest-even", via=None, nan="ignore", ties="nearest-even", **params
+        ):
             return bound(params)(Exact(overflow, rounding, via, nan, ties), *operands)
 
         def tilelang(inputs, lanes=1, scope="global", **params):
@@ -59,7 +61,9 @@ def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, wh
 
             with np.errstate(all="ignore"):
                 out = (reference or exact)(*(each[:1] for each in inputs), **params).dtype.name
-            return _tilelang_map.kernel(bound(params), inputs[0].size, [each.dtype.name for each in inputs], out, lanes, scope)
+            return _tilelang_map.kernel(
+                bound(params), inputs[0].size, [each.dtype.name for each in inputs], out, lanes, scope
+            )
 
         def cute(inputs, lanes=1, **params):
             import _cute_map
@@ -81,10 +85,14 @@ def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, wh
             can_express = {
                 "tilelang-c": on_c(*dtypes) and (is_plain or vectors_on_c),
                 "torch": is_plain and dtypes <= (_IN_TORCH | {*UNSIGNED, *FP8} if is_cast else _IN_TORCH),
-                "triton": grid.get("lanes", 1) in (1, 4) and grid.get("scope", "global") == "global" and dtypes <= {*INTEGERS, *FLOATS, *FP8},
+                "triton": grid.get("lanes", 1) in (1, 4)
+                and grid.get("scope", "global") == "global"
+                and dtypes <= {*INTEGERS, *FLOATS, *FP8},
                 "cute": is_plain or (is_cast and grid.get("scope", "global") == "global"),
             }
-            return can_express.get(backend, True) and (when is None or _call(when, grid | {"backend": backend, "arch": arch}))
+            return can_express.get(backend, True) and (
+                when is None or _call(when, grid | {"backend": backend, "arch": arch})
+            )
 
         tilelang.__name__, tilelang.__doc__ = expression.__name__, expression.__doc__
         declared = case(reference=reference or exact, when=applies, **{"allow_refusal": True} | options)(tilelang)

@@ -63,7 +63,9 @@ class Exact:
         return self.min(self.max(a, low), high)
 
     def round(self, a):
-        return numerics.convert(np.copysign(numerics.ROUNDINGS[self.ties](_finite(a)), numerics.widen(a)) + _rest(a), a.dtype)
+        return numerics.convert(
+            np.copysign(numerics.ROUNDINGS[self.ties](_finite(a)), numerics.widen(a)) + _rest(a), a.dtype
+        )
 
     def popcount(self, a):
         return np.bitwise_count(numerics.codes(a)).astype(a.dtype)

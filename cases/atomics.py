@@ -13,7 +13,9 @@ BLOCKS = 8
 def whole(shape, dtype, seed=0):
     values = inputs.integers(shape, "int64", 0 if dtype.startswith("u") else -9, 9, seed=seed)
     # Beyond 32 bits for the wide types, and into the top bit for uint32.
-    return numerics.convert(values * {"int64": 2**33 + 1, "uint64": 2**33 + 1, "uint32": 2**28 + 1}.get(dtype, 1), dtype)
+    return numerics.convert(
+        values * {"int64": 2**33 + 1, "uint64": 2**33 + 1, "uint32": 2**28 + 1}.get(dtype, 1), dtype
+    )
 
 
 def operands(dtype, source=None, width=64):
@@ -42,7 +44,9 @@ def atomic(op, dtype, place):
 
     @T.prim_func
     def main(A: T.Tensor((BLOCKS, 64), dtype), C: T.Tensor((64,), dtype)):
-        with T.Kernel(1 if place == "shared" else BLOCKS, threads={"element": 64, "shared": 512}.get(place, 16)) as block:
+        with T.Kernel(
+            1 if place == "shared" else BLOCKS, threads={"element": 64, "shared": 512}.get(place, 16)
+        ) as block:
             thread = T.get_thread_binding()
             if place == "element":
                 apply(C[thread], A[block, thread])

@@ -5,7 +5,11 @@ from _elementwise import TILELANG_GPU
 
 from harness import case, inputs
 
-PARTNERS = {"next_warp": lambda i, n: (i + 32) % n, "mirror": lambda i, n: n - 1 - i, "neighbour": lambda i, n: (i + 1) % n}
+PARTNERS = {
+    "next_warp": lambda i, n: (i + 32) % n,
+    "mirror": lambda i, n: n - 1 - i,
+    "neighbour": lambda i, n: (i + 1) % n,
+}
 NO_SPECIALISATION = {"tl.disable_warp_specialized": True}
 
 
@@ -18,7 +22,10 @@ def exchanged(a, delay, partner, rounds, threads):
 @case(
     params={"partner": PARTNERS, "rounds": [1, 3], "threads": [64, 256]},
     variants={"under": ["nothing", "guard", "while"]},
-    inputs=lambda threads: [np.arange(threads, dtype=np.int32) * 10, np.repeat(np.int32([2000, 0] * (threads // 64)), 32)],
+    inputs=lambda threads: [
+        np.arange(threads, dtype=np.int32) * 10,
+        np.repeat(np.int32([2000, 0] * (threads // 64)), 32),
+    ],
     reference=exchanged,
     backends=TILELANG_GPU,
 )
@@ -82,7 +89,10 @@ def broadcast_from_few(writers, dtype, threads):
 
 @case(
     params={"steps": [1, 2, 3, 7], "guarded": [False, True]},
-    variants=[{"stages": [0, 1, 2, 3], "extent": ["literal"], "specialised": [True, False]}, {"stages": [2, 3], "extent": ["runtime"], "specialised": [True, False]}],
+    variants=[
+        {"stages": [0, 1, 2, 3], "extent": ["literal"], "specialised": [True, False]},
+        {"stages": [2, 3], "extent": ["runtime"], "specialised": [True, False]},
+    ],
     inputs=lambda steps: [inputs.integers((8, 16, 64), "float32", -9, 9), steps],
     reference=lambda a, n, guarded: sum(a[k, ::-1] * (k + 1) for k in range(n) if not guarded or k % 2 == 0),
     backends=TILELANG_GPU,

@@ -20,7 +20,11 @@ def trace_of(indices):
 
 @case(
     params={"bounds": RANGES},
-    variants=[{"loop": ["serial", "unroll"], "known": ["all"]}, {"loop": ["serial", "while"], "known": ["step"]}, {"loop": ["serial"], "known": ["none"]}],
+    variants=[
+        {"loop": ["serial", "unroll"], "known": ["all"]},
+        {"loop": ["serial", "while"], "known": ["step"]},
+        {"loop": ["serial"], "known": ["none"]},
+    ],
     inputs=lambda bounds: [np.int32(bounds)],
     reference=lambda given: np.int32([trace_of(range(*given))]),
     # The direction of a loop must be known when it is compiled.
@@ -32,7 +36,11 @@ def loop_range(bounds, loop, known):
     import tilelang.language as T
 
     def limits(B):
-        return [bounds[0], bounds[1], bounds[2]] if known == "all" else [B[0], B[1], bounds[2] if known == "step" else B[2]]
+        return (
+            [bounds[0], bounds[1], bounds[2]]
+            if known == "all"
+            else [B[0], B[1], bounds[2] if known == "step" else B[2]]
+        )
 
     @T.prim_func
     def main(B: T.Tensor((3,), "int32"), C: T.Tensor((1,), "int32")):
@@ -156,7 +164,11 @@ def in_sequence(s, first, second, otherwise):
 
 
 @case(
-    params={"first": {name: GUARDS[name] for name in ("positive", "less")}, "second": GUARDS, "otherwise": [False, True]},
+    params={
+        "first": {name: GUARDS[name] for name in ("positive", "less")},
+        "second": GUARDS,
+        "otherwise": [False, True],
+    },
     variants={"scope": ["global", "local"]},
     inputs=lambda: [inputs.inout(STATES)],
     reference=on_each(in_sequence),

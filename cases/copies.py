@@ -7,12 +7,22 @@ from _elementwise import TILELANG_GPU
 
 from harness import case, inputs
 
-ROUTES = {"direct": [], "shared": ["shared"], "fragment": ["fragment"], "shared_fragment": ["shared", "fragment"], "fragment_shared": ["fragment", "shared"]}
+ROUTES = {
+    "direct": [],
+    "shared": ["shared"],
+    "fragment": ["fragment"],
+    "shared_fragment": ["shared", "fragment"],
+    "fragment_shared": ["fragment", "shared"],
+}
 
 
 def positions(shape, dtype):
     """Narrow types wrap at a prime, so that no power-of-two mistake maps a value onto itself."""
-    return (np.arange(math.prod(shape)) % {"int8": 127, "float16": 2039}.get(dtype, 2**24) + 1).astype(dtype).reshape(shape)
+    return (
+        (np.arange(math.prod(shape)) % {"int8": 127, "float16": 2039}.get(dtype, 2**24) + 1)
+        .astype(dtype)
+        .reshape(shape)
+    )
 
 
 def through(T, source, target, shape, dtype, route, **options):
@@ -65,7 +75,10 @@ def copy_offset(dtype, offset, start, tma):
 
 @case(
     params={"dtype": ["float16", "float32"], "shape": [(64, 64), (50, 72), (33, 65), (7, 200)]},
-    variants=[{"route": {"shared": ["shared"]}, "tma": [True, False]}, {"route": {name: ROUTES[name] for name in ("fragment", "fragment_shared")}, "tma": [True]}],
+    variants=[
+        {"route": {"shared": ["shared"]}, "tma": [True, False]},
+        {"route": {name: ROUTES[name] for name in ("fragment", "fragment_shared")}, "tma": [True]},
+    ],
     inputs=lambda dtype, shape: [positions(shape, dtype)],
     reference=lambda a: a,
     backends=TILELANG_GPU,
@@ -130,7 +143,12 @@ def copy_strided(dtype, strides, scope, side):
     return main
 
 
-REGIONS = {"plane": np.s_[1:2, 0:8, 0:32], "slab": np.s_[1:3, 2:6, 0:32], "box": np.s_[0:4, 4:8, 8:24], "column": np.s_[0:4, 0:8, 5:6]}
+REGIONS = {
+    "plane": np.s_[1:2, 0:8, 0:32],
+    "slab": np.s_[1:3, 2:6, 0:32],
+    "box": np.s_[0:4, 4:8, 8:24],
+    "column": np.s_[0:4, 0:8, 5:6],
+}
 
 
 def with_region(a, c, region):

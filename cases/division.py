@@ -64,7 +64,9 @@ def literal_dividend(m, b, form, dividend):
     params={"form": FORMS, "divisor": [4, 7, -4, -7], "scale": [1, -3]},
     variants={"index": ["block", "serial", "parallel", "vectorized"]},
     inputs=lambda: [],
-    reference=lambda form, divisor, scale: getattr(Exact(), form)(np.arange(96, dtype=np.int32) * scale - OFFSET, divisor),
+    reference=lambda form, divisor, scale: getattr(Exact(), form)(
+        np.arange(96, dtype=np.int32) * scale - OFFSET, divisor
+    ),
     when=lambda backend, index: backend != "tilelang-c" or index in ("block", "serial"),
     allow_refusal=True,
 )

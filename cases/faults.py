@@ -16,19 +16,47 @@ COMPILED = [*TILELANG_GPU, "cute"]
 E5M2 = {"reason": "e5m2 loses infinity", "link": ISSUE(2944), "where": lambda a: np.isinf(a)}
 fault(["encode", "every_float32_cast"], **E5M2, backends=COMPILED, params={"dst": "float8_e5m2"})
 fault("float_sign", **E5M2, backends=TILELANG_GPU, params={"dtype": "float8_e5m2", "op": "neg"})
-fault("unsaturated", "sat=False changes nothing", link=ISSUE(2944), backends=TILELANG_GPU, where=lambda a, right: ~np.isfinite(right))
+fault(
+    "unsaturated",
+    "sat=False changes nothing",
+    link=ISSUE(2944),
+    backends=TILELANG_GPU,
+    where=lambda a, right: ~np.isfinite(right),
+)
 
 
 def rounds_otherwise_through_float32(a, dst):
-    return differs(*(numerics.convert(a, dst, via=via, overflow="ieee" if dst not in FP8 else "clamp") for via in (None, "float32")))
+    return differs(
+        *(
+            numerics.convert(a, dst, via=via, overflow="ieee" if dst not in FP8 else "clamp")
+            for via in (None, "float32")
+        )
+    )
 
 
 TWICE = {"reason": "float64 is rounded twice, through float32", "where": rounds_otherwise_through_float32}
 fault("encode", **TWICE, backends=COMPILED, params={"src": "float64", "dst": FP8})
-fault("float_to_float", **TWICE, backends=["tilelang-cuda", "tilelang-c"], params={"src": "float64", "dst": ["float16", "bfloat16"]})
-fault("integer_to_float", "int8 to fp8 copies the byte", backends=CUTE_BASED, params={"src": "int8", "dst": FP8}, where=lambda a: a != 0)
+fault(
+    "float_to_float",
+    **TWICE,
+    backends=["tilelang-cuda", "tilelang-c"],
+    params={"src": "float64", "dst": ["float16", "bfloat16"]},
+)
+fault(
+    "integer_to_float",
+    "int8 to fp8 copies the byte",
+    backends=CUTE_BASED,
+    params={"src": "int8", "dst": FP8},
+    where=lambda a: a != 0,
+)
 
-fault("float_to_integer", "fp8 to int32 rounds to nearest", backends="tilelang-cuda", params={"src": FP8, "dst": "int32"}, where=lambda a: np.rint(a) != np.trunc(a))
+fault(
+    "float_to_integer",
+    "fp8 to int32 rounds to nearest",
+    backends="tilelang-cuda",
+    params={"src": FP8, "dst": "int32"},
+    where=lambda a: np.rint(a) != np.trunc(a),
+)
 
 ZERO_EXTENDS = {"reason": "a signed source is zero-extended to a wider unsigned type", "backends": CUTE_BASED}
 fault(
@@ -37,15 +65,31 @@ fault(
     when=lambda src, dst: src[0] == "i" and dst[0] == "u" and np.dtype(dst).itemsize > np.dtype(src).itemsize,
     where=lambda a: a < 0,
 )
-fault("narrow_and_back", **ZERO_EXTENDS, params={"src": "uint32", "via_dtype": ["int8", "int16"]}, where=lambda a, via_dtype: a.astype(via_dtype) < 0)
+fault(
+    "narrow_and_back",
+    **ZERO_EXTENDS,
+    params={"src": "uint32", "via_dtype": ["int8", "int16"]},
+    where=lambda a, via_dtype: a.astype(via_dtype) < 0,
+)
 
-LOW_BIT = {"reason": "a vector cast to bool does not test for zero", "backends": "tilelang-cutedsl", "when": lambda lanes: lanes > 1}
+LOW_BIT = {
+    "reason": "a vector cast to bool does not test for zero",
+    "backends": "tilelang-cutedsl",
+    "when": lambda lanes: lanes > 1,
+}
 fault("to_bool", **LOW_BIT)
 fault("operation", **LOW_BIT, params={"op": "to_bool"})
 
 # Integers.
 
-fault("integer_unary", "abs treats an unsigned value as signed", backends="cute", params={"op": "abs"}, when=lambda dtype: dtype[0] == "u", where=lambda a: a > np.iinfo(a.dtype).max // 2)
+fault(
+    "integer_unary",
+    "abs treats an unsigned value as signed",
+    backends="cute",
+    params={"op": "abs"},
+    when=lambda dtype: dtype[0] == "u",
+    where=lambda a: a > np.iinfo(a.dtype).max // 2,
+)
 
 
 def differs_unwrapped(a, b, op, right):
@@ -57,12 +101,21 @@ fault(
     "chain",
     "8-bit and 16-bit results do not wrap before the next operation",
     backends=["tilelang-cuda", "tilelang-c"],
-    params={"dtype": ["int8", "uint8", "int16", "uint16"], "op": ["add_shr", "sub_lt", "mul_widen", "add_float", "not_shr", "not_eq", "add_max"]},
+    params={
+        "dtype": ["int8", "uint8", "int16", "uint16"],
+        "op": ["add_shr", "sub_lt", "mul_widen", "add_float", "not_shr", "not_eq", "add_max"],
+    },
     where=differs_unwrapped,
 )
 
 CEILDIV = {"reason": "ceildiv is wrong for a negative divisor", "link": ISSUE(2943), "backends": TILELANG}
-fault("runtime_divisor", **CEILDIV, params={"form": "ceildiv"}, when=lambda dtype: dtype[0] == "i", where=lambda a, b: b < 0)
+fault(
+    "runtime_divisor",
+    **CEILDIV,
+    params={"form": "ceildiv"},
+    when=lambda dtype: dtype[0] == "i",
+    where=lambda a, b: b < 0,
+)
 fault("literal_dividend", **CEILDIV, params={"form": "ceildiv"}, where=lambda b: b < 0)
 fault(["literal_divisor", "index_operand"], **CEILDIV, params={"form": "ceildiv"}, when=lambda divisor: divisor < 0)
 fault("integer_literals", **CEILDIV, params={"form": "ceildiv"}, where=lambda: np.arange(6) % 2 == 1)
@@ -73,10 +126,18 @@ fault(
     backends="cute",
     params={"form": "floormod"},
     when=lambda dtype="int32": dtype[0] == "i",
-    where=lambda *operands, right, divisor=None, dividend=None: (right != 0) & (((operands[0] if dividend is None else dividend) < 0) != (right < 0)),
+    where=lambda *operands, right, divisor=None, dividend=None: (
+        (right != 0) & (((operands[0] if dividend is None else dividend) < 0) != (right < 0))
+    ),
 )
 
-fault("integer_literals", "truncmod of int8 literals is folded as floormod", backends="tilelang-cutedsl", params={"form": "truncmod", "dtype": "int8"}, where=lambda: np.isin(np.arange(6), [1, 2]))
+fault(
+    "integer_literals",
+    "truncmod of int8 literals is folded as floormod",
+    backends="tilelang-cutedsl",
+    params={"form": "truncmod", "dtype": "int8"},
+    where=lambda: np.isin(np.arange(6), [1, 2]),
+)
 fault(
     "literal_divisor",
     "a parameter that nothing reads is dropped, so later arguments shift",
@@ -100,20 +161,40 @@ fault("sub_byte", **INT4, params={"src": "int32", "dst": "int4"}, outcome="overr
 
 # Literals and folding.
 
-FOLDED = {"reason": "arithmetic with a literal zero is folded as if floats were real numbers", "link": ISSUE(2638), "backends": TILELANG}
+FOLDED = {
+    "reason": "arithmetic with a literal zero is folded as if floats were real numbers",
+    "link": ISSUE(2638),
+    "backends": TILELANG,
+}
 ZEROS = ["zero", "minus_zero"]
 fault("one_literal", **FOLDED, params={"op": "mul", "value": ZEROS}, where=lambda a: ~np.isfinite(a) | np.signbit(a))
-fault("one_literal", **FOLDED, params={"op": "div", "value": ZEROS, "side": "left"}, where=lambda a: np.isnan(a) | (a == 0) | np.signbit(a))
+fault(
+    "one_literal",
+    **FOLDED,
+    params={"op": "div", "value": ZEROS, "side": "left"},
+    where=lambda a: np.isnan(a) | (a == 0) | np.signbit(a),
+)
 fault("one_literal", **FOLDED, params={"op": "add", "value": "zero"}, where=lambda a: a == 0)
 fault("one_literal", **FOLDED, params={"op": "sub", "value": "minus_zero", "side": "right"}, where=lambda a: a == 0)
-fault("all_literals", **FOLDED, params={"op": ["mul", "div"]}, where=lambda a, b: ((a == 0) | (b == 0)) & ((a < 0) | (b < 0)))
+fault(
+    "all_literals",
+    **FOLDED,
+    params={"op": ["mul", "div"]},
+    where=lambda a, b: ((a == 0) | (b == 0)) & ((a < 0) | (b < 0)),
+)
 
 ALGEBRA = {"reason": "identities of real numbers are applied to floats", "backends": TILELANG}
 fault("identity", **ALGEBRA, params={"identity": ["x_eq_x", "x_ne_x"]}, where=lambda x, y: np.isnan(x))
 fault("identity", **ALGEBRA, params={"identity": "x_minus_x"}, where=lambda x, y: ~np.isfinite(x))
 fault("identity", **ALGEBRA, params={"identity": "add_then_sub"}, where=lambda x, y, right: differs(x, right))
 fault("identity", "~ of a comparison flips all bits of an int", backends="tilelang-c", params={"identity": "not_less"})
-fault("all_literals", "float16 literals are multiplied before they are rounded", backends="tilelang-cutedsl", params={"dtype": "float16", "op": "mul"}, where=lambda a, b: (a == np.float16(0.1)) | (b == np.float16(0.1)))
+fault(
+    "all_literals",
+    "float16 literals are multiplied before they are rounded",
+    backends="tilelang-cutedsl",
+    params={"dtype": "float16", "op": "mul"},
+    where=lambda a, b: (a == np.float16(0.1)) | (b == np.float16(0.1)),
+)
 
 
 def seven_digits(values):
@@ -121,9 +202,18 @@ def seven_digits(values):
 
 
 SEVEN_DIGITS = {"reason": "float literals are printed with seven digits", "backends": "tilelang-c"}
-fault(["one_literal", "stored_literal"], **SEVEN_DIGITS, params={"dtype": ["float32", "float64"], "value": ["largest", "lowest"]})
+fault(
+    ["one_literal", "stored_literal"],
+    **SEVEN_DIGITS,
+    params={"dtype": ["float32", "float64"], "value": ["largest", "lowest"]},
+)
 fault("stored_literal", **SEVEN_DIGITS, params={"dtype": "float64", "value": "inexact_subnormal"})
-fault("all_literals", **SEVEN_DIGITS, params={"dtype": ["float32", "float64"]}, where=lambda a, b, right: right != seven_digits(right))
+fault(
+    "all_literals",
+    **SEVEN_DIGITS,
+    params={"dtype": ["float32", "float64"]},
+    where=lambda a, b, right: right != seven_digits(right),
+)
 fault(
     "stored_literal",
     "a subnormal literal that needs rounding becomes infinity",
@@ -134,7 +224,14 @@ fault(
 
 # Math.
 
-fault("float_compare", "!= is false on NaN", backends="tilelang-cuda", params={"dtype": ["float16", "bfloat16"], "op": "ne"}, variants={"lanes": 1}, where=lambda a, b: np.isnan(a) | np.isnan(b))
+fault(
+    "float_compare",
+    "!= is false on NaN",
+    backends="tilelang-cuda",
+    params={"dtype": ["float16", "bfloat16"], "op": "ne"},
+    variants={"lanes": 1},
+    where=lambda a, b: np.isnan(a) | np.isnan(b),
+)
 fault(
     "plain",
     "sigmoid is zero once exp(-x) overflows",
@@ -142,20 +239,38 @@ fault(
     params={"function": "sigmoid", "dtype": ["float16", "bfloat16"]},
     where=lambda a: np.isinf(Exact().exp(-a)),
 )
-fault("every_float32_argument", "sinf and cosf are not defined", backends="tilelang-cutedsl", params={"function": ["sin", "cos"]}, outcome="refused")
+fault(
+    "every_float32_argument",
+    "sinf and cosf are not defined",
+    backends="tilelang-cutedsl",
+    params={"function": ["sin", "cos"]},
+    outcome="refused",
+)
 
 # Reductions and atomics.
 
-ABSMAX = {"reason": "integer absmax misses a negative extremum, though the CUDA source is right", "backends": "tilelang-cuda"}
+ABSMAX = {
+    "reason": "integer absmax misses a negative extremum, though the CUDA source is right",
+    "backends": "tilelang-cuda",
+}
 fault(
     ["reduce_dtype", "reduce_into"],
     **ABSMAX,
     params={"op": "absmax", "dtype": ["int8", "int16", "int32"]},
     where=lambda a, *_: a[:, 0] < 0,
 )
-fault("warp_reduce", "64-bit and and or are reduced in 32 bits", backends="tilelang-cutedsl", params={"op": ["bitand", "bitor"], "dtype": "int64"})
+fault(
+    "warp_reduce",
+    "64-bit and and or are reduced in 32 bits",
+    backends="tilelang-cutedsl",
+    params={"op": ["bitand", "bitor"], "dtype": "int64"},
+)
 
-SHARED = {"reason": "an atomic on shared memory uses a global-memory instruction", "variants": {"place": "shared"}, "outcome": "crashed"}
+SHARED = {
+    "reason": "an atomic on shared memory uses a global-memory instruction",
+    "variants": {"place": "shared"},
+    "outcome": "crashed",
+}
 fault("atomic", **SHARED, backends="tilelang-cuda", params={"op": "or", "dtype": ["int32", "uint32"]})
 fault("atomic", **SHARED, backends="tilelang-cutedsl", params={"op": "add", "dtype": "float16"})
 fault("atomic", **SHARED, backends="tilelang-cutedsl", params={"op": ["max", "min"], "dtype": "float32"})
@@ -199,7 +314,13 @@ fault(
     where=lambda size, part: np.arange(size) >= part,
     outcome="unwritten",
 )
-fault("early_exit", "after a break, a while loop stays broken when it is entered again", backends="tilelang-cutedsl", params={"leave": "break", "inner": True}, variants={"loop": "while"})
+fault(
+    "early_exit",
+    "after a break, a while loop stays broken when it is entered again",
+    backends="tilelang-cutedsl",
+    params={"leave": "break", "inner": True},
+    variants={"loop": "while"},
+)
 fault(
     "pipeline",
     "a pipelined loop whose body is under a guard loses its barriers",

@@ -177,7 +177,9 @@ def control_copy(m, a, dst):
 
 
 @elementwise(
-    inputs=lambda: padded(np.repeat(np.arange(-9, 10, dtype=np.int32), 6), np.tile(np.int32([-4, -3, -1, 1, 3, 4]), 19)),
+    inputs=lambda: padded(
+        np.repeat(np.arange(-9, 10, dtype=np.int32), 6), np.tile(np.int32([-4, -3, -1, 1, 3, 4]), 19)
+    ),
     dsls=(),
     allow_refusal=False,
 )

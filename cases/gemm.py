@@ -5,7 +5,15 @@ from _elementwise import TILELANG_GPU
 from harness import case, inputs, numerics
 
 # Products go beyond the input type's range or precision, so a narrow product or accumulator shows.
-LIMITS = {"float16": 300, "bfloat16": 200, "float32": 300, "float64": 2**20, "int8": 127, "float8_e4m3fn": 4, "float8_e5m2": 4}
+LIMITS = {
+    "float16": 300,
+    "bfloat16": 200,
+    "float32": 300,
+    "float64": 2**20,
+    "int8": 127,
+    "float8_e4m3fn": 4,
+    "float8_e5m2": 4,
+}
 ACCUMULATORS = {"int8": "int32", "float64": "float64"}
 
 
@@ -70,7 +78,10 @@ def gemm_dtypes(inputs, transposed, scopes):
 
 @case(
     params={"shape": [(64, 64, 32), (128, 32, 16), (48, 32, 48), (64, 24, 16), (16, 96, 32)]},
-    variants=[{"policy": ["Square", "FullRow", "FullCol"], "threads": [128]}, {"policy": ["Square"], "threads": [32, 256]}],
+    variants=[
+        {"policy": ["Square", "FullRow", "FullCol"], "threads": [128]},
+        {"policy": ["Square"], "threads": [32, 256]},
+    ],
     inputs=lambda shape: operands(shape),
     reference=product,
     backends=TILELANG_GPU,

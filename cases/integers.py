@@ -34,7 +34,9 @@ def pairs(dtype):
     return padded(*inputs.pairs(dtype))
 
 
-@elementwise(params={"src": INTEGERS, "dst": INTEGERS}, variants=PLACES, inputs=lambda src: values_of(src), is_cast=True)
+@elementwise(
+    params={"src": INTEGERS, "dst": INTEGERS}, variants=PLACES, inputs=lambda src: values_of(src), is_cast=True
+)
 def integer_cast(m, a, dst):
     """The source's sign decides the extension, and narrowing keeps the low bits."""
     return m.cast(a, dst)

@@ -8,7 +8,10 @@ GPU = ["tilelang-cuda", "tilelang-cutedsl"]
 
 
 def matrices(dtype, limit):
-    return [inputs.integers((256, 512), dtype, -limit, limit), inputs.integers((128, 512), dtype, -limit, limit, seed=1)]
+    return [
+        inputs.integers((256, 512), dtype, -limit, limit),
+        inputs.integers((128, 512), dtype, -limit, limit, seed=1),
+    ]
 
 
 def times_transpose(a, b):
@@ -67,7 +70,12 @@ def int4_gemm():
     import tilelang.language as T
 
     @T.prim_func
-    def main(A: T.Tensor((64, 256), "float16"), W: T.Tensor((64, 128), "uint8"), S: T.Tensor((64,), "float16"), C: T.Tensor((64, 64), "float32")):
+    def main(
+        A: T.Tensor((64, 256), "float16"),
+        W: T.Tensor((64, 128), "uint8"),
+        S: T.Tensor((64,), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
         with T.Kernel(1, threads=128):
             a = T.alloc_shared((64, 64), "float16")
             packed = T.alloc_shared((64, 32), "uint8")
@@ -108,7 +116,12 @@ def flash_attention():
         shape, scale = (heads, length, width), width**-0.5 * 1.4426950408889634
 
         @T.prim_func
-        def main(Q: T.Tensor(shape, "float16"), K: T.Tensor(shape, "float16"), V: T.Tensor(shape, "float16"), Out: T.Tensor(shape, "float16")):
+        def main(
+            Q: T.Tensor(shape, "float16"),
+            K: T.Tensor(shape, "float16"),
+            V: T.Tensor(shape, "float16"),
+            Out: T.Tensor(shape, "float16"),
+        ):
             with T.Kernel(length // tile, heads, threads=128) as (row, head):
                 q = T.alloc_shared((tile, width), "float16")
                 k = T.alloc_shared((tile, width), "float16")
@@ -200,7 +213,9 @@ def block_quantiser():
     import tilelang.language as T
 
     @T.prim_func
-    def main(X: T.Tensor((16, 128), "float32"), Y: T.Tensor((16, 128), "float8_e4m3fn"), Scales: T.Tensor((16,), "float32")):
+    def main(
+        X: T.Tensor((16, 128), "float32"), Y: T.Tensor((16, 128), "float8_e4m3fn"), Scales: T.Tensor((16,), "float32")
+    ):
         with T.Kernel(2, threads=128) as block:
             x = T.alloc_fragment((8, 128), "float32")
             scale = T.alloc_fragment((8,), "float32")
@@ -277,7 +292,11 @@ def atomic_sum():
 
 @case(
     dsl="cute",
-    inputs=lambda: [2.0, inputs.integers((4, 96), "float32", -99, 99), inputs.inout(inputs.integers((4, 96), "float32", -9, 9, seed=1))],
+    inputs=lambda: [
+        2.0,
+        inputs.integers((4, 96), "float32", -99, 99),
+        inputs.inout(inputs.integers((4, 96), "float32", -9, 9, seed=1)),
+    ],
     reference=lambda alpha, x, y: alpha * x + y,
 )
 def cute_axpy():

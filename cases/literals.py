@@ -35,7 +35,14 @@ def literal(name, dtype):
     """As a Python float that `dtype` holds exactly, unless it is called inexact."""
     form = numerics.format_of(dtype)
     smallest = 2.0 ** (form.min_exponent - form.mantissa)
-    named = {"zero": 0.0, "minus_zero": -0.0, "one": 1.0, "inexact": 0.1, "subnormal": 3 * smallest, "largest": form.max}
+    named = {
+        "zero": 0.0,
+        "minus_zero": -0.0,
+        "one": 1.0,
+        "inexact": 0.1,
+        "subnormal": 3 * smallest,
+        "largest": form.max,
+    }
     named["inexact_subnormal"] = max(2.0**form.min_exponent / 117, 1.3 * smallest)
     return (named | {"inf": math.inf, "minus_inf": -math.inf, "nan": math.nan, "lowest": -form.max})[name]
 
@@ -70,7 +77,6 @@ def one_literal(m, a, dtype, op, value, side):
 def table(entries, dtype):
     """A kernel that stores constant expressions."""
     import tilelang.language as T
-
     from _tilelang_map import Operations
 
     entries = entries(Operations())
@@ -94,7 +100,9 @@ def literal_pairs(dtype, divides):
 
 @case(
     params={"dtype": FLOATS, "op": {name: OPERATIONS[name] for name in ("add", "sub", "mul", "div", "max")}},
-    inputs=lambda dtype, op: [numerics.convert(each, dtype) for each in zip(*literal_pairs(dtype, op is OPERATIONS["div"]), strict=True)],
+    inputs=lambda dtype, op: [
+        numerics.convert(each, dtype) for each in zip(*literal_pairs(dtype, op is OPERATIONS["div"]), strict=True)
+    ],
     reference=lambda a, b, op: op(Exact(), a, b),
     when=lambda backend, dtype: backend != "tilelang-c" or on_c(dtype),
     allow_refusal=True,
@@ -105,7 +113,6 @@ def all_literals(dtype, op):
     The kernel takes the operands as inputs too, and ignores them, so that a failure can name them.
     """
     import tilelang.language as T
-
     from _tilelang_map import Operations
 
     pairs = literal_pairs(dtype, op is OPERATIONS["div"])
@@ -124,9 +131,14 @@ def all_literals(dtype, op):
 
 
 @case(
-    params={"form": ["floordiv", "floormod", "truncdiv", "truncmod", "ceildiv", "min", "max"], "dtype": ["int8", "int32", "int64"]},
+    params={
+        "form": ["floordiv", "floormod", "truncdiv", "truncmod", "ceildiv", "min", "max"],
+        "dtype": ["int8", "int32", "int64"],
+    },
     inputs=lambda: [],
-    reference=lambda form, dtype: getattr(Exact(), form)(np.array([7, 7, -7, -7, 6, -6], dtype), np.array([3, -3] * 3, dtype)),
+    reference=lambda form, dtype: getattr(Exact(), form)(
+        np.array([7, 7, -7, -7, 6, -6], dtype), np.array([3, -3] * 3, dtype)
+    ),
 )
 def integer_literals(form, dtype):
     """Folded in all four sign quadrants."""
@@ -168,7 +180,6 @@ def filled(dtype, value):
 def stored_literal(dtype, value, how, written, backend):
     """A literal, typed or a bare Python number, survives being printed as source, alone and over a vector."""
     import tilelang.language as T
-
     from _tilelang_map import Operations
 
     known = filled(dtype, value) if written == "bare" else Operations.const(filled(dtype, value), dtype)
@@ -185,7 +196,9 @@ def stored_literal(dtype, value, how, written, backend):
     return main
 
 
-@elementwise(params={"dtype": FLOATS, "identity": IDENTITIES}, inputs=lambda dtype: padded(*inputs.pairs(dtype)), dsls=["torch"])
+@elementwise(
+    params={"dtype": FLOATS, "identity": IDENTITIES}, inputs=lambda dtype: padded(*inputs.pairs(dtype)), dsls=["torch"]
+)
 def identity(m, x, y, identity):
     """Algebra that holds for real numbers, and fails for infinity, NaN, signed zero or after rounding."""
     return identity(m, x, y)

@@ -8,7 +8,28 @@ from _elementwise import FLOATS, bits, elementwise, padded
 
 from harness import inputs, numerics, tolerance
 
-FUNCTIONS = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf sigmoid".split()  # noqa: SIM905
+FUNCTIONS = [
+    "exp",
+    "exp2",
+    "exp10",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "erf",
+    "sigmoid",
+]
 MISSING = {"torch": {"exp10"}, "cute": {"exp10", "log1p", "sinh", "cosh", "sigmoid"}}
 MODES = {"rn": "nearest-even", "rz": "toward-zero", "ru": "up", "rd": "down"}
 
@@ -16,7 +37,10 @@ MODES = {"rn": "nearest-even", "rz": "toward-zero", "ru": "up", "rd": "down"}
 def arguments(dtype):
     """At 16 bits every fifth code, which reaches every binade and keeps the goldens small."""
     spread = inputs.every(dtype)[::5] if bits(dtype) == 16 else inputs.normal(200, dtype, 4.0)
-    return padded(np.concatenate([inputs.edges(dtype), numerics.convert([-104, -88, -20, 20, 88, 1e4], dtype), spread]), multiple=256)
+    return padded(
+        np.concatenate([inputs.edges(dtype), numerics.convert([-104, -88, -20, 20, 88, 1e4], dtype), spread]),
+        multiple=256,
+    )
 
 
 @elementwise(
@@ -33,7 +57,10 @@ def plain(m, a, function):
 
 
 @elementwise(
-    params={"dtype": ["float32"], "function": ["__exp", "__exp10", "__log", "__log2", "__log10", "__sin", "__cos", "__tan"]},
+    params={
+        "dtype": ["float32"],
+        "function": ["__exp", "__exp10", "__log", "__log2", "__log10", "__sin", "__cos", "__tan"],
+    },
     variants={"lanes": [1, 4]},
     inputs=lambda: [inputs.uniform(256, "float32", 0.05, 1.4)],
     tolerance=tolerance(rel=2**-18, abs=2**-20),
@@ -71,7 +98,9 @@ IEEE = {
 @elementwise(
     params={"function": list(IEEE), "mode": list(MODES)},
     inputs=lambda function: [
-        np.abs(each) if function == "ieee_fsqrt" else each for seed in range(IEEE[function][0]) for each in [inputs.normal(128, seed=seed)]
+        np.abs(each) if function == "ieee_fsqrt" else each
+        for seed in range(IEEE[function][0])
+        for each in [inputs.normal(128, seed=seed)]
     ],
     reference=lambda *operands, function, mode: exactly(IEEE[function][1], operands, mode),
     dsls=(),
@@ -89,7 +118,10 @@ def special_pairs(dtype):
 
 @elementwise(
     params={"dtype": FLOATS, "function": ["pow", "atan2", "fmod", "copysign", "hypot"]},
-    inputs=lambda dtype, function: [np.nan_to_num(b, posinf=np.inf, neginf=-np.inf) if function == "copysign" and i else b for i, b in enumerate(special_pairs(dtype))],
+    inputs=lambda dtype, function: [
+        np.nan_to_num(b, posinf=np.inf, neginf=-np.inf) if function == "copysign" and i else b
+        for i, b in enumerate(special_pairs(dtype))
+    ],
     tolerance=tolerance(ulps=4),
     dsls=["torch"],
 )
@@ -101,7 +133,9 @@ def two_arguments(m, a, b, function):
 @elementwise(
     params={"dtype": ["float16", "float32"], "exponent": [0, 1, 2, 3, -1, -2, 0.5, 2.0]},
     inputs=lambda dtype: special_pairs(dtype)[:1],
-    reference=lambda a, dtype, exponent: numerics.convert(np.power(numerics.widen(a), np.full(a.shape, exponent)), dtype),
+    reference=lambda a, dtype, exponent: numerics.convert(
+        np.power(numerics.widen(a), np.full(a.shape, exponent)), dtype
+    ),
     tolerance=tolerance(ulps=4),
     dsls=(),
 )
@@ -111,7 +145,10 @@ def literal_power(m, a, exponent):
 
 
 @elementwise(
-    params={"function": ["exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"], "argument": [0.0, 1.0, 4.0]},
+    params={
+        "function": ["exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"],
+        "argument": [0.0, 1.0, 4.0],
+    },
     inputs=lambda: [np.ones(64, np.float32)],
     tolerance=tolerance(ulps=4),
     dsls=(),

@@ -15,7 +15,12 @@ policy(reason="so that one record serves both", **TORCH_E4M3, bitwise=False)
 
 # Rounding.
 policy("ue5m3_encode", "a scale factor rounds up, so that what it scales cannot overflow", rounding="up")
-policy(reason="torch narrows through float32", backends="torch", params={"dst": ["float16", "bfloat16", *FP8]}, via="float32")
+policy(
+    reason="torch narrows through float32",
+    backends="torch",
+    params={"dst": ["float16", "bfloat16", *FP8]},
+    via="float32",
+)
 policy(
     reason="CUTLASS's bfloat16 truncates an integer, and the fix was declined",
     link="https://github.com/tile-ai/tilelang/issues/2483",

@@ -86,7 +86,10 @@ def reduce_shape(op, shape, axis, threads):
 @case(
     params=[{"op": ACCUMULATING, "dtype": ["float32", "float16"]}, {"op": ACCUMULATING + BITWISE, "dtype": ["int32"]}],
     variants={"scope": ["fragment", "shared"]},
-    inputs=lambda op, dtype: [matrix((8, 64), dtype, op), inputs.inout(numerics.convert([1, 50, 7, 0, 30, 2, 100, 5], dtype))],
+    inputs=lambda op, dtype: [
+        matrix((8, 64), dtype, op),
+        inputs.inout(numerics.convert([1, 50, 7, 0, 30, 2, 100, 5], dtype)),
+    ],
     reference=lambda a, start, op: reduced(a, op, 1, start),
     backends=TILELANG_GPU,
     allow_refusal=True,
@@ -156,8 +159,20 @@ def scanned(a, op, axis, reverse):
 
 @case(
     params=[
-        {"op": ["sum", "max"], "dtype": ["float32"], "shape": [(4, 64), (5, 33), (40, 8)], "axis": [0, 1], "reverse": [False, True]},
-        {"op": ["sum", "max"], "dtype": ["float16", "bfloat16", "int32", "int64"], "shape": [(4, 64)], "axis": [1], "reverse": [False]},
+        {
+            "op": ["sum", "max"],
+            "dtype": ["float32"],
+            "shape": [(4, 64), (5, 33), (40, 8)],
+            "axis": [0, 1],
+            "reverse": [False, True],
+        },
+        {
+            "op": ["sum", "max"],
+            "dtype": ["float16", "bfloat16", "int32", "int64"],
+            "shape": [(4, 64)],
+            "axis": [1],
+            "reverse": [False],
+        },
     ],
     variants={"scope": ["shared", "fragment"]},
     inputs=lambda op, dtype, shape: [matrix(shape, dtype, op)],

@@ -10,27 +10,38 @@ LANES = {"lanes": [1, 2, 4, 8]}
 
 
 @elementwise(
-    params={"src": ["float32", "float64"], "dst": FLOATS}, variants=LANES, inputs=values_of, is_cast=True, when=lambda src, dst: src != dst
+    params={"src": ["float32", "float64"], "dst": FLOATS},
+    variants=LANES,
+    inputs=values_of,
+    is_cast=True,
+    when=lambda src, dst: src != dst,
 )
 def float_to_float(m, a, dst):
     """A float64 source shows a detour through float32 as double rounding."""
     return m.cast(a, dst)
 
 
-@elementwise(params={"src": INTEGERS, "dst": [*FLOATS, *FP8]}, variants={"lanes": [1, 2, 4]}, inputs=values_of, is_cast=True)
+@elementwise(
+    params={"src": INTEGERS, "dst": [*FLOATS, *FP8]}, variants={"lanes": [1, 2, 4]}, inputs=values_of, is_cast=True
+)
 def integer_to_float(m, a, dst):
     """259 is 260 in bfloat16."""
     return m.cast(a, dst)
 
 
-@elementwise(params={"src": [*FLOATS, *FP8], "dst": INTEGERS}, variants={"lanes": [1, 4]}, inputs=values_of, is_cast=True)
+@elementwise(
+    params={"src": [*FLOATS, *FP8], "dst": INTEGERS}, variants={"lanes": [1, 4]}, inputs=values_of, is_cast=True
+)
 def float_to_integer(m, a, dst):
     """The fraction is dropped. Values out of range are left out."""
     return m.cast(a, dst)
 
 
 @elementwise(
-    params={"dst": ["float16", "bfloat16", *FP8], "op": {"none": lambda a, b: a, "add": operator.add, "mul": operator.mul}},
+    params={
+        "dst": ["float16", "bfloat16", *FP8],
+        "op": {"none": lambda a, b: a, "add": operator.add, "mul": operator.mul},
+    },
     variants={"lanes": [1, 2, 4]},
     inputs=lambda dst: [inputs.uniform(512, "float32", -8, 8, seed=seed) for seed in (1, 2)],
     when=lambda dst, backend: bits(dst) == 16 or "tilelang" in backend,

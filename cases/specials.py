@@ -27,13 +27,21 @@ def decode(m, a, dst):
     return m.cast(a, dst)
 
 
-@elementwise(params={"src": FLOATS, "dst": [*FP8, "float4_e2m1fn"]}, variants=LANES, inputs=values_of, is_cast=True, when=whole_bytes)
+@elementwise(
+    params={"src": FLOATS, "dst": [*FP8, "float4_e2m1fn"]},
+    variants=LANES,
+    inputs=values_of,
+    is_cast=True,
+    when=whole_bytes,
+)
 def encode(m, a, dst):
     """Every 16-bit code, or every tie of the destination and its neighbours."""
     return m.cast(a, dst)
 
 
-@elementwise(params={"src": FP8, "dst": FP8}, variants=LANES, inputs=values_of, is_cast=True, when=lambda src, dst: src != dst)
+@elementwise(
+    params={"src": FP8, "dst": FP8}, variants=LANES, inputs=values_of, is_cast=True, when=lambda src, dst: src != dst
+)
 def fp8_to_fp8(m, a, dst):
     """Equal widths tempt a compiler to copy the bits."""
     return m.cast(a, dst)
@@ -56,7 +64,10 @@ def classify(m, a, test):
 
 
 @elementwise(
-    params={"dtype": [*FLOATS, *FP8], "op": {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}},
+    params={
+        "dtype": [*FLOATS, *FP8],
+        "op": {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    },
     variants={"lanes": [1, 4]},
     inputs=lambda dtype: padded(*inputs.pairs(dtype)),
 )
@@ -81,7 +92,12 @@ def without_opposite_zeros(dtype):
     return padded(a[keep], b[keep])
 
 
-@elementwise(params={"dtype": FLOATS, "op": ["min", "max"]}, variants={"lanes": [1, 2, 4]}, inputs=without_opposite_zeros, tolerance=tolerance(ulps=0))
+@elementwise(
+    params={"dtype": FLOATS, "op": ["min", "max"]},
+    variants={"lanes": [1, 2, 4]},
+    inputs=without_opposite_zeros,
+    tolerance=tolerance(ulps=0),
+)
 def float_min_max(m, a, b, op):
     """With NaN in either operand. Which of two zeros is the larger is left open."""
     return getattr(m, op)(a, b)

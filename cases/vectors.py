@@ -18,7 +18,10 @@ OPERATIONS = {
 
 
 def distinct(dtype, seed=0, size=SIZE):
-    low, high = max(numerics.format_of(dtype).min, -60), min(numerics.format_of(dtype).max, 250 if dtype == "uint8" else 60)
+    low, high = (
+        max(numerics.format_of(dtype).min, -60),
+        min(numerics.format_of(dtype).max, 250 if dtype == "uint8" else 60),
+    )
     return inputs.integers(size, dtype, int(low), int(high), seed=seed)
 
 
@@ -61,7 +64,11 @@ def wide_cast(m, a, dst):
         *({"src": [each], "dst": [each]} for each in ("int4", "uint4", "float4_e2m1fn")),
     ],
     variants={"lanes": [1, 2, 4, 8, 16]},
-    inputs=lambda src: [inputs.integers(SIZE, "int32", -8, 15) if src == "int32" else numerics.from_codes(inputs.integers(SIZE, "uint8", 0, 15), src)],
+    inputs=lambda src: [
+        inputs.integers(SIZE, "int32", -8, 15)
+        if src == "int32"
+        else numerics.from_codes(inputs.integers(SIZE, "uint8", 0, 15), src)
+    ],
     dsls=(),
     when=lambda dst, lanes: bits(dst) * lanes >= 8,
 )
@@ -71,7 +78,9 @@ def sub_byte(m, a, dst):
 
 
 @elementwise(
-    params={"op": {"copy": lambda a, b: a, "and": lambda a, b: a & b, "or": lambda a, b: a | b, "eq": lambda a, b: a == b}},
+    params={
+        "op": {"copy": lambda a, b: a, "and": lambda a, b: a & b, "or": lambda a, b: a | b, "eq": lambda a, b: a == b}
+    },
     variants={"lanes": [1, 2, 4, 8, 16]},
     inputs=lambda: [inputs.integers(SIZE, "bool", 0, 1, seed=seed) for seed in (0, 1)],
     dsls=(),
@@ -82,7 +91,10 @@ def booleans(m, a, b, op):
 
 
 @elementwise(
-    params={"dtype": ["int8", "int32", "float16", "float32"]}, variants={"lanes": [1, 2, 4, 8]}, inputs=lambda dtype: [distinct(dtype)], dsls=()
+    params={"dtype": ["int8", "int32", "float16", "float32"]},
+    variants={"lanes": [1, 2, 4, 8]},
+    inputs=lambda dtype: [distinct(dtype)],
+    dsls=(),
 )
 def to_bool(m, a):
     """All but zero is true."""
@@ -90,7 +102,17 @@ def to_bool(m, a):
 
 
 @elementwise(
-    params=[{"src": [a], "dst": [b]} for a, b in [("float32", "int32"), ("uint32", "float32"), ("float16", "int16"), ("bfloat16", "uint16"), ("int8", "uint8"), ("float64", "int64")]],
+    params=[
+        {"src": [a], "dst": [b]}
+        for a, b in [
+            ("float32", "int32"),
+            ("uint32", "float32"),
+            ("float16", "int16"),
+            ("bfloat16", "uint16"),
+            ("int8", "uint8"),
+            ("float64", "int64"),
+        ]
+    ],
     variants={"lanes": [1, 2, 4, 8]},
     inputs=lambda src: [distinct(src)],
     dsls=(),

@@ -15,7 +15,9 @@ from harness.targets import machine
 from harness.workspace import Workspace
 
 
-def tasks_for(cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]) -> list[Task]:
+def tasks_for(
+    cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
+) -> list[Task]:
     missing = {name: backends.get(name).missing() for name in {cell.target.backend for cell in cells}}
 
     def shortcut(cell: Cell) -> Native | Outcome | None:
@@ -31,16 +33,24 @@ def tasks_for(cells: Sequence[Cell], workspace: Workspace, *, native: bool, want
     return [unbuilt(cell, value, workspace) if (value := shortcuts[cell]) else next(built) for cell in cells]
 
 
-def produce(cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]) -> list[Result]:
+def produce(
+    cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
+) -> list[Result]:
     assert workspace.settings is not None
     settled: list[Result] = []
     routed: list[tuple[Task, Evidence | None]] = []
     for cell, task in zip(cells, tasks_for(cells, workspace, native=native, wants_built=wants_built), strict=True):
         hardware = runner.way_to_run(cell.target)
-        golden = None if hardware == "ran" or machine().problem else same_code(cell, task, Shelf.of(workspace.settings.snapshots, cell))
+        golden = (
+            None
+            if hardware == "ran" or machine().problem
+            else same_code(cell, task, Shelf.of(workspace.settings.snapshots, cell))
+        )
         if golden and golden.proof and (hardware is None or golden.proof.evidence == "ran"):
             recorded = golden.entry.as_outcomes()
-            outcomes = {name: each if isinstance(each, Outcome) else recorded[name] for name, each in task.variants.items()}
+            outcomes = {
+                name: each if isinstance(each, Outcome) else recorded[name] for name, each in task.variants.items()
+            }
             settled.append(Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, outcomes, "same-code"))
         else:
             routed.append((task, way_to_values(cell)))

@@ -33,11 +33,19 @@ class Selection:
     given: frozenset[Target] = frozenset()
 
     @classmethod
-    def parse(cls, project: Project, names: Sequence[str], archs: Sequence[str], given: frozenset[Target] = frozenset()) -> "Selection":
+    def parse(
+        cls, project: Project, names: Sequence[str], archs: Sequence[str], given: frozenset[Target] = frozenset()
+    ) -> "Selection":
         chosen = [name for each in _listed(names) for name in backends.matching("*" if each == "all" else each)]
         aliases = {"all": [HOST, *GPU_ARCHS], "cpu": [HOST]}
         named = [arch for each in _listed(archs) for arch in aliases.get(each) or [check_arch(each)]]
-        selection = cls(project, list(dict.fromkeys(chosen)) or None, list(dict.fromkeys(named)) or None, "all" in _listed(archs), given)
+        selection = cls(
+            project,
+            list(dict.fromkeys(chosen)) or None,
+            list(dict.fromkeys(named)) or None,
+            "all" in _listed(archs),
+            given,
+        )
         if chosen and named and not backends.targets(chosen, named):
             raise GoldenError(f"none of {', '.join(chosen)} runs on {', '.join(named)}")
         return selection
@@ -86,7 +94,9 @@ class Selection:
 
 
 def _own_archs(case: Case) -> list[str]:
-    return [check_arch(each) for each in case.archs or () if each in CPU_ARCHS or (is_gpu(each) and not each.endswith("+"))]
+    return [
+        check_arch(each) for each in case.archs or () if each in CPU_ARCHS or (is_gpu(each) and not each.endswith("+"))
+    ]
 
 
 def keyword_matcher(keyword: str | None) -> Callable[[str], bool]:

@@ -62,7 +62,7 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
     holder = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), tensor.dtype)
     raw: Array = tensor.view(holder).cpu().numpy()
     if name == "float4_e2m1fn_x2":
-        return np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:-1], -1).view(ml_dtypes.float4_e2m1fn)
+        raw, name = np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:-1], -1), "float4_e2m1fn"
     return raw.view(_dtype(name))
 
 

@@ -48,12 +48,12 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
-        self._pool.stop()
+        self._pool.stop()  # type: ignore[no-untyped-call]
         threading.Thread(target=self._pool.join).start()
 
     def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
         self._waiting += 1
-        self._bar.total += 1
+        self._bar.total = (self._bar.total or 0) + 1
         job = (function, *arguments)
         self._pool.schedule(_work, list(job)).add_done_callback(lambda future: self._done.put((tag, job, future)))
 

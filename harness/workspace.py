@@ -45,6 +45,8 @@ def request_for(cell: Cell, variant: str) -> Request:
         if not cell.case.exhaustive:
             return cell.reference({})
         values = cell.inputs.values
-        return [np.broadcast_to(each, values[0].shape) for each in cell.reference({}, [each[:1] for each in values]) or ()] or None
+        return [
+            np.broadcast_to(each, values[0].shape) for each in cell.reference({}, [each[:1] for each in values]) or ()
+        ] or None
 
     return Request(lambda: cell.kernel(variant), cell.inputs, cell.target, cell.pass_configs, reference)

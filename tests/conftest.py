@@ -12,7 +12,7 @@ import pytest
 
 REPOSITORY = Path(__file__).parents[1]
 PRELUDE = "import numpy as np\nfrom harness import *\nfrom _kernels import *\n"
-KERNELS = '''
+KERNELS = """
 def mapped(expression, out="int32", src="int32", size=16):
     import tilelang.language as T
 
@@ -28,7 +28,7 @@ def counting():
     import numpy as np
 
     return [np.arange(16, dtype=np.int32)]
-'''
+"""
 
 
 @dataclass
@@ -52,7 +52,12 @@ class Project:
         self.root = root
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(("PYTEST_", "GOLDEN_"))}
         # No GPU, so that the tests mean the same on every machine.
-        self.env |= {"GOLDEN_CACHE": str(cache), "CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200", "PYTHONDONTWRITEBYTECODE": ""}
+        self.env |= {
+            "GOLDEN_CACHE": str(cache),
+            "CUDA_VISIBLE_DEVICES": "",
+            "COLUMNS": "200",
+            "PYTHONDONTWRITEBYTECODE": "",
+        }
         self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self.env['PATH']}"
         root.mkdir(exist_ok=True)
 
@@ -77,14 +82,22 @@ class Project:
 
     def run(self, *command, **env):
         done = subprocess.run(
-            list(map(str, command)), cwd=self.root, env=self.env | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600
+            list(map(str, command)),
+            cwd=self.root,
+            env=self.env | env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
         )
         return Run(done.returncode, done.stdout, {})
 
     def pytest(self, *arguments, arch="cpu", **env):
         report = self.root.parent / "cells.json"
         report.unlink(missing_ok=True)
-        run = self.run("pytest", f"--golden-json={report}", *([f"--golden-arch={arch}"] if arch else []), *arguments, **env)
+        run = self.run(
+            "pytest", f"--golden-json={report}", *([f"--golden-arch={arch}"] if arch else []), *arguments, **env
+        )
         for row in json.loads(report.read_text())["cells"] if report.exists() else []:
             name = row["id"].partition("::")[2].replace(f"tilelang-c:{os.uname().machine}]", "]").replace("-]", "]")
             run.rows[name.removesuffix("[]")] = row

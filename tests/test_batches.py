@@ -1,7 +1,6 @@
 """Many kernels to a compiler call, and digests that do not depend on the company."""
 
 import json
-
 import shutil
 
 CASES = """
@@ -50,13 +49,18 @@ def built(project, *arguments, **env):
     run = project.golden("build", "--backend=tilelang-cuda", "--arch=sm_80", "-o", "bundle", *arguments, **env)
     assert run.status == 0, run
     cells = json.loads((project.root / "bundle/bundle.json").read_text())["cells"]
-    return {cell["id"].partition("::")[2].replace("-tilelang-cuda:sm_80", ""): cell["variants"]["default"] for cell in cells}
+    return {
+        cell["id"].partition("::")[2].replace("-tilelang-cuda:sm_80", ""): cell["variants"]["default"] for cell in cells
+    }
 
 
 def test_the_traps_of_batching(project, tmp_path):
     project.cases(CASES)
     together = built(project)
-    assert {name for name, each in together.items() if each["type"] != "Program"} == {"includes[missing]", "neighbours[no_such_function]"}
+    assert {name for name, each in together.items() if each["type"] != "Program"} == {
+        "includes[missing]",
+        "neighbours[no_such_function]",
+    }
     assert "no_such_function" in together["neighbours[no_such_function]"]["detail"]
     code = {name: each["code"] for name, each in together.items() if "code" in each}
     assert len({each["digest"] for each in code.values()}) == len(code)
@@ -68,24 +72,40 @@ def test_the_traps_of_batching(project, tmp_path):
             assert each["code"]["digest"] == code[name]["digest"], name
 
 
-
 def test_a_kernel_that_kills_the_compiler_fails_alone(project):
 
     script = f'#!/bin/sh\nfor each; do case $each in *.cpp) grep -q 4242 "$each" && {{ echo "Segmentation fault" >&2; exit 1; }};; esac; done\nexec {shutil.which("g++")} "$@"\n'
     compiler = project.write("bin/g++", script)
     compiler.chmod(0o755)
-    project.cases('@case(inputs=counting, params={"n": [1, 2, 4242, 3]}, allow_refusal=True)\ndef plus(n): return mapped(lambda x: x + n)')
+    project.cases(
+        '@case(inputs=counting, params={"n": [1, 2, 4242, 3]}, allow_refusal=True)\ndef plus(n): return mapped(lambda x: x + n)'
+    )
     run = project.update(CXX=str(compiler))
     assert run.verdicts == {"plus[1]": "new", "plus[2]": "new", "plus[3]": "new", "plus[4242]": "wrong"}, run
     assert run.rows["plus[4242]"]["summary"].startswith("crashed")
 
 
 def test_launch_plans_describe_production_kernels(corpus):
-    run = corpus.golden("build", "--arch=sm_90", "--backend=tilelang-cuda", "-k", "kernels.py and (float16 or centre or rms or wrapper)", "-o", "bundle")
+    run = corpus.golden(
+        "build",
+        "--arch=sm_90",
+        "--backend=tilelang-cuda",
+        "-k",
+        "kernels.py and (float16 or centre or rms or wrapper)",
+        "-o",
+        "bundle",
+    )
     assert "cannot travel: cases/kernels.py::host_wrapper[tilelang-cuda:sm_90]: it is a host wrapper" in run.text, run
     cells = json.loads((corpus.root / "bundle/bundle.json").read_text())["cells"]
-    plans = {cell["id"].partition("::")[2].partition("[")[0]: list(cell["variants"].values())[-1].get("plan") for cell in cells}
+    plans = {
+        cell["id"].partition("::")[2].partition("[")[0]: list(cell["variants"].values())[-1].get("plan")
+        for cell in cells
+    }
     (gemm,) = plans["pipelined_gemm"]["launches"]
     assert [each["type"] for each in gemm["arguments"]][:2] == ["TensorMap"] * 2 and gemm["shared_bytes"] > 48 * 1024
     assert len(plans["centre_columns"]["launches"]) == 2 and plans["centre_columns"]["buffers"][-1]["role"] == "scratch"
-    assert plans["rms_norm"]["buffers"][0]["strides"] == [320, 1] and plans["rms_norm"]["launches"][0]["grid"] == [9, 1, 1]
+    assert plans["rms_norm"]["buffers"][0]["strides"] == [320, 1] and plans["rms_norm"]["launches"][0]["grid"] == [
+        9,
+        1,
+        1,
+    ]

@@ -5,9 +5,9 @@ import shutil
 
 import msgspec
 import pytest
-from conftest import Project
 from msgspec.structs import replace
 
+from conftest import Project
 from harness.blobs import Blobs
 from harness.records import Outcome, Result, Task, digest
 from harness.run import bundle
@@ -77,20 +77,24 @@ def test_comments_and_faults_do_not_outdate_results(home):
 def test_contradicting_results_and_damaged_tensors_are_refused(home):
 
     results = bundle.read_results(home.root / "results")
-    (free, blobs), (plus, _) = (next(each for each in results if name in each[0].id) for name in ("free[tilelang", "plus[0"))
+    (free, blobs), (plus, _) = (
+        next(each for each in results if name in each[0].id) for name in ("free[tilelang", "plus[0")
+    )
     free.outcomes["default"] = Outcome("bits", bits=plus.outcomes["default"].bits)
     bundle.write_results(home.root / "other", [free], blobs)
     damaged = blobs.path(results[1][0].outcomes["default"].bits)
     damaged.write_bytes(damaged.read_bytes()[:-1])
     run = home.update("--golden-results=results", "--golden-results=other", arch=None)
-    assert "contradict each other" in run.rows["free"]["summary"] and f"{damaged.name} is truncated" in run.rows["plus[1]"]["summary"], run
+    assert (
+        "contradict each other" in run.rows["free"]["summary"]
+        and f"{damaged.name} is truncated" in run.rows["plus[1]"]["summary"]
+    ), run
 
 
 def test_no_path_leaves_a_bundle(home):
 
     manifest = json.loads((home.root / "bundle/bundle.json").read_text())
     manifest["cells"][0]["inputs"] = "../../pytest.ini"
-
 
     manifest["digest"] = digest(msgspec.convert(manifest["cells"], list[Task]))
     home.write("bundle/bundle.json", json.dumps(manifest))
@@ -108,15 +112,27 @@ def test_shards_cover_each_cell_once_and_merge(home):
 def test_jit_evidence_never_replaces_a_real_run(corpus):
     """The results are the recorded ones of sm_90, relabelled as a driver's compiler would have given others."""
 
-
     corpus.golden("build", "--backend=cute", "--arch=sm_90", "-k", "e4m3fn_decode", "-o", "bundle")
     (task,) = bundle.read_bundle(corpus.root / "bundle")
-    shelf, blobs = Shelf(corpus.root / "snapshots", corpus.root / "snapshots/founding/e4m3fn_decode"), Blobs(corpus.root / "blobs")
+    shelf, blobs = (
+        Shelf(corpus.root / "snapshots", corpus.root / "snapshots/founding/e4m3fn_decode"),
+        Blobs(corpus.root / "blobs"),
+    )
     outputs = shelf.outputs("default", *shelf.entries("cute:sm_90")["default"].files)
-    result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {"default": Outcome("bits", bits=blobs.put_tensors(outputs))}, "jit")
+    result = Result(
+        task.id,
+        task.target,
+        task.stamp,
+        task.inputs,
+        task.toolchain,
+        {"default": Outcome("bits", bits=blobs.put_tensors(outputs))},
+        "jit",
+    )
     outputs["out0"].view("u4")[127] ^= 1
     before = corpus.stored()
-    for status, each in enumerate([result, replace(result, outcomes={"default": Outcome("bits", bits=blobs.put_tensors(outputs))})]):
+    for status, each in enumerate(
+        [result, replace(result, outcomes={"default": Outcome("bits", bits=blobs.put_tensors(outputs))})]
+    ):
         bundle.write_results(corpus.root / "results", [each], blobs)
         run = corpus.update("--golden-results=results", "-k", "e4m3fn_decode", arch=None)
         assert run.status == status and corpus.stored() == before, run

@@ -53,7 +53,9 @@ def test_an_edit_to_a_header_is_seen(project, tilelang_copy, tmp_path, path):
 
 def test_a_warm_run_compiles_nothing_and_a_damaged_cache_is_a_miss(project, tmp_path):
     cache, log = tmp_path / "cache", tmp_path / "calls"
-    compiler = project.write("bin/g++", f'#!/bin/sh\ncase "$*" in *-shared*) echo >>"{log}";; esac\nexec {shutil.which("g++")} "$@"\n')
+    compiler = project.write(
+        "bin/g++", f'#!/bin/sh\ncase "$*" in *-shared*) echo >>"{log}";; esac\nexec {shutil.which("g++")} "$@"\n'
+    )
     compiler.chmod(0o755)
     project.env |= {"GOLDEN_CACHE": str(cache), "CXX": str(compiler)}
     project.cases('@case(inputs=counting, params={"n": range(20)})\ndef plus(n): return mapped(lambda x: x + n)')
@@ -66,8 +68,14 @@ def test_a_warm_run_compiles_nothing_and_a_damaged_cache_is_a_miss(project, tmp_
 
 
 def test_a_compiler_that_cannot_work_is_no_refusal(project):
-    compiler = project.write("bin/g++", '#!/bin/sh\ncase "$*" in -dump*) echo 12;; *) echo "$WORDS" >&2; exit 1;; esac\n')
+    compiler = project.write(
+        "bin/g++", '#!/bin/sh\ncase "$*" in -dump*) echo 12;; *) echo "$WORDS" >&2; exit 1;; esac\n'
+    )
     compiler.chmod(0o755)
     project.cases("@case(inputs=counting, allow_refusal=True)\ndef plus(): return mapped(lambda x: x + 1)")
-    for words in ("fatal error: No space left on device", "g++: fatal error: Killed signal terminated program cc1plus", ""):
+    for words in (
+        "fatal error: No space left on device",
+        "g++: fatal error: Killed signal terminated program cc1plus",
+        "",
+    ):
         assert project.update(CXX=str(compiler), WORDS=words).verdicts == {"plus": "error"}

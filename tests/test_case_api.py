@@ -121,15 +121,30 @@ def test_a_builder_that_needs_a_gpu_is_unchecked_without_one(corpus):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("@case(inputs=counting)\ndef one(): ...\n@case(inputs=counting)\ndef One(): ...", "demo.py:6: case One has the name of"),
-        ("@case(inputs=counting, params={'x': ['a', 'A']})\ndef one(): ...", "demo.py:4: two points of params are both named"),
-        ("@case(inputs=counting, params={'op': ['a<b']})\ndef one(): ...", "demo.py:4: params['op'] has the value 'a<b', which is no safe"),
+        (
+            "@case(inputs=counting)\ndef one(): ...\n@case(inputs=counting)\ndef One(): ...",
+            "demo.py:6: case One has the name of",
+        ),
+        (
+            "@case(inputs=counting, params={'x': ['a', 'A']})\ndef one(): ...",
+            "demo.py:4: two points of params are both named",
+        ),
+        (
+            "@case(inputs=counting, params={'op': ['a<b']})\ndef one(): ...",
+            "demo.py:4: params['op'] has the value 'a<b', which is no safe",
+        ),
         ("@case(inputs=counting, variants={'n': [1, 2]})\ndef one(): ...", "must take its variants ['n']"),
         ("@case(inputs=counting, backends=['cuda'])\ndef one(): ...", "demo.py:4: unknown backend 'cuda'; choose from"),
         ("@case(inputs=counting, archs=['hopper'])\ndef one(): ...", "demo.py:4: unknown arch 'hopper'"),
         ("@case(inputs=counting, params={k: range(99) for k in 'abc'})\ndef one(): ...", "more than 100,000 points"),
-        ("@case(inputs=counting)\ndef one(): ...\nfault(one, 'x', params={'n': 1})", "demo.py:6: this fault matches no cell"),
-        ("@case(inputs=counting)\ndef one(): ...\npolicy(overflw='x')", "demo.py:6: no reference that this policy reaches takes"),
+        (
+            "@case(inputs=counting)\ndef one(): ...\nfault(one, 'x', params={'n': 1})",
+            "demo.py:6: this fault matches no cell",
+        ),
+        (
+            "@case(inputs=counting)\ndef one(): ...\npolicy(overflw='x')",
+            "demo.py:6: no reference that this policy reaches takes",
+        ),
     ],
 )
 def test_mistakes_in_a_declaration_name_their_line(project, text, words):

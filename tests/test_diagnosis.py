@@ -29,13 +29,22 @@ PAIRS = inputs.pairs("uint8")
 PATTERNS = {
     "sign extension (unsigned read as signed)": [
         found(BYTES, BYTES.view(np.int8).astype(np.int32)),
-        found(PAIRS, np.maximum(*(each.view(np.int8) for each in PAIRS)).view(np.uint8), np.maximum(*PAIRS), lambda x: np.maximum(*x)),
+        found(
+            PAIRS,
+            np.maximum(*(each.view(np.int8) for each in PAIRS)).view(np.uint8),
+            np.maximum(*PAIRS),
+            lambda x: np.maximum(*x),
+        ),
     ],
     "zero extension (signed read as unsigned)": [found(BYTES.view(np.int8), BYTES.astype(np.uint16))],
-    "saturated infinity": [found(HALF, convert(HALF, "float8_e5m2", overflow="clamp"), convert(HALF, "float8_e5m2", overflow="saturate"))],
+    "saturated infinity": [
+        found(HALF, convert(HALF, "float8_e5m2", overflow="clamp"), convert(HALF, "float8_e5m2", overflow="saturate"))
+    ],
     "saturated overflow": [found(HALF, convert(HALF, "float8_e4m3fn", overflow="saturate"))],
     "lost top binade": [found(UE5M3, convert(UE5M3, "float32", via="float16"))],
-    "truncation for rounding": [found(BYTES.astype(np.int32) * 7, convert(BYTES.astype(np.int32) * 7, "bfloat16", rounding="toward-zero"))],
+    "truncation for rounding": [
+        found(BYTES.astype(np.int32) * 7, convert(BYTES.astype(np.int32) * 7, "bfloat16", rounding="toward-zero"))
+    ],
     "double rounding": [found(TIES, convert(TIES, "float16", via="float32"))],
     "flush to zero": [found(HALF, widened(lambda x: np.where(is_subnormal(HALF), x * 0, x)))],
     "bits copied instead of converted": [found(BYTES.view(np.int8), from_codes(BYTES, "float8_e5m2"))],
@@ -50,7 +59,9 @@ def test_the_pattern_is_named(name):
     assert [pattern_of(each) for each in PATTERNS[name]] == [name] * len(PATTERNS[name])
 
 
-@pytest.mark.parametrize(("source", "dtype"), [(HALF, "float32"), (TIES, "float16"), (BYTES, "int32"), (HALF, "float8_e5m2")])
+@pytest.mark.parametrize(
+    ("source", "dtype"), [(HALF, "float32"), (TIES, "float16"), (BYTES, "int32"), (HALF, "float8_e5m2")]
+)
 def test_random_damage_gets_no_name(source, dtype):
     random, right = np.random.default_rng(1), convert(source, dtype)
     for count in [1, 2, 5, 50] * 5:
@@ -63,7 +74,9 @@ def test_random_damage_gets_no_name(source, dtype):
 def test_a_line_has_range_example_bits_and_distance():
     account = account_of(PATTERNS["lost top binade"][0])
     assert account.headline == "7 of 256 elements of output 0: lost top binade"
-    assert account.lines == ["7 inputs 65536 to 114688: input 65536 (0xf8) gives inf (0x7f800000), right 65536 (0x47800000); up to 939,524,096 ULP"]
+    assert account.lines == [
+        "7 inputs 65536 to 114688: input 65536 (0xf8) gives inf (0x7f800000), right 65536 (0x47800000); up to 939,524,096 ULP"
+    ]
     assert sum(account.plot.counts) == 7 and not any(account.plot.counts[:-3])
 
 

@@ -9,21 +9,45 @@ COMPILED = "--golden-backend=tilelang-cuda,tilelang-cutedsl,cute"
 
 def test_reports_1_and_2_are_known_by_evaluation_alone(corpus):
     shutil.rmtree(corpus.root / "snapshots")
-    run = corpus.update("cases/founding.py", "-k", "(fp8_infinity and float32) or ue5m3 or (narrow_decode and sm_107)", COMPILED, arch="sm_90,sm_107")
+    run = corpus.update(
+        "cases/founding.py",
+        "-k",
+        "(fp8_infinity and float32) or ue5m3 or (narrow_decode and sm_107)",
+        COMPILED,
+        arch="sm_90,sm_107",
+    )
     rows = {name: row for name, row in run.rows.items() if "tilelang" not in name or "sm_90" in name}
     assert {row["evidence"] for row in rows.values()} == {"model"} and corpus.stored() == {}, run
-    assert {name: row["verdict"] for name, row in rows.items()} == {name: "known" if "e5m2" in name or "ue5m3_decode" in name else "pass" for name in rows}
+    assert {name: row["verdict"] for name, row in rows.items()} == {
+        name: "known" if "e5m2" in name or "ue5m3_decode" in name else "pass" for name in rows
+    }
     assert "no hardware run has confirmed cvt.rn.f16x2.ue5m3x2" in rows["ue5m3_decode[cute:sm_107]"]["summary"]
     assert "too old for this arch" in run.rows["fp8_infinity[float32-float8_e5m2-tilelang-cuda:sm_107]"]["summary"]
     assert corpus.pytest("-k", "ue5m3", "--golden-require=ran", arch="sm_107").status == 1
 
 
 def test_each_report_reads_in_five_lines(corpus):
-    corpus.edit("cases/founding.py", "from harness import case, fault, inputs", "def fault(*_, **__): ...\nfrom harness import case, inputs")
-    run = corpus.pytest("cases/founding.py", "-k", "ue5m3_decode or (fp8_infinity and float32 and e5m2 and cuda:sm_90)", arch="sm_90,sm_107")
-    first, second = (run.rows[name] for name in ("fp8_infinity[float32-float8_e5m2-tilelang-cuda:sm_90]", "ue5m3_decode[cute:sm_107]"))
+    corpus.edit(
+        "cases/founding.py",
+        "from harness import case, fault, inputs",
+        "def fault(*_, **__): ...\nfrom harness import case, inputs",
+    )
+    run = corpus.pytest(
+        "cases/founding.py",
+        "-k",
+        "ue5m3_decode or (fp8_infinity and float32 and e5m2 and cuda:sm_90)",
+        arch="sm_90,sm_107",
+    )
+    first, second = (
+        run.rows[name]
+        for name in ("fp8_infinity[float32-float8_e5m2-tilelang-cuda:sm_90]", "ue5m3_decode[cute:sm_107]")
+    )
     assert "saturated infinity" in first["summary"] and len(first["details"]) <= 4, run
-    assert second["summary"].startswith("7 of 256") and "lost top binade" in second["summary"] and len(second["details"]) <= 4
+    assert (
+        second["summary"].startswith("7 of 256")
+        and "lost top binade" in second["summary"]
+        and len(second["details"]) <= 4
+    )
     assert second["details"][0].startswith("7 inputs 65536 to 114688: input 65536 (0xf8) gives inf")
 
 
@@ -33,7 +57,9 @@ def test_the_evaluator_gives_the_bits_of_the_hardware(corpus):
     sample = "(encode and float32 and e4m3) or (integer_to_float and uint64) or (runtime_divisor and int16-floor) or (no_literal and bfloat16)"
     run = corpus.pytest("-k", sample, COMPILED, arch="sm_80,sm_90")
     modelled = [row for row in run.rows.values() if row["evidence"] == "model"]
-    assert run.status == 0 and len(modelled) > 50 and all("by the reference" not in row["summary"] for row in modelled), run
+    assert (
+        run.status == 0 and len(modelled) > 50 and all("by the reference" not in row["summary"] for row in modelled)
+    ), run
 
 
 @pytest.mark.parametrize(("edit", "moves"), [("// a comment\n", False), ("", True)])
@@ -49,7 +75,10 @@ def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy
 
 
 def test_repro_stands_alone_and_shows_the_fault(corpus):
-    for keyword, backend, words in (("ceildiv_signs", "tilelang-c", "6 wrong"), ("times_zero", "tilelang-c", "expected -0 (0x80000000), got 0x00000000")):
+    for keyword, backend, words in (
+        ("ceildiv_signs", "tilelang-c", "6 wrong"),
+        ("times_zero", "tilelang-c", "expected -0 (0x80000000), got 0x00000000"),
+    ):
         run = corpus.golden("repro", "-k", keyword, "--backend", backend, "-o", "repro.py")
         assert run.status == 0 and "harness" not in (corpus.root / "repro.py").read_text(), run
         run = corpus.run("python", "-I", "repro.py")

@@ -1,12 +1,12 @@
 """No run loses or damages a golden."""
 
-import os
 import shutil
 import signal
 import subprocess
 import time
 
 import pytest
+
 from conftest import Project
 
 CASES = """
@@ -35,7 +35,9 @@ def recorded(template, empty):
 
 
 def hook(body):
-    return {"conftest.py": f"import os, pytest\ndef pytest_runtest_call(item):\n    if '2-' in item.name:\n        {body}\n"}
+    return {
+        "conftest.py": f"import os, pytest\ndef pytest_runtest_call(item):\n    if '2-' in item.name:\n        {body}\n"
+    }
 
 
 SCENARIOS = {
@@ -83,7 +85,7 @@ def test_kill_in_mid_update(project):
     project.edit("cases/demo.py", "0.5", "0.25")
     command = ["pytest", "--snapshot-update", "--golden-arch=cpu"]
     with subprocess.Popen(command, cwd=project.root, env=project.env, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and len(os.listdir(project.root / "snapshots/demo/many")) < 175:
+        while process.poll() is None and len(list((project.root / "snapshots/demo/many").iterdir())) < 175:
             time.sleep(0.001)
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -151,7 +153,9 @@ def test_a_disk_that_takes_no_more_loses_nothing(recorded, code):
         """,
     )
     run = recorded.update("cases/demo.py")
-    assert set(run.verdicts.values()) == {"error"} and "nothing was recorded" in run.text and recorded.stored() == before, run
+    assert (
+        set(run.verdicts.values()) == {"error"} and "nothing was recorded" in run.text and recorded.stored() == before
+    ), run
 
 
 def test_prune(recorded):
@@ -169,7 +173,9 @@ def test_prune(recorded):
     assert recorded.golden("prune", "--yes").status == 0
     left = recorded.stored()
     assert not any(name.startswith(("other/", "demo/plus/3.")) for name in left)
-    assert {name for name in before if name.startswith("_") or "notes" in name or "demo/plus/tilelang" in name} <= left.keys()
+    assert {
+        name for name in before if name.startswith("_") or "notes" in name or "demo/plus/tilelang" in name
+    } <= left.keys()
     assert recorded.golden("prune", "--target", "tilelang-cuda:sm_80", "--yes").status == 0
     assert left.keys() - recorded.stored().keys() == {"demo/plus/tilelang-cuda.sm_80.ledger"}
     assert recorded.pytest().status == 0

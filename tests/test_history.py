@@ -9,12 +9,23 @@ from harness.history.releases import between
 def answer(project, command, *arguments):
     run = project.golden(command, *arguments, "--json", "answer.json")
     assert run.status == 0, run
-    return run.text, {cell["id"].partition("::")[2].partition("[")[0]: cell for cell in json.loads((project.root / "answer.json").read_text())["cells"]}
+    return run.text, {
+        cell["id"].partition("::")[2].partition("[")[0]: cell
+        for cell in json.loads((project.root / "answer.json").read_text())["cells"]
+    }
 
 
 def test_a_real_fix_is_found_among_real_releases(corpus):
     before = corpus.stored()
-    text, cells = answer(corpus, "bisect", "-k", "changed_condition or times_zero", "--backend=tilelang-c", "--old=0.1.11", "--new=0.1.14")
+    text, cells = answer(
+        corpus,
+        "bisect",
+        "-k",
+        "changed_condition or times_zero",
+        "--backend=tilelang-c",
+        "--old=0.1.11",
+        "--new=0.1.14",
+    )
     assert (cells["changed_condition"]["first_changed"], cells["times_zero"]["first_changed"]) == ("0.1.13", None), text
     assert "a fix" in text and "compare/v0.1.12...v0.1.13" in text and "`golden history` shows whether" in text
     assert corpus.stored() == before
@@ -42,7 +53,12 @@ def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelan
     options.append("--results=results")
     text, cells = answer(project, "history", *options, "--new=1.4")
     assert list(cells["plus"]["releases"].values()) == ["right", "untestable", "untestable", "wrong", "right"], text
-    assert [line.split()[-2:] for line in text.splitlines()[1:5]] == [["A", "right"], ["1.2", "untestable"], ["B", "wrong"], ["A", "right"]]
+    assert [line.split()[-2:] for line in text.splitlines()[1:5]] == [
+        ["A", "right"],
+        ["1.2", "untestable"],
+        ["B", "wrong"],
+        ["A", "right"],
+    ]
     text, cells = answer(project, "bisect", *options, "--new=1.3")
     assert cells["plus"]["candidates"] == ["1.1", "1.2", "1.3"] and "a regression" in text
     assert answer(project, "bisect", *options, "--new=1.4")[1]["plus"]["first_changed"] is None
@@ -50,10 +66,20 @@ def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelan
 
 
 def test_wheels_stand_in_for_releases(tmp_path):
-    for name in ("tilelang-0.1.10-py3-none-any", "tilelang-0.1.9-py3-none-any", "tilelang-0.1.11.dev3-py3-none-any", "tilelang-0.1.12-cp27-none-win32", "other-0.1.9.1-py3-none-any"):
+    for name in (
+        "tilelang-0.1.10-py3-none-any",
+        "tilelang-0.1.9-py3-none-any",
+        "tilelang-0.1.11.dev3-py3-none-any",
+        "tilelang-0.1.12-cp27-none-win32",
+        "other-0.1.9.1-py3-none-any",
+    ):
         (tmp_path / f"{name}.whl").touch()
     nightly = str(tmp_path / "tilelang-0.1.11.dev3-py3-none-any.whl")
-    assert [each.name for each in between("tilelang", "0.1.9", "0.1.11.dev3", tmp_path)] == ["0.1.9", "0.1.10", "0.1.11.dev3"]
+    assert [each.name for each in between("tilelang", "0.1.9", "0.1.11.dev3", tmp_path)] == [
+        "0.1.9",
+        "0.1.10",
+        "0.1.11.dev3",
+    ]
     assert [each.name for each in between("tilelang", "0.1.9", nightly, tmp_path)] == ["0.1.9", "0.1.10", "0.1.11.dev3"]
 
 
@@ -61,7 +87,10 @@ def test_git_bisect_lands_on_the_planted_commit(project):
     project.cases("@case(inputs=counting)\ndef plus():\n    import library\n    return mapped(library.step)")
     commits = []
     for number in range(32):
-        project.write("library.py", "def (" if number in (7, 23, 24) else f"# {number}\ndef step(x): return x + {1 + (number >= 19)}\n")
+        project.write(
+            "library.py",
+            "def (" if number in (7, 23, 24) else f"# {number}\ndef step(x): return x + {1 + (number >= 19)}\n",
+        )
         project.write("build.sh", f"exit {int(number in (15, 16))}\n")
         commits.append(project.commit(str(number)))
     assert project.golden("probe").status == project.golden("probe", "--no-such-option").status == 125

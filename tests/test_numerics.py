@@ -14,7 +14,16 @@ from harness.declare.reference import differs
 from harness.tensors import content_digest
 
 UE5M3 = gfloat.FormatInfo(
-    "ue5m3", 8, 4, bias=15, is_signed=False, domain=gfloat.Domain.Finite, has_nz=False, num_high_nans=1, has_subnormals=True, is_twos_complement=False
+    "ue5m3",
+    8,
+    4,
+    bias=15,
+    is_signed=False,
+    domain=gfloat.Domain.Finite,
+    has_nz=False,
+    num_high_nans=1,
+    has_subnormals=True,
+    is_twos_complement=False,
 )
 THEIRS = {
     "float32": formats.format_info_binary32,
@@ -52,7 +61,9 @@ def test_every_code_has_gfloats_value(name):
 @pytest.mark.parametrize("name", THEIRS)
 def test_rounding_on_ties_and_seeded_values(name, rounding):
     form = numerics.FORMATS[name]
-    spread = inputs.normal(300, "float64") * 2.0 ** inputs.integers(300, "int32", form.min_exponent - 12, 1 - form.min_exponent + 4)
+    spread = inputs.normal(300, "float64") * 2.0 ** inputs.integers(
+        300, "int32", form.min_exponent - 12, 1 - form.min_exponent + 4
+    )
     values = np.concatenate([inputs.edges("float64", to=name), spread])
     if not form.signed:
         values = values[values >= max(form.min, 1e-300)]
@@ -61,7 +72,14 @@ def test_rounding_on_ties_and_seeded_values(name, rounding):
         for value, got in zip(values.tolist(), ours.tolist(), strict=True):
             if 0 < abs(value) < 1e-300 or abs(value) == np.finfo(float).max:
                 continue  # gfloat's own scaling underflows or overflows there.
-            assert same(got, gfloat.round_float(THEIRS[name], value, MODES[rounding], sat=overflow == "clamp")), (value, overflow)
+            if rounding == "nearest-away" and abs(value) == math.nextafter(
+                2.0 ** (form.min_exponent - form.mantissa - 1), 0
+            ):
+                continue  # gfloat adds a half to the number just below one, and that sum rounds up.
+            assert same(got, gfloat.round_float(THEIRS[name], value, MODES[rounding], sat=overflow == "clamp")), (
+                value,
+                overflow,
+            )
 
 
 @seeded
@@ -75,14 +93,20 @@ def test_wide_integers_round_once(value, name, nudge):
 
 
 @seeded
-@given(st.integers(-(2**63), 2**63 - 1), st.sampled_from([each for each in numerics.FORMATS.values() if each.kind == "int"]))
+@given(
+    st.integers(-(2**63), 2**63 - 1),
+    st.sampled_from([each for each in numerics.FORMATS.values() if each.kind == "int"]),
+)
 def test_integers_keep_their_low_bits(value, form):
     assert int(numerics.widen(numerics.convert([value], form))[0]) == (value - form.min) % 2**form.bits + form.min
 
 
 def test_overflow_policies_differ_where_they_should():
     values = [61439.0, 61440.0, math.inf]
-    table = {each: numerics.widen(numerics.convert(values, "float8_e5m2", overflow=each)).tolist() for each in numerics.OVERFLOWS}
+    table = {
+        each: numerics.widen(numerics.convert(values, "float8_e5m2", overflow=each)).tolist()
+        for each in numerics.OVERFLOWS
+    }
     assert table == {"ieee": [57344, math.inf, math.inf], "saturate": [57344, 57344, math.inf], "clamp": [57344] * 3}
 
 
@@ -92,12 +116,18 @@ def test_generators_leave_out_undefined_inputs():
     a, b = inputs.pairs("int8", op="divide")
     assert a.size == 256 * 255 - 1 and b.all()
     assert inputs.pairs("uint64", op="shift")[1].max() == 63
-    assert {61440.0, float(np.nextafter(np.float32(61440), 0))} <= set(inputs.edges("float32", to="float8_e5m2").tolist())
+    assert {61440.0, float(np.nextafter(np.float32(61440), 0))} <= set(
+        inputs.edges("float32", to="float8_e5m2").tolist()
+    )
 
 
 def test_random_inputs_have_fixed_bits():
-    drawn = {"normal": inputs.normal(999, "bfloat16"), "uniform": inputs.uniform(999, "float64"), "whole": inputs.integers(999, "int8", -5, 5)}
-    assert content_digest(drawn) == "DRAWN"
+    drawn = {
+        "normal": inputs.normal(999, "bfloat16"),
+        "uniform": inputs.uniform(999, "float64"),
+        "whole": inputs.integers(999, "int8", -5, 5),
+    }
+    assert content_digest(drawn) == "e770fe20d0657fb8"
     assert abs(numerics.widen(drawn["normal"]).std() - 1) < 0.1 and set(drawn["whole"].tolist()) == set(range(-5, 6))
 
 

@@ -101,7 +101,9 @@ def test_mutated_ptx_gives_clear_errors_only(monkeypatch):
         mutated = list(words)
         for _ in range(generator.randint(1, 2)):
             place = generator.randrange(len(mutated))
-            mutated[place : place + generator.randint(0, 1)] = generator.choices([*words, "0x", "{", "}", "é", "99999999999999999999"], k=generator.randint(0, 1))
+            mutated[place : place + generator.randint(0, 1)] = generator.choices(
+                [*words, "0x", "{", "}", "é", "99999999999999999999"], k=generator.randint(0, 1)
+            )
         try:
             evaluate("".join(mutated))
             outcomes.add("ran")

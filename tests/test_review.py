@@ -31,7 +31,10 @@ def test_diff_list_and_show(project):
     project.edit("cases/demo.py", "T.cast(x, out)", 'T.cast(T.cast(x, "int8"), out)')
     project.update()
     text = project.golden("diff").text
-    assert text.startswith("sign extension (unsigned read as signed): 2 cells on tilelang-c:") and len(text.splitlines()) == 3, text
+    assert (
+        text.startswith("sign extension (unsigned read as signed): 2 cells on tilelang-c:")
+        and len(text.splitlines()) == 3
+    ), text
     assert "input 128 (0x80) gives -128 (0xffffff80), old 128 (0x00000080)" in text
 
     host = os.uname().machine
@@ -46,19 +49,33 @@ def test_diff_list_and_show(project):
 def test_targets_says_what_is_missing(empty):
     empty.write("site/sitecustomize.py", "import sys\nsys.modules['cutlass'] = None\n")
     text = empty.golden("targets", PYTHONPATH=str(empty.root / "site")).text
-    assert re.search(r"tilelang-c:\w+ +executes", text) and re.search(r"tilelang-cuda:sm_90 +builds; executing needs an sm_90 GPU", text), text
+    assert re.search(r"tilelang-c:\w+ +executes", text) and re.search(
+        r"tilelang-cuda:sm_90 +builds; executing needs an sm_90 GPU", text
+    ), text
     assert re.search(r"cute:sm_90 +unavailable: not installed: pip install nvidia-cutlass-dsl", text)
 
 
 @pytest.fixture
 def many_cells(empty):
     cells = [
-        {"id": f"cases/f.py::case{index % 400}[p{index}-{target}]", "target": target, "verdict": "pass", "evidence": "ran", "summary": "as recorded"}
+        {
+            "id": f"cases/f.py::case{index % 400}[p{index}-{target}]",
+            "target": target,
+            "verdict": "pass",
+            "evidence": "ran",
+            "summary": "as recorded",
+        }
         for index in range(10_000)
         for target in ("cute:sm_80", "cute:sm_90", "torch:sm_90", "torch:x86_64", "tilelang-cuda:sm_90")
     ]
     plot = {"axis": "input 0", "starts": ["0", "1"], "counts": [0, 4]}
-    cells[77] |= {"id": f"{HOSTILE}::a[b-torch:sm_90]", "verdict": "wrong", "summary": HOSTILE, "details": [HOSTILE], "plot": plot}
+    cells[77] |= {
+        "id": f"{HOSTILE}::a[b-torch:sm_90]",
+        "verdict": "wrong",
+        "summary": HOSTILE,
+        "details": [HOSTILE],
+        "plot": plot,
+    }
     empty.write("cells.json", json.dumps({"cells": cells}))
     assert empty.golden("report", "cells.json", "-o", "report.html", "--markdown", "summary.md").status == 0
     return empty
@@ -68,13 +85,28 @@ def many_cells(empty):
 def test_the_page_filters_and_keeps_text_as_text(many_cells, tmp_path):
     def shown(fragment):
         flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
-        command = ["chromium", *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-        page = subprocess.run([*command, (many_cells.root / "report.html").as_uri() + fragment], capture_output=True, text=True, timeout=120).stdout
+        command = [
+            "chromium",
+            *flags.split(),
+            *["--no-sandbox"] * (os.geteuid() == 0),
+            f"--user-data-dir={tmp_path / 'profile'}",
+            "--dump-dom",
+        ]
+        page = subprocess.run(
+            [*command, (many_cells.root / "report.html").as_uri() + fragment],
+            capture_output=True,
+            text=True,
+            timeout=120,
+        ).stdout
         return page.partition('<script id="data"')[0]
 
     page = shown("")
     assert "50,000 of 50,000 cells" in page and page.count("<tr") <= 301 and 'title="4 from 1"' in page
-    assert f"<pre>{html.escape(HOSTILE, quote=False)}</pre>" in page and "<img" not in page and "<title>kernel-golden" in page
+    assert (
+        f"<pre>{html.escape(HOSTILE, quote=False)}</pre>" in page
+        and "<img" not in page
+        and "<title>kernel-golden" in page
+    )
     assert "125 of 50,000 cells" in shown("#case399[")
 
 

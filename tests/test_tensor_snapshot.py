@@ -37,13 +37,18 @@ def test_record_check_and_explain(empty):
     before = empty.stored()
     empty.edit("tests/test_model.py", "SCALE = 1", "SCALE = -1.0")
     text = empty.run("pytest").text
-    assert "6 of 6 elements of result" in text and "element [0, 0] gives -0 (0x80000000), old 0 (0x00000000)" in text, text
+    assert "6 of 6 elements of result" in text and "element [0, 0] gives -0 (0x80000000), old 0 (0x00000000)" in text, (
+        text
+    )
     empty.run("pytest", "--snapshot-update", "-k", "later")
     assert empty.stored() == before
 
 
 def test_the_plugin_imports_nothing_in_a_project_without_cases(empty):
-    empty.write("test_plain.py", "import sys\ndef test_plain():\n    assert [name for name in sys.modules if name.startswith(('harness.', 'numpy'))] == ['harness.plugin']")
+    empty.write(
+        "test_plain.py",
+        "import sys\ndef test_plain():\n    assert [name for name in sys.modules if name.startswith(('harness.', 'numpy'))] == ['harness.plugin']",
+    )
     run = empty.run("pytest")
     assert run.status == 0 and "kernel-golden:" not in run.text, run
 
@@ -54,10 +59,16 @@ def test_files_round_trip_and_open_in_any_reader(tmp_path, dtype, shape):
     arrays = {"out0": inputs.integers(shape, dtype, 0, 1).T}
     (path := tmp_path / "file").write_bytes(tensors.encode(arrays, thorough=True))
     loaded = tensors.read(path, tensors.content_digest(arrays))["out0"]
-    assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (arrays["out0"].dtype, arrays["out0"].shape, arrays["out0"].tobytes())
+    assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (
+        arrays["out0"].dtype,
+        arrays["out0"].shape,
+        arrays["out0"].tobytes(),
+    )
     plain = safetensors.numpy.load_file(path)["out0"]
     assert plain.tobytes() == loaded.tobytes() or loaded.nbytes > 1024
 
 
 def test_a_regular_tensor_packs_small():
-    assert len(tensors.encode({"out0": numerics.convert(inputs.every("float16"), np.dtype("f4"))}, thorough=True)) < 1024
+    assert (
+        len(tensors.encode({"out0": numerics.convert(inputs.every("float16"), np.dtype("f4"))}, thorough=True)) < 1024
+    )

@@ -137,8 +137,12 @@ def test_a_refusal_never_replaces_bits_and_changed_inputs_are_named(project):
     project.edit("cases/demo.py", "x + 1", 'T.call_extern("int32", "gone", x)')
     project.edit("cases/demo.py", "np.arange(16,", "np.arange(1, 17,")
     run = project.update()
-    assert run.verdicts == {"grid": "wrong", "moved": "changed"} and "the inputs changed" in run.rows["moved"]["summary"], run
-    assert b"bits:" in next(data for name, data in project.stored().items() if "grid" in name and name.endswith("ledger"))
+    assert (
+        run.verdicts == {"grid": "wrong", "moved": "changed"} and "the inputs changed" in run.rows["moved"]["summary"]
+    ), run
+    assert b"bits:" in next(
+        data for name, data in project.stored().items() if "grid" in name and name.endswith("ledger")
+    )
 
 
 def test_policies_reach_the_reference_and_are_suggested(project):
@@ -154,7 +158,10 @@ def test_policies_reach_the_reference_and_are_suggested(project):
     policy(narrow, overflow="saturate", versions="<0.1")
     """)
     run = project.update()
-    assert run.verdicts == {"narrow": "wrong"} and 'policy("narrow", "why", backends="tilelang-c", overflow="saturate")' in run.text
+    assert (
+        run.verdicts == {"narrow": "wrong"}
+        and 'policy("narrow", "why", backends="tilelang-c", overflow="saturate")' in run.text
+    )
     project.edit("cases/demo.py", '"<0.1"', '">=0.1"')
     assert project.update().status == 0
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+
 from conftest import REPOSITORY
 
 WORKFLOW = REPOSITORY / ".github/workflows/golden.yml"
@@ -22,6 +23,11 @@ def test_its_steps_play_on_the_host_target(project):
     project.edit("cases/demo.py", "x + n", "x + n + (n == 3)")
     steps = dict(re.findall(r"- name: (\w+)\n(?: +if: .*\n)? +run: (.*)", WORKFLOW.read_text()))
     played = [("Build", "1"), ("Build", "2"), ("Run", ""), ("Judge", ""), ("Report", "")]
-    runs = [project.run("bash", "-ec", steps[name], BACKENDS="tilelang-c", ARCH="cpu", SHARD=shard, GITHUB_STEP_SUMMARY="summary.md") for name, shard in played]
+    runs = [
+        project.run(
+            "bash", "-ec", steps[name], BACKENDS="tilelang-c", ARCH="cpu", SHARD=shard, GITHUB_STEP_SUMMARY="summary.md"
+        )
+        for name, shard in played
+    ]
     assert [run.status for run in runs] == [0, 0, 0, 1, 0], runs
     assert "3 pass, 1 changed" in (project.root / "summary.md").read_text() and (project.root / "report.html").exists()

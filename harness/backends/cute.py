@@ -118,7 +118,9 @@ class Cute(Backend):
 
         def fake(buffer: Buffer) -> Any:
             order = tuple(reversed(range(len(buffer.shape))))
-            return make_fake_compact_tensor(element_type(buffer.dtype), buffer.shape, stride_order=order, assumed_align=16)
+            return make_fake_compact_tensor(
+                element_type(buffer.dtype), buffer.shape, stride_order=order, assumed_align=16
+            )
 
         fakes = [fake(buffers[each.buffer]) if isinstance(each, Slot) else _number(each) for each in arguments]
         stream = [make_fake_stream()] if "stream" in inspect.signature(function).parameters else []
@@ -167,11 +169,16 @@ class Cute(Backend):
 
     def recipe(self, request: Request, quote: Quote) -> Recipe:
         function, buffers, arguments, fakes = self._build(request)
-        types = [f"cutlass.{element_type(buffers[each.buffer].dtype).__name__}" if isinstance(each, Slot) else "None" for each in arguments]
+        types = [
+            f"cutlass.{element_type(buffers[each.buffer].dtype).__name__}" if isinstance(each, Slot) else "None"
+            for each in arguments
+        ]
         stream = ", CUstream(0)" * (len(fakes) > len(arguments))
         run = _RUN.format(types=", ".join(types), function=quote(function, "launch"), stream=stream)
         imports = ["import cutlass", "from cutlass.cute.runtime import from_dlpack"]
-        return Recipe(buffers, arguments, run, (*imports, *["from cuda.bindings.driver import CUstream"] * bool(stream)))
+        return Recipe(
+            buffers, arguments, run, (*imports, *["from cuda.bindings.driver import CUstream"] * bool(stream))
+        )
 
 
 def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs) -> "Module":

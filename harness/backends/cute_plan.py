@@ -24,7 +24,9 @@ _INERT = re.compile(
 )
 
 
-def read_launches(module: str, arguments: list[Any], count_of: Callable[[str], int]) -> tuple[tuple[Launch, ...], list[str]]:
+def read_launches(
+    module: str, arguments: list[Any], count_of: Callable[[str], int]
+) -> tuple[tuple[Launch, ...], list[str]]:
     """The launches, and the names of their kernels. `arguments` are those of the launcher.
 
     `count_of` tells how many parameters a compiled kernel has: CuTe DSL may drop those that nothing reads.
@@ -55,7 +57,9 @@ def read_launches(module: str, arguments: list[Any], count_of: Callable[[str], i
             passed = operands[1:]
             if count_of(entry) < len(passed):
                 passed = list(itertools.compress(passed, _parameters_read(module, entry)))
-            launches.append(Launch(entries.index(entry), tuple(_argument(*known(each)) for each in passed), grid, block))
+            launches.append(
+                Launch(entries.index(entry), tuple(_argument(*known(each)) for each in passed), grid, block)
+            )
         elif not _INERT.match(name):
             is_switch = name.startswith("cuda.launch_cfg.") and len(operands) == 2
             if not is_switch or known(operands[1])[0] != 0:
@@ -65,7 +69,11 @@ def read_launches(module: str, arguments: list[Any], count_of: Callable[[str], i
 
 def _parameters_read(module: str, entry: str) -> list[bool]:
     """False only where a parameter plainly has no effect. If more were dropped, the sizes will not agree."""
-    (function,) = (each for each in re.split(r'\n    (?=")', module.rpartition('\n  "func.func"')[0]) if f'sym_name = "{entry}"' in each)
+    (function,) = (
+        each
+        for each in re.split(r'\n    (?=")', module.rpartition('\n  "func.func"')[0])
+        if f'sym_name = "{entry}"' in each
+    )
     header, _, body = function.partition("^bb0(")[2].partition("\n")
     needed = set()
     for _, result, name, listed, _ in reversed(_OPERATION.findall(body)):

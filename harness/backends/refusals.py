@@ -17,7 +17,9 @@ _MACHINE = re.compile(
     re.MULTILINE,
 )
 _TOO_OLD = re.compile(r"Unsupported gpu architecture '\w+'|no kernel image is available|[Ii]nvalid architecture \w+")
-_NEEDS_GPU = re.compile(r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda\.so")
+_NEEDS_GPU = re.compile(
+    r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda\.so"
+)
 _DIED = re.compile(
     r"died due to signal|Segmentation fault|internal compiler error|CUDA error|CUDA_ERROR_|cudaError[A-Z]|illegal memory"
 )

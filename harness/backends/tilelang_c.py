@@ -33,9 +33,13 @@ class TileLangC(TileLangBackend):
         self._compiler, self._host = host_compiler()
         return Toolchain(tilelang.versions | self._host.versions, [*tilelang.paths, *self._host.paths])
 
-    def finish(self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
+    ) -> Lowered:
         scalars = {each.dtype for launch in plan.launches for each in launch.arguments if isinstance(each, Scalar)}
-        if kernel.pass_configs.get("tl.cpu_parallel") or any("float" in each for each in scalars - {"float32", "float64"}):
+        if kernel.pass_configs.get("tl.cpu_parallel") or any(
+            "float" in each for each in scalars - {"float32", "float64"}
+        ):
             raise NoPlanError("it needs OpenMP, or takes a narrow float by value")
         options = msgspec.json.encode([word for flag in kernel.flags for word in flag.split()]).decode()
         return Lowered(plan, units.split(artifact.kernel_source, r'^#ifdef __cplusplus\nextern "C"\n', names, options))
@@ -48,9 +52,23 @@ class TileLangC(TileLangBackend):
             unit, library, makefile = (Path(scratch, name) for name in ("unit.cpp", "unit.so", "includes"))
             unit.write_text(units.join(sources))
             # With -z defs, a call of an unknown function fails here and not when its neighbours are loaded.
-            command = [self._compiler, "-std=c++17", "-fPIC", "-shared", "-w", "-Wl,-z,defs", "-MD", "-MF", makefile, unit]
+            command = [
+                self._compiler,
+                "-std=c++17",
+                "-fPIC",
+                "-shared",
+                "-w",
+                "-Wl,-z,defs",
+                "-MD",
+                "-MF",
+                str(makefile),
+                str(unit),
+            ]
             done = subprocess.run(
-                [*command, f"-I{TILELANG_TEMPLATE_PATH}", *flags, "-o", library], capture_output=True, text=True, check=False
+                [*command, f"-I{TILELANG_TEMPLATE_PATH}", *flags, "-o", library],
+                capture_output=True,
+                text=True,
+                check=False,
             )
             if done.returncode:
                 with compiling():
@@ -59,6 +77,9 @@ class TileLangC(TileLangBackend):
         # Host code is always run, so its digest may be that of what went in, which no batch can move.
         headers = sorted(msgspec.json.decode(blobs.get(includes)).values())
         return {
-            key: Compiled(Code(digest(source, headers, self._host.versions), tuple(units.entries_of(key, source)), binary), includes)
+            key: Compiled(
+                Code(digest(source, headers, self._host.versions), tuple(units.entries_of(key, source)), binary),
+                includes,
+            )
             for key, source in sources.items()
         }

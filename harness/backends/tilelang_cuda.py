@@ -39,7 +39,9 @@ class TileLangCuda(TileLangBackend):
         versions = tilelang.versions | {"nvcc": re.findall(r"\bV([\d.]+)", banner)[0]}
         return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])
 
-    def finish(self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
+    ) -> Lowered:
         if kernel.configs.get("tl.cuda_compiler", "nvcc") != "nvcc":
             raise NoPlanError("it asks for another compiler than nvcc")
         options = msgspec.json.encode(kernel.configs, order="deterministic", enc_hook=lambda each: each.value).decode()
@@ -58,9 +60,13 @@ class TileLangCuda(TileLangBackend):
             # TileLang's own callback, so that the flags are those of whichever release is imported.
             with compiling(), self.tvm_target(target) as tvm_target:
                 try:
-                    cubin = tvm.get_global_func("tilelang_callback_cuda_compile")(units.join(sources), tvm_target, configs)
+                    cubin = tvm.get_global_func("tilelang_callback_cuda_compile")(
+                        units.join(sources), tvm_target, configs
+                    )
                 except RuntimeError as error:
-                    raise tool_failure(str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]) from None
+                    raise tool_failure(
+                        str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
+                    ) from None
             module = Module(bytes(cubin), next(folder.glob("*.ptx")).read_text(), blobs)
             includes = units.record_includes(folder / "includes", blobs)
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}

@@ -42,7 +42,9 @@ class TileLangCuteDsl(TileLangBackend):
         Cute().start(target)
         return toolchain
 
-    def finish(self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
+    ) -> Lowered:
         import cutlass.cute
 
         def intercept(*arguments: Any, **options: Any) -> NoReturn:
@@ -71,7 +73,9 @@ class TileLangCuteDsl(TileLangBackend):
         entries = sorted(owners, key=lambda entry: names.index(str(owners[entry])))
         # CuTe DSL drops a parameter that nothing reads, and TileLang passes its arguments all the same.
         counts = [len(module.ptx.parameter_sizes(entry)) for entry in entries]
-        plan = Plan(plan.buffers, tuple(replace(each, arguments=each.arguments[: counts[each.entry]]) for each in plan.launches))
+        plan = Plan(
+            plan.buffers, tuple(replace(each, arguments=each.arguments[: counts[each.entry]]) for each in plan.launches)
+        )
         module.check(plan, entries)
         return Lowered(plan, Compiled(module.code(entries)))
 
@@ -92,7 +96,9 @@ def _stand_ins(kernel: Kernel, artifact: Any, plan: Plan) -> list[Any]:
     import torch
 
     tensors = []
-    declared = [param for param, each in zip(artifact.params, kernel.signature.arguments, strict=True) if isinstance(each, Slot)]
+    declared = [
+        param for param, each in zip(artifact.params, kernel.signature.arguments, strict=True) if isinstance(each, Slot)
+    ]
     for buffer, param in itertools.zip_longest(plan.buffers, declared):
         dtype = param.torch_dtype() if param else getattr(torch, buffer.dtype)
         shape = list(buffer.shape)

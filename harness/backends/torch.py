@@ -2,7 +2,17 @@
 
 from typing import Any, ClassVar
 
-from harness.backends.base import Backend, Launcher, Quote, Recipe, Request, Toolchain, calling, installed, untyped_arguments
+from harness.backends.base import (
+    Backend,
+    Launcher,
+    Quote,
+    Recipe,
+    Request,
+    Toolchain,
+    calling,
+    installed,
+    untyped_arguments,
+)
 from harness.errors import GoldenError, RefusedError, UncheckedError
 from harness.targets import Target
 

@@ -28,7 +28,9 @@ def to_torch(array: Array) -> Any:
     tensor = torch.from_numpy(codes(array).copy()).view(dtype)
     if array.flags.c_contiguous or min(array.strides) <= 0:
         return tensor
-    return torch.empty_strided(array.shape, [each // array.itemsize for each in array.strides], dtype=dtype).copy_(tensor)
+    return torch.empty_strided(array.shape, [each // array.itemsize for each in array.strides], dtype=dtype).copy_(
+        tensor
+    )
 
 
 class _Poisoned(TorchFunctionMode):  # type: ignore[misc]

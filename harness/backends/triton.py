@@ -6,7 +6,17 @@ A builder returns a function that takes the inputs and then the outputs as torch
 from pathlib import Path
 from typing import ClassVar
 
-from harness.backends.base import Backend, Launcher, Quote, Recipe, Request, Toolchain, calling, installed, untyped_arguments
+from harness.backends.base import (
+    Backend,
+    Launcher,
+    Quote,
+    Recipe,
+    Request,
+    Toolchain,
+    calling,
+    installed,
+    untyped_arguments,
+)
 from harness.errors import UncheckedError
 from harness.targets import Target
 

@@ -49,11 +49,21 @@ def build(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
 
 def unbuilt(cell: Cell, value: Native | Outcome, workspace: Workspace) -> Task:
     assert workspace.settings is not None
-    return Task(cell.id, str(cell.target), stamp(cell.file.path, workspace.settings), "", {}, dict.fromkeys(cell.variants, value))
+    return Task(
+        cell.id,
+        str(cell.target),
+        stamp(cell.file.path, workspace.settings),
+        "",
+        {},
+        dict.fromkeys(cell.variants, value),
+    )
 
 
 def _task(
-    cell: Cell, prepared: dict[tuple[Cell, str], Prepared | Outcome], codes: dict[str, Compiled | Outcome], workspace: Workspace
+    cell: Cell,
+    prepared: dict[tuple[Cell, str], Prepared | Outcome],
+    codes: dict[str, Compiled | Outcome],
+    workspace: Workspace,
 ) -> Task:
     task = unbuilt(cell, Native(f"{cell.target.backend} runs through its own launcher"), workspace)
     replies = {name: prepared[cell, name] for name in cell.variants if (cell, name) in prepared}

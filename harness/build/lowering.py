@@ -90,7 +90,9 @@ def _identity(target: Target) -> str:
     return digest(str(target), fingerprint(toolchain.paths, toolchain.versions))
 
 
-def compile_batch(workspace: Workspace, target: Target, sources: dict[str, Source]) -> dict[str, Compiled | Outcome | None]:
+def compile_batch(
+    workspace: Workspace, target: Target, sources: dict[str, Source]
+) -> dict[str, Compiled | Outcome | None]:
     """None marks a kernel to compile alone. One that is left out is not at fault, as far as is known."""
     started(target)
     blobs = workspace.blobs

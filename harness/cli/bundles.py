@@ -56,7 +56,9 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
 @click.command()
 @click.argument("folder", type=FOLDER, metavar="BUNDLE")
 @click.option("-o", "--output", type=FOLDER, required=True, metavar="DIR", help="The folder to write results to.")
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=60.0, help="Seconds that one kernel may run.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), default=60.0, help="Seconds that one kernel may run."
+)
 def run(folder: Path, output: Path, timeout: float) -> None:
     """Execute a bundle. Needs no compiler and no case files.
 
@@ -79,7 +81,14 @@ def run(folder: Path, output: Path, timeout: float) -> None:
         click.echo(f"not run ({count:,} variants): {detail}")
     click.echo(f"{output}: {len(results):,} results")
     # The build has reported its own errors.
-    _fail_on_errors([each for task, result in zip(tasks, results, strict=True) for name, each in result.outcomes.items() if each != task.variants[name]])
+    _fail_on_errors(
+        [
+            each
+            for task, result in zip(tasks, results, strict=True)
+            for name, each in result.outcomes.items()
+            if each != task.variants[name]
+        ]
+    )
     if results and not any(each.evidence in ("ran", "jit") for each in results) and any(each.code for each in outcomes):
         raise GoldenError("nothing in the bundle could run on this machine")
 

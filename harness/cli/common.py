@@ -28,23 +28,44 @@ def current_project(folder: Path | None = None) -> "Project":
     from harness.settings import Settings
 
     try:
-        config = pytest.Config.fromdictargs({}, ["--disable-plugin-autoload", "--noconftest", "--assert=plain", "-s", *_NO_ADDOPTS, str(folder or ".")])
+        config = pytest.Config.fromdictargs(
+            {}, ["--disable-plugin-autoload", "--noconftest", "--assert=plain", "-s", *_NO_ADDOPTS, str(folder or ".")]
+        )
     except pytest.UsageError as error:
         raise GoldenError(str(error)) from None
     settings = Settings.of(config)
     if not settings.case_folders:
-        raise GoldenError(f"no pytest configuration at or above {folder or Path.cwd()} sets golden_cases; `golden init` starts one")
+        raise GoldenError(
+            f"no pytest configuration at or above {folder or Path.cwd()} sets golden_cases; `golden init` starts one"
+        )
     return project_of(settings)
 
 
 # A project's addopts may belong to plugins that are not loaded here.
-_NO_ADDOPTS = ["-p", "harness.plugin", "-o", "addopts=", "-o", "required_plugins=", "-o", "strict=false", "-o", "strict_config=false"]
+_NO_ADDOPTS = [
+    "-p",
+    "harness.plugin",
+    "-o",
+    "addopts=",
+    "-o",
+    "required_plugins=",
+    "-o",
+    "strict=false",
+    "-o",
+    "strict_config=false",
+]
 
 
 def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    command = click.option("--exhaustive", is_flag=True, help="The exhaustive cases, and not the ordinary ones.")(command)
-    command = click.option("--arch", "archs", multiple=True, metavar="ARCHS", help="Archs, comma-separated, or all.")(command)
-    command = click.option("--backend", "backends", multiple=True, metavar="NAMES", help="Backends, comma-separated, or all.")(command)
+    command = click.option("--exhaustive", is_flag=True, help="The exhaustive cases, and not the ordinary ones.")(
+        command
+    )
+    command = click.option("--arch", "archs", multiple=True, metavar="ARCHS", help="Archs, comma-separated, or all.")(
+        command
+    )
+    command = click.option(
+        "--backend", "backends", multiple=True, metavar="NAMES", help="Backends, comma-separated, or all."
+    )(command)
     return keyword_option(command)
 
 
@@ -73,7 +94,7 @@ def workspace_for(selection: "Selection | None", timeout: float = 60) -> "Worksp
 
     scratch = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
     folder = Path(click.get_current_context().with_resource(scratch))
-    settings = selection and selection.project.settings
+    settings = selection.project.settings if selection else None
     return Workspace(folder, settings.timeout if settings else timeout, settings)
 
 

@@ -58,7 +58,9 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
 
 @click.command()
 @selecting
-@click.option("-n", "--rows", type=click.IntRange(0), default=8, show_default=True, help="Elements to print; 0 for all.")
+@click.option(
+    "-n", "--rows", type=click.IntRange(0), default=8, show_default=True, help="Elements to print; 0 for all."
+)
 def show(selection: "Selection", cells: "list[Cell]", rows: int) -> None:
     """The recorded outcomes of the selected cells, with evidence and values."""
     from harness.report.show import describe

@@ -26,7 +26,9 @@ def prune(keyword: str | None, forgotten: list[str], yes: bool) -> None:
             pruning.carry_out()
     amount = f"{sum(len(each[2]) for each in pruning.records):,} records and {len(pruning.files):,} files"
     is_empty = not (pruning.records or pruning.files)
-    click.echo("nothing to prune" if is_empty else f"deleted {amount}" if yes else f"would delete {amount}; --yes does it")
+    click.echo(
+        "nothing to prune" if is_empty else f"deleted {amount}" if yes else f"would delete {amount}; --yes does it"
+    )
 
 
 @click.command()

@@ -20,12 +20,26 @@ OLD, DIFFERENT, SKIP = 0, 1, 125
 
 def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
-        click.option("--package", type=click.Choice(["tilelang", "nvidia-cutlass-dsl", "torch"]), default="tilelang", show_default=True),
-        click.option("--old", required=True, metavar="V", help="The first release: a version, or the path of a wheel or folder."),
+        click.option(
+            "--package",
+            type=click.Choice(["tilelang", "nvidia-cutlass-dsl", "torch"]),
+            default="tilelang",
+            show_default=True,
+        ),
+        click.option(
+            "--old", required=True, metavar="V", help="The first release: a version, or the path of a wheel or folder."
+        ),
         click.option("--new", required=True, metavar="V", help="The last release, likewise."),
-        click.option("--releases", "folder", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Wheels and folders to use in place of the index."),
+        click.option(
+            "--releases",
+            "folder",
+            type=click.Path(exists=True, file_okay=False, path_type=Path),
+            help="Wheels and folders to use in place of the index.",
+        ),
         click.option("--json", "json_path", type=FILE, help="Write the answer for each cell here."),
-        click.option("--bundle", "bundle_path", type=FOLDER, help="Only build every release, into a bundle for `golden run`."),
+        click.option(
+            "--bundle", "bundle_path", type=FOLDER, help="Only build every release, into a bundle for `golden run`."
+        ),
         click.option("--results", type=FOLDER, help="Take the outcomes from a run of that bundle."),
     ]
     for option in reversed(options):
@@ -86,17 +100,23 @@ def _search(
     for cell, finding in zip(cells, findings, strict=True):
         table = tuple(search.folded(bench, releases, cell)) if kind == "history" else ()
         groups[table, finding.summary].append(finding)
-    for (table, summary), group in sorted(groups.items(), key=lambda pair: (pair[1][0].first_changed is not None, -len(pair[1]))):
+    for (table, summary), group in sorted(
+        groups.items(), key=lambda pair: (pair[1][0].first_changed is not None, -len(pair[1]))
+    ):
         names = [each.id for each in group]
-        shown = names if group[0].first_changed or len(names) <= 5 else [*names[:4], f"and {len(names) - 4:,} more cells"]
+        shown = (
+            names if group[0].first_changed or len(names) <= 5 else [*names[:4], f"and {len(names) - 4:,} more cells"]
+        )
         click.echo("\n".join([*shown, *(f"  {stretch:24}{text}" for stretch, text in table), f"  {summary}"]))
         details = [f"in {names[0]}:"] * (len(names) > 1 and bool(group[0].details)) + group[0].details
         click.echo("".join(f"    {line}\n" for line in details))
     if json_path:
-        write_atomically(json_path, msgspec.json.format(msgspec.json.encode({"package": package, "cells": findings}), indent=1))
-    if all("untestable" in (each.releases[releases[0].name], each.releases[releases[-1].name]) for each in findings) and (
-        kind == "bisect" or all(set(each.releases.values()) == {"untestable"} for each in findings)
-    ):
+        write_atomically(
+            json_path, msgspec.json.format(msgspec.json.encode({"package": package, "cells": findings}), indent=1)
+        )
+    if all(
+        "untestable" in (each.releases[releases[0].name], each.releases[releases[-1].name]) for each in findings
+    ) and (kind == "bisect" or all(set(each.releases.values()) == {"untestable"} for each in findings)):
         raise GoldenError("no cell could be tested at both ends")
 
 
@@ -152,7 +172,9 @@ def probe(
     if build_command and subprocess.run(build_command, shell=True, check=False).returncode:
         raise GoldenError("the build command failed")
     selection = Selection.parse(current_project(project), backends, archs)
-    cells = [cell for cell in selection.cells(keyword, exhaustive=exhaustive) if pinned is None or cell.id in pinned.cells]
+    cells = [
+        cell for cell in selection.cells(keyword, exhaustive=exhaustive) if pinned is None or cell.id in pinned.cells
+    ]
     seen = prober.observe_here(cells, workspace_for(selection))
     if pinned is None:
         for name, each in seen.items():
@@ -162,16 +184,24 @@ def probe(
         raise GoldenError("no selected cell can be tested")
     if pinned is None:
         root = str(selection.project.settings.root)
-        write_atomically(path, msgspec.json.encode(prober.Baseline(root, list(backends), list(archs), exhaustive, seen)))
+        write_atomically(
+            path, msgspec.json.encode(prober.Baseline(root, list(backends), list(archs), exhaustive, seen))
+        )
         click.echo(f"pinned {len(seen):,} cells in {path}")
         return OLD
     answers = {name: each.same_as(pinned.cells[name]) for name, each in seen.items()}
     for name, same in answers.items():
         reason = seen[name].note or "its inputs or variants are not the pinned ones"
-        words = {True: "the old result", False: f"different, and {seen[name].status}", None: f"cannot be told: {reason}"}
+        words = {
+            True: "the old result",
+            False: f"different, and {seen[name].status}",
+            None: f"cannot be told: {reason}",
+        }
         click.echo(f"{name}: {words[same]}{' [modelled on the CPU]' * (seen[name].evidence == 'model')}")
     if False in answers.values():
         return DIFFERENT
-    if None in answers.values() or (keyword is None and (backends, archs) == (pinned.backends, pinned.archs) and len(seen) < len(pinned.cells)):
+    if None in answers.values() or (
+        keyword is None and (backends, archs) == (pinned.backends, pinned.archs) and len(seen) < len(pinned.cells)
+    ):
         raise GoldenError("not every pinned cell could be tested")
     return OLD

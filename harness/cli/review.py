@@ -34,10 +34,15 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
     project, selects, scratch = current_project(), keyword_matcher(keyword), workspace_for(None).folder
     snapshots = project.settings.snapshots
     named = revisions or (() if targets else ("HEAD",))
-    states = [*(differ.checked_out(snapshots, each, scratch / str(index)) for index, each in enumerate(named)), snapshots]
+    states = [
+        *(differ.checked_out(snapshots, each, scratch / str(index)) for index, each in enumerate(named)),
+        snapshots,
+    ]
     rows = []
     nodeid_of = cache(project.nodeid_of)
-    for folder, old, new in differ.between_targets(states[0], *targets) if targets else differ.between_states(*states[:2]):
+    for folder, old, new in (
+        differ.between_targets(states[0], *targets) if targets else differ.between_states(*states[:2])
+    ):
         file, _, case = folder.rpartition("/")
         for point in sorted(old[2].keys() | new[2].keys()):
             if selects(name := cell_id(nodeid_of(file), case, point, new[1])):
@@ -67,12 +72,27 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
     if not files:
         files = (workspace_for(None).folder / "cells.json",)
         folders = map(str, current_project().settings.case_folders)
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", f"--golden-json={files[0]}", "-k", keyword or "", *folders]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=no",
+            f"--golden-json={files[0]}",
+            "-k",
+            keyword or "",
+            *folders,
+        ]
         subprocess.run(command, stdout=sys.stderr, check=False)
     selects = keyword_matcher(keyword)
     every = [row for path in files for row in read_rows(path) if selects(row.id)]
     # Where jobs overlap, a failure outranks a pass, and a pass outranks a job that could not check the cell.
-    rows = list({row.id: row for row in sorted(every, key=lambda row: (row.verdict != "unchecked", -VERDICTS.index(row.verdict)))}.values())
+    rows = list(
+        {
+            row.id: row
+            for row in sorted(every, key=lambda row: (row.verdict != "unchecked", -VERDICTS.index(row.verdict)))
+        }.values()
+    )
     if not rows:
         raise GoldenError("there are no cells to report")
     rows.sort(key=lambda row: row.id)

@@ -78,7 +78,10 @@ def _configure(root: Path) -> Iterator[str]:
         text = _text(root / name)
         if header := re.search(rf"^\ufeff?\[{section}\][^\r\n]*", text, re.M):
             setting = 'golden_cases = ["cases"]' if name.endswith(".toml") else "golden_cases = cases"
-            _save(root / name, text[: header.end()] + ("\r\n" if "\r\n" in text else "\n") + setting + text[header.end() :])
+            _save(
+                root / name,
+                text[: header.end()] + ("\r\n" if "\r\n" in text else "\n") + setting + text[header.end() :],
+            )
             yield f"set golden_cases in {name}"
             if "testpaths" in text:
                 yield f"add cases to testpaths in {name}, or run `pytest cases`"

@@ -122,7 +122,9 @@ class Cell:
             given = call(given, (), self.point.values, **self._where)
         listed = list(given) if isinstance(given, list | tuple) else [given] * count
         if len(listed) != count or not all(each is None or isinstance(each, Tolerance) for each in listed):
-            raise GoldenError(f"{self.case.place}: give one tolerance(...), or a list with one for each of {count} outputs")
+            raise GoldenError(
+                f"{self.case.place}: give one tolerance(...), or a list with one for each of {count} outputs"
+            )
         return listed
 
 

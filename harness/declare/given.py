@@ -70,7 +70,7 @@ def _given(item: Any, position: int) -> Given:
             raise GoldenError(f"input {position} is a {type(item).__name__}: return arrays, tensors or scalars")
         item = Given("in", as_array(item))
     if item.value is None:
-        return item
+        return Given(item.role, None)
     format_of(item.value)
     return Given(item.role, _read_only(item.value))
 

@@ -76,7 +76,9 @@ class Project:
         cases: dict[str, Case] = {}
         for case in (each for each in declared if isinstance(each, Case)):
             if (first := cases.setdefault(case.name.casefold(), case)) is not case:
-                raise GoldenError(f"{case.place}: case {case.name} has the name of the one at {first.place}: rename one")
+                raise GoldenError(
+                    f"{case.place}: case {case.name} has the name of the one at {first.place}: rename one"
+                )
         return CaseFile(
             path=path,
             nodeid=self.nodeid_of(name),
@@ -145,7 +147,9 @@ class Project:
                 kind = type(rule).__name__.lower()
                 raise GoldenError(f"{rule.place}: this {kind} matches no cell: check its cases, params and backends")
             for key in rule.settings if isinstance(rule, Policy) else ():
-                if key != "bitwise" and not any(case.reference and key in keywords(case.reference)[0] for case in cases):
+                if key != "bitwise" and not any(
+                    case.reference and key in keywords(case.reference)[0] for case in cases
+                ):
                     raise GoldenError(f"{rule.place}: no reference that this policy reaches takes the keyword {key!r}")
 
 

@@ -36,13 +36,15 @@ class Bench:
         self.seen: dict[tuple[Release, Cell], Observation] = {}
         self._programs: dict[str, Program] = {}
         self._outcomes: dict[object, Outcome] = {}
-        self._given = given and {result.id: (result, blobs) for result, blobs in bundle.read_results(given)}
+        self._given = {pair[0].id: pair for pair in bundle.read_results(given)} if given else None
 
     def build(self, wanted: Wanted) -> dict[tuple[Release, Cell], Built]:
         """Releases side by side, since each spends seconds on one core importing its compiler."""
         at_once = min(len(wanted), cores())
         with ThreadPoolExecutor(at_once) as threads:
-            work = threads.map(lambda release: build_under(release, wanted[release], self.workspace, -(-cores() // at_once)), wanted)
+            work = threads.map(
+                lambda release: build_under(release, wanted[release], self.workspace, -(-cores() // at_once)), wanted
+            )
             built = list(tqdm(work, total=len(wanted), desc="releases", leave=False, disable=None))
         return {
             (release, cell): replace(self._shared(each) if isinstance(each, Task) else each, id=_label(release, cell))
@@ -53,23 +55,33 @@ class Bench:
     def _shared(self, task: Task) -> Task:
         """The first program with a code digest and a plan stands for all."""
         variants = {
-            name: self._programs.setdefault(digest(task.target, each.code.digest, each.plan), each) if isinstance(each, Program) else each
+            name: self._programs.setdefault(digest(task.target, each.code.digest, each.plan), each)
+            if isinstance(each, Program)
+            else each
             for name, each in task.variants.items()
         }
         return replace(task, variants=variants)
 
     def try_out(self, wanted: Wanted) -> None:
-        wanted = {release: new for release, cells in wanted.items() if (new := [cell for cell in cells if (release, cell) not in self.seen])}
+        wanted = {
+            release: new
+            for release, cells in wanted.items()
+            if (new := [cell for cell in cells if (release, cell) not in self.seen])
+        }
         if not wanted:
             return
         if self._given is not None:
-            results = {(release, cell): self._take(release, cell) for release, cells in wanted.items() for cell in cells}
+            results = {
+                (release, cell): self._take(release, cell) for release, cells in wanted.items() for cell in cells
+            }
         else:
             built = self.build(wanted)
             tasks = {key: each for key, each in built.items() if isinstance(each, Task)}
             routed = [(task, engine.way_to_values(cell)) for (_, cell), task in tasks.items()]
             results = {key: each for key, each in built.items() if isinstance(each, Result)}
-            results |= zip(tasks, runner.run(routed, self.workspace.blobs, self.workspace, {}, self._outcomes), strict=True)
+            results |= zip(
+                tasks, runner.run(routed, self.workspace.blobs, self.workspace, {}, self._outcomes), strict=True
+            )
         self.results |= results
         for key in sorted(results, key=lambda pair: pair[1].id):
             self.seen[key] = observe(key[1], results[key], self.workspace.blobs)

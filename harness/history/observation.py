@@ -31,9 +31,15 @@ class Observation(Record, frozen=True):
 
     def same_as(self, other: "Observation") -> bool | None:
         """None where it cannot be told."""
-        if "untestable" in (self.status, other.status) or self.inputs != other.inputs or self.exact.keys() != other.exact.keys():
+        if (
+            "untestable" in (self.status, other.status)
+            or self.inputs != other.inputs
+            or self.exact.keys() != other.exact.keys()
+        ):
             return None
-        ours, theirs = (self.loose, other.loose) if "model" in (self.evidence, other.evidence) else (self.exact, other.exact)
+        ours, theirs = (
+            (self.loose, other.loose) if "model" in (self.evidence, other.evidence) else (self.exact, other.exact)
+        )
 
         def same(name: str) -> bool | None:
             if ours[name] and theirs[name]:
@@ -67,7 +73,8 @@ def observe(cell: Cell, result: Result, blobs: Blobs) -> Observation:
     return Observation(
         status=judged[worst][0],
         note=result.outcomes[worst].detail if result.outcomes[worst].kind != "bits" else "",
-        evidence=result.evidence or ("model" if any(each.kind == "bits" for each in result.outcomes.values()) else None),
+        evidence=result.evidence
+        or ("model" if any(each.kind == "bits" for each in result.outcomes.values()) else None),
         inputs=cell.inputs.digest,
         exact={name: each[1] for name, each in judged.items()},
         loose={name: each[2] for name, each in judged.items()},
@@ -89,14 +96,21 @@ def _judge(examiner: Examiner, outcome: Outcome) -> tuple[Status, str | None, st
     status: Status = "unjudged" if is_right is None else "right" if is_right else "wrong"
     if not examiner.is_bitwise:
         return status, status, status
-    alike = {name: np.where(is_nan(each), ~codes(each).dtype.type(0), codes(each)) for name, each in examiner.load(outcome.bits).items()}
+    alike = {
+        name: np.where(is_nan(each), ~codes(each).dtype.type(0), codes(each))
+        for name, each in examiner.load(outcome.bits).items()
+    }
     return status, outcome.bits, content_digest(alike)
 
 
 def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
     """Words for the first variant that differs."""
     examiner = _examiner(cell, blobs, new, old)
-    moved = [name for name, each in new.outcomes.items() if (each.kind, each.bits) != (old.outcomes[name].kind, old.outcomes[name].bits)]
+    moved = [
+        name
+        for name, each in new.outcomes.items()
+        if (each.kind, each.bits) != (old.outcomes[name].kind, old.outcomes[name].bits)
+    ]
     before, after = old.outcomes[moved[0]], new.outcomes[moved[0]]
     where = wording.in_variants(moved, len(new.outcomes))
     if not (before.bits and after.bits):
@@ -104,5 +118,14 @@ def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
     ours, theirs = examiner.outputs(after.bits), examiner.outputs(before.bits)
     if layouts := layout_change(ours, theirs):
         return [layouts.headline]
-    found = [examiner.differences(index, a, b, bits=after.bits, old_bits=before.bits) for index, (a, b) in enumerate(zip(ours, theirs, strict=True))]
-    return [line for each in found if each for account in [account_of(each, where)] for line in (account.headline, *account.lines)]
+    found = [
+        examiner.differences(index, a, b, bits=after.bits, old_bits=before.bits)
+        for index, (a, b) in enumerate(zip(ours, theirs, strict=True))
+    ]
+    return [
+        line
+        for each in found
+        if each
+        for account in [account_of(each, where)]
+        for line in (account.headline, *account.lines)
+    ]

@@ -70,15 +70,36 @@ def _install(release: Release, home: Path) -> None:
 
     overrides = home / "overrides.txt"
     overrides.write_text("".join(f"{name}; sys_platform == 'never'\n" for name in _shared_packages(release)))
-    command = [uv.find_uv_bin(), "pip", "install", "--quiet", "--python", sys.executable, "--target", "partial", "--override", overrides.name]
+    command = [
+        uv.find_uv_bin(),
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        sys.executable,
+        "--target",
+        "partial",
+        "--override",
+        overrides.name,
+    ]
     if release.path:
         # What lies beside a local wheel is used, and the base environment supplies the rest.
-        attempts = [["--no-index", "--find-links", str(release.path.parent), str(release.path)], ["--no-deps", str(release.path)]]
+        attempts = [
+            ["--no-index", "--find-links", str(release.path.parent), str(release.path)],
+            ["--no-deps", str(release.path)],
+        ]
     else:
         # With today's dependencies, old releases die at import.
         next_day = release.day and datetime.date.fromisoformat(release.day) + datetime.timedelta(days=1)
         as_of = [f"--exclude-newer={next_day}T00:00:00Z"] if next_day else []
-        attempts = [[f"--default-index={index_url()}", f"--only-binary={release.package}", *as_of, f"{release.package}=={release.name}"]]
+        attempts = [
+            [
+                f"--default-index={index_url()}",
+                f"--only-binary={release.package}",
+                *as_of,
+                f"{release.package}=={release.name}",
+            ]
+        ]
     for arguments in attempts:
         done = subprocess.run([*command, *arguments], cwd=home, capture_output=True, text=True, check=False)
         if done.returncode == 0:

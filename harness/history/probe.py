@@ -38,7 +38,9 @@ def read(path: Path) -> Baseline:
     try:
         return msgspec.json.decode(path.read_bytes(), type=Baseline)
     except (FileNotFoundError, msgspec.DecodeError):
-        raise GoldenError(f"no baseline at {path}: check out a commit with the old result, and run `golden probe --pin`") from None
+        raise GoldenError(
+            f"no baseline at {path}: check out a commit with the old result, and run `golden probe --pin`"
+        ) from None
 
 
 def observe_here(cells: Sequence[Cell], workspace: Workspace) -> dict[str, Observation]:

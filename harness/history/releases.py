@@ -44,7 +44,9 @@ def index_url() -> str:
 
 
 def from_index(package: str) -> list[Release]:
-    request = urllib.request.Request(f"{index_url()}/{package}/", headers={"Accept": "application/vnd.pypi.simple.v1+json"})
+    request = urllib.request.Request(
+        f"{index_url()}/{package}/", headers={"Accept": "application/vnd.pypi.simple.v1+json"}
+    )
     try:
         with urllib.request.urlopen(request, timeout=60) as response:
             files = json.load(response)["files"]
@@ -78,7 +80,10 @@ def from_folder(package: str, folder: Path) -> list[Release]:
 
 def between(package: str, old: str, new: str, folder: Path | None) -> list[Release]:
     """Both ends included. An end may be the path of a wheel or a folder."""
-    ends = [from_path(package, Path(each)) if Path(each).exists() and ("/" in each or each.endswith(".whl")) else None for each in (old, new)]
+    ends = [
+        from_path(package, Path(each)) if Path(each).exists() and ("/" in each or each.endswith(".whl")) else None
+        for each in (old, new)
+    ]
     known = from_folder(package, folder) if folder else [] if all(ends) else from_index(package)
 
     def position(name: str, end: Release | None, *, is_old: bool) -> int:
@@ -90,7 +95,9 @@ def between(package: str, old: str, new: str, folder: Path | None) -> list[Relea
         for index, each in enumerate(known):
             if each.name == name or (each.version is not None and each.version == Release(package, name).version):
                 return index
-        raise GoldenError(f"{package} has no release {name!r}; the newest are {', '.join(each.name for each in known[-12:]) or 'none'}")
+        raise GoldenError(
+            f"{package} has no release {name!r}; the newest are {', '.join(each.name for each in known[-12:]) or 'none'}"
+        )
 
     first, last = position(old, ends[0], is_old=True), position(new, ends[1], is_old=False)
     inner = [
@@ -107,7 +114,9 @@ def between(package: str, old: str, new: str, folder: Path | None) -> list[Relea
 def _named_apart(releases: list[Release]) -> Iterator[Release]:
     names = [each.name for each in releases]
     for each in releases:
-        yield Release(each.package, str(each.path), path=each.path) if each.path and names.count(each.name) > 1 else each
+        yield (
+            Release(each.package, str(each.path), path=each.path) if each.path and names.count(each.name) > 1 else each
+        )
 
 
 def compare_link(old: Release, new: Release) -> str | None:

@@ -47,13 +47,19 @@ def bisect(bench: Bench, releases: Sequence[Release], cells: Sequence[Cell]) -> 
 def _answers(bench: Bench, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
     """For each release that was tried: whether it gives the old result."""
     old = bench.seen[releases[0], cell]
-    return {index: bench.seen[each, cell].same_as(old) for index, each in enumerate(releases) if (each, cell) in bench.seen}
+    return {
+        index: bench.seen[each, cell].same_as(old) for index, each in enumerate(releases) if (each, cell) in bench.seen
+    }
 
 
 def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
     """The first release known to differ, and the last before it that is known not to."""
     high = min((index for index, same in answers.items() if same is False), default=None)
-    return None if high is None else (max((index for index, same in answers.items() if same and index < high), default=0), high)
+    return (
+        None
+        if high is None
+        else (max((index for index, same in answers.items() if same and index < high), default=0), high)
+    )
 
 
 def _untried(bench: Bench, releases: Sequence[Release], cell: Cell) -> list[Release]:
@@ -67,25 +73,39 @@ def _untried(bench: Bench, releases: Sequence[Release], cell: Cell) -> list[Rele
 def _conclude(bench: Bench, releases: Sequence[Release], cell: Cell) -> Finding:
     seen = {each: bench.seen[each, cell] for each in releases if (each, cell) in bench.seen}
     evidence = sorted({each.evidence for each in seen.values() if each.evidence and each.evidence != "build"})
-    finding = Finding(cell.id, evidence=" ".join(evidence) or None, releases={release.name: each.status for release, each in seen.items()})
-    untestable = [f"{release.name} is untestable: {each.note}" for release, each in seen.items() if each.status == "untestable"]
+    finding = Finding(
+        cell.id,
+        evidence=" ".join(evidence) or None,
+        releases={release.name: each.status for release, each in seen.items()},
+    )
+    untestable = [
+        f"{release.name} is untestable: {each.note}" for release, each in seen.items() if each.status == "untestable"
+    ]
     answers = _answers(bench, releases, cell)
     if seen[releases[0]].status == "untestable":
         finding.summary = "the old end is untestable, so there is nothing to compare with: choose a later --old"
     elif bracket := _bracket(answers):
         old, new = (releases[index] for index in bracket)
         finding.first_changed = new.name
-        move = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}.get((seen[old].status, seen[new].status))
+        move = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}.get(
+            (seen[old].status, seen[new].status)
+        )
         finding.summary = f"first changed in {new.name}: {move or f'{seen[old].status} before, {seen[new].status} now'}"
         if bracket[1] - bracket[0] > 1:
             finding.candidates = [each.name for each in releases[bracket[0] + 1 : bracket[1] + 1]]
-            finding.summary += f"; the change may lie in any of {', '.join(finding.candidates)}, since only the last could be judged"
+            finding.summary += (
+                f"; the change may lie in any of {', '.join(finding.candidates)}, since only the last could be judged"
+            )
         finding.details = difference(cell, bench.results[old, cell], bench.results[new, cell], bench.workspace.blobs)
         finding.details += filter(None, [compare_link(old, new)])
     elif any(each.lacks_values and answers[releases.index(release)] is None for release, each in seen.items()):
         built = [(release, each.code) for release, each in seen.items() if each.status != "untestable"]
-        finding.candidates = [release.name for (_, before), (release, after) in itertools.pairwise(built) if before != after]
-        finding.summary = f"no values without a GPU; candidates, where its machine code changed: {', '.join(finding.candidates)}"
+        finding.candidates = [
+            release.name for (_, before), (release, after) in itertools.pairwise(built) if before != after
+        ]
+        finding.summary = (
+            f"no values without a GPU; candidates, where its machine code changed: {', '.join(finding.candidates)}"
+        )
     elif seen[releases[-1]].status == "untestable":
         finding.summary = "the new end is untestable: choose an earlier --new"
     elif len(seen) < len(releases):

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -30,7 +29,9 @@ _START = "import sys; sys.path[:0] = sys.argv[1:]; from harness.history.trial im
 
 def build_under(release: Release, cells: Sequence[Cell], workspace: Workspace, jobs: int) -> list[Built]:
     try:
-        front = search_path(release, with_cute=any(len(backends.get(cell.target.backend).packages) > 1 for cell in cells))
+        front = search_path(
+            release, with_cute=any(len(backends.get(cell.target.backend).packages) > 1 for cell in cells)
+        )
         path = [*map(str, front), *filter(None, sys.path)]
         done = subprocess.run(
             [sys.executable, "-c", _START, *path],
@@ -40,12 +41,20 @@ def build_under(release: Release, cells: Sequence[Cell], workspace: Workspace, j
             check=False,
         )
         if done.returncode:
-            raise GoldenError(f"it does not start: {gist(done.stderr.decode(errors='replace').strip().rpartition(chr(10))[2])}")
+            raise GoldenError(
+                f"it does not start: {gist(done.stderr.decode(errors='replace').strip().rpartition(chr(10))[2])}"
+            )
     except GoldenError as error:
         return [unbuilt(cell, Outcome("error", str(error)), workspace) for cell in cells]
-    tasks, results, failures = msgspec.json.decode(done.stdout, type=tuple[list[Task], list[Result], dict[int, Outcome]])
-    by_id: dict[str, Built] = {each.id: each for each in (*tasks, *results)}
-    return [unbuilt(cell, failures[index], workspace) if index in failures else by_id[cell.id] for index, cell in enumerate(cells)]
+    tasks, results, failures = msgspec.json.decode(
+        done.stdout, type=tuple[list[Task], list[Result], dict[int, Outcome]]
+    )
+    by_id: dict[str, Built] = {each.id: each for each in tasks}
+    by_id |= {each.id: each for each in results}
+    return [
+        unbuilt(cell, failures[index], workspace) if index in failures else by_id[cell.id]
+        for index, cell in enumerate(cells)
+    ]
 
 
 def serve() -> None:

@@ -36,7 +36,9 @@ def account_of(found: Difference, where: str = "", held_to: str = "") -> Account
     return Account(headline, cause, wording.group_lines(found, held_to), wording.plot(found))
 
 
-def compare(new: Sequence[Array], old: Sequence[Array], inputs: Sequence[Any], weights: Array | None = None, where: str = "") -> list[Account]:
+def compare(
+    new: Sequence[Array], old: Sequence[Array], inputs: Sequence[Any], weights: Array | None = None, where: str = ""
+) -> list[Account]:
     """One account for each output that differs."""
     if layouts := layout_change(new, old):
         return [layouts]

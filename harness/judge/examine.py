@@ -21,7 +21,13 @@ from harness.records import Outcome
 from harness.run.arena import poisoned
 from harness.tensors import Tensors
 
-_WORDS = {"refused": "refused", "crashed": "crashed", "timed-out": "timed out", "unstable": "unstable", "overran": "overran"}
+_WORDS = {
+    "refused": "refused",
+    "crashed": "crashed",
+    "timed-out": "timed out",
+    "unstable": "unstable",
+    "overran": "overran",
+}
 
 
 @dataclass
@@ -43,7 +49,9 @@ class Findings:
 
 
 class Examiner:
-    def __init__(self, cell: Cell, toolchain: Mapping[str, str], load: Callable[[str], Tensors], stored: Iterable[str]) -> None:
+    def __init__(
+        self, cell: Cell, toolchain: Mapping[str, str], load: Callable[[str], Tensors], stored: Iterable[str]
+    ) -> None:
         """`stored` names all outputs that will be looked at."""
         self.cell, self.toolchain, self.load = cell, toolchain, cache(load)
         self.policy = cell.policy(toolchain)
@@ -76,13 +84,17 @@ class Examiner:
         place = self.cell.case.place
         shapes = [[list(each.shape) for each in arrays] for arrays in (expected, like)]
         if shapes[0] != shapes[1]:
-            raise GoldenError(f"{place}: the reference returns the shapes {shapes[0]}, but the outputs have {shapes[1]}")
+            raise GoldenError(
+                f"{place}: the reference returns the shapes {shapes[0]}, but the outputs have {shapes[1]}"
+            )
         if all(is_nan(each).all() for each in expected):
             raise GoldenError(f"{place}: the reference is all NaN, which would check nothing: choose tamer inputs")
         fitted = [a if a.dtype == b.dtype else convert(a, format_of(b)) for a, b in zip(expected, like, strict=True)]
         for given, made in zip(expected, fitted, strict=True):
             if given is not made and not format_of(made).is_float and not np.array_equal(widen(given), widen(made)):
-                raise GoldenError(f"{place}: the reference returns values that the {made.dtype.name} output cannot hold")
+                raise GoldenError(
+                    f"{place}: the reference returns values that the {made.dtype.name} output cannot hold"
+                )
         return fitted
 
     def rejected(self, bits: str, policy: Mapping[str, Any] | None = None) -> list[Array] | None:
@@ -96,20 +108,30 @@ class Examiner:
         masks = self.rejected(bits) if bits else None
         return None if masks is None else not any(mask.any() for mask in masks)
 
-    def _regions(self, fault: Fault, variant: str, outputs: list[Array], policy: Mapping[str, Any] | None) -> list[Array]:
+    def _regions(
+        self, fault: Fault, variant: str, outputs: list[Array], policy: Mapping[str, Any] | None
+    ) -> list[Array]:
         """The output elements that a fault excuses."""
         masks: Any = True
         if fault.where is not None:
             right = self.right(outputs, policy)
             grid = self.cell.point.values | self.cell.variants[variant].values
             with np.errstate(all="ignore"):
-                masks = call(fault.where, self.frame.values, grid, right=right[0] if right and len(right) == 1 else right)
+                masks = call(
+                    fault.where, self.frame.values, grid, right=right[0] if right and len(right) == 1 else right
+                )
         masks = masks if isinstance(masks, tuple | list) else [masks] * len(outputs)
         try:
-            regions = [np.broadcast_to(np.asarray(mask, bool), each.shape) for mask, each in zip(masks, outputs, strict=True)]
+            regions = [
+                np.broadcast_to(np.asarray(mask, bool), each.shape) for mask, each in zip(masks, outputs, strict=True)
+            ]
         except ValueError:
             raise GoldenError(f"{fault.place}: `where` must return a mask in the shape of each output") from None
-        return [region & poisoned(each) for region, each in zip(regions, outputs, strict=True)] if fault.outcome == "unwritten" else regions
+        return (
+            [region & poisoned(each) for region, each in zip(regions, outputs, strict=True)]
+            if fault.outcome == "unwritten"
+            else regions
+        )
 
     def examine(
         self, outcomes: Mapping[str, Outcome], old: Mapping[str, str | None], policy: Mapping[str, Any] | None = None
@@ -123,16 +145,22 @@ class Examiner:
                 findings.faults |= dict.fromkeys(faults, False)
                 # A region may depend on the variant, so variants under such a fault are examined one by one.
                 own = variant if any(fault.where for fault in faults) else None
-                alike[outcome.kind, outcome.bits, outcome.other_bits, outcome.detail, faults, own, old.get(variant)].append(variant)
+                alike[
+                    outcome.kind, outcome.bits, outcome.other_bits, outcome.detail, faults, own, old.get(variant)
+                ].append(variant)
         excused: dict[str, list[list[Array]]] = {}
         for (kind, bits, other_bits, detail, faults, _, old_bits), variants in alike.items():
-            if flaky := [fault for fault in faults if fault.outcome == "unstable" and kind not in ("refused", "timed-out")]:
+            if flaky := [
+                fault for fault in faults if fault.outcome == "unstable" and kind not in ("refused", "timed-out")
+            ]:
                 findings.faults |= dict.fromkeys(flaky, True)
             elif bits and (kind != "unstable" or not self.is_bitwise):
                 covering = [fault for fault in faults if fault.outcome in ("bits", kind)]
                 regions = [self._regions(fault, variants[0], self.outputs(bits), policy) for fault in covering]
                 for each in filter(None, (bits, other_bits)):
-                    self._hold(each, kind, dict(zip(covering, regions, strict=True)), variants, old_bits, policy, findings)
+                    self._hold(
+                        each, kind, dict(zip(covering, regions, strict=True)), variants, old_bits, policy, findings
+                    )
                 excused |= dict.fromkeys(variants, regions)
             elif covering := [fault for fault in faults if fault.outcome == kind]:
                 findings.faults |= dict.fromkeys(covering, True)
@@ -170,8 +198,13 @@ class Examiner:
                 outcome = "unwritten" if blank is not None and (mask & blank).any() else "bits"
                 _add(findings, Problem(outcome, f"{bits} {index}", variants, found))
 
-    def differences(self, index: int, got: Array, expected: Array, *, bits: str, old_bits: str | None, **masks: Any) -> Difference | None:
-        right, old = self.right(self.outputs(bits)), self.outputs(old_bits) if old_bits in self._stored and old_bits else []
+    def differences(
+        self, index: int, got: Array, expected: Array, *, bits: str, old_bits: str | None, **masks: Any
+    ) -> Difference | None:
+        right, old = (
+            self.right(self.outputs(bits)),
+            self.outputs(old_bits) if old_bits in self._stored and old_bits else [],
+        )
         return difference(
             index,
             got,
@@ -184,7 +217,9 @@ class Examiner:
             **masks,
         )
 
-    def _compare_variants(self, bits: dict[str, str], excused: dict[str, list[list[Array]]], findings: Findings) -> None:
+    def _compare_variants(
+        self, bits: dict[str, str], excused: dict[str, list[list[Array]]], findings: Findings
+    ) -> None:
         """Against the variant with the fewest faults and the most company. NaNs count as equal here."""
         counts = defaultdict(list)
         for variant, name in bits.items():
@@ -194,7 +229,9 @@ class Examiner:
         seen: list[str] = []
         for variant in sorted(bits, key=lambda each: (len(excused[each]), -len(counts[bits[each]]))):
             for other in seen:
-                if bits[other] != bits[variant] and (problem := self._disagreement(variant, other, bits, excused, findings)):
+                if bits[other] != bits[variant] and (
+                    problem := self._disagreement(variant, other, bits, excused, findings)
+                ):
                     _add(findings, problem)
                     break
             else:

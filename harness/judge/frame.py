@@ -26,7 +26,9 @@ class Frame:
         return [stored[name] for index in range(len(stored)) if (name := output_name(index)) in stored]
 
 
-def sweep_frame(dtypes: list[str], stored: Iterable[Tensors], reference: Callable[[list[Any]], list[Array] | None]) -> Frame:
+def sweep_frame(
+    dtypes: list[str], stored: Iterable[Tensors], reference: Callable[[list[Any]], list[Array] | None]
+) -> Frame:
     """For runs, inputs between which neither an output nor a monotonic reference moves. For digests, the probes."""
     stored = list(stored)
     if not stored or any(sweeps.STARTS not in each for each in stored):
@@ -48,7 +50,7 @@ def sweep_frame(dtypes: list[str], stored: Iterable[Tensors], reference: Callabl
 
 def _distinct(values: Array) -> Array:
     values = np.sort(values)
-    return values[np.concatenate([[True], values[1:] != values[:-1]])]
+    return np.compress(np.concatenate([[True], values[1:] != values[:-1]]), values)
 
 
 def stored_frame(inputs: Tensors, stored: list[Tensors]) -> Frame:

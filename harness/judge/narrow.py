@@ -15,13 +15,22 @@ from harness.numerics import Array
 Fetch = Callable[[str, str | None, int], tuple[int, Array] | None]
 
 
-def narrow(examiner: Examiner, variant: str, ours: Array, theirs: Array, witnesses: Iterable[tuple[str, str | None]], fetch: Fetch) -> list[str]:
+def narrow(
+    examiner: Examiner,
+    variant: str,
+    ours: Array,
+    theirs: Array,
+    witnesses: Iterable[tuple[str, str | None]],
+    fetch: Fetch,
+) -> list[str]:
     """`ours` and `theirs` are digests. A witness is a target and a variant that may still give `theirs`."""
     cell = examiner.cell
     dtypes = [each.dtype.name for each in cell.inputs.values]
     blocks = np.flatnonzero(ours != theirs)
     ranges = [_range(part, dtypes) for part in np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1)]
-    lines = [f"{blocks.size} of {ours.size} blocks differ: {wording.listing([each + ';' for each in ranges], 3).rstrip(';')}"]
+    lines = [
+        f"{blocks.size} of {ours.size} blocks differ: {wording.listing([each + ';' for each in ranges], 3).rstrip(';')}"
+    ]
     block = int(blocks[0])
     fetched = fetch(str(cell.target), variant, block)
     if fetched is None or fetched[0] != ours[block]:
@@ -38,7 +47,11 @@ def narrow(examiner: Examiner, variant: str, ours: Array, theirs: Array, witness
     if found is None and right is not None:
         found = difference(0, got, right, operands, mask=differs(got, right, cell.tolerances(1)[0]), right=right)
     if found is None:
-        return [*lines, "no target here gives the other bits" + ("" if right is None else "; the reference accepts the first block")]
+        return [
+            *lines,
+            "no target here gives the other bits"
+            + ("" if right is None else "; the reference accepts the first block"),
+        ]
     return [*lines, f"in the first block, {wording.extent(found)}:", *wording.group_lines(found, held_to)]
 
 

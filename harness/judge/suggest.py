@@ -12,7 +12,11 @@ from harness.judge.wording import classes
 from harness.numerics import OVERFLOWS, ROUNDINGS
 from harness.records import Outcome
 
-_STANDARD: dict[str, list[Any]] = {"overflow": [*OVERFLOWS], "rounding": [*ROUNDINGS], "via": [None, "float32", "float16"]}
+_STANDARD: dict[str, list[Any]] = {
+    "overflow": [*OVERFLOWS],
+    "rounding": [*ROUNDINGS],
+    "via": [None, "float32", "float16"],
+}
 _REGIONS = {
     "inf": "np.isinf(a)",
     "NaN": "np.isnan(a)",

@@ -91,7 +91,7 @@ class Hearing:
             raise UncheckedError(unchecked)
 
         entry = None if unchecked is not None else self._entry(findings)
-        golden = own or (entry and self._borrowed(entry))
+        golden = own or (self._borrowed(entry) if entry else None)
         if entry and self.result.evidence == "model" and golden and not damage:
             entry = self._with_golden_nans(entry, golden.entry)
         verdict, account = self._decide(findings, entry, golden, damage)
@@ -108,25 +108,39 @@ class Hearing:
         )
         if entry is None or (golden is None and self.result.evidence == "model"):
             return Judgement(row)
-        return Judgement(row, entry, golden, self._proof(entry, damage), damage is not None, self._obstacle(verdict, entry))
+        return Judgement(
+            row, entry, golden, self._proof(entry, damage), damage is not None, self._obstacle(verdict, entry)
+        )
 
-    def _decide(self, findings: Findings, entry: Entry | None, golden: Golden | None, damage: str | None) -> tuple[Verdict, Account]:
+    def _decide(
+        self, findings: Findings, entry: Entry | None, golden: Golden | None, damage: str | None
+    ) -> tuple[Verdict, Account]:
         accept = f"accept: pytest {shlex.quote(self.cell.id)}{self._arch_option()} --snapshot-update"
         if findings.problems or entry is None:
             return "wrong", self._explain_wrong(findings)
         if damage:
             return "changed", Account(f"the golden cannot be read: {damage}", "a golden cannot be read", [accept])
         if golden is None and self.result.evidence != "model":
-            return "new", Account("no golden yet" + self._refusal_note(), "no golden yet", [*self._company(entry), accept])
+            return "new", Account(
+                "no golden yet" + self._refusal_note(), "no golden yet", [*self._company(entry), accept]
+            )
         if golden is None and self.cell.case.reference is None:
             raise UncheckedError("it was evaluated on the CPU, but has neither a golden nor a reference")
         if golden and not entry.same_as(golden.entry):
             verdict, account = self._explain_change(entry, golden.entry)
             account.lines += [*self._company(entry), accept]
             return verdict, account
-        basis = "right by the reference" if golden is None else "as recorded" if golden is self.own else f"as recorded on {golden.target}"
+        basis = (
+            "right by the reference"
+            if golden is None
+            else "as recorded"
+            if golden is self.own
+            else f"as recorded on {golden.target}"
+        )
         if known := [fault for fault, occurred in findings.faults.items() if occurred]:
-            reasons = "; ".join(dict.fromkeys(fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known))
+            reasons = "; ".join(
+                dict.fromkeys(fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known)
+            )
             return "known", Account(reasons if golden is self.own else f"{reasons}; {basis}", known[0].reason)
         return "pass", Account(basis + self._refusal_note(), "")
 
@@ -139,7 +153,11 @@ class Hearing:
 
         def recorded(variant: str) -> Recorded:
             outcome = self.result.outcomes[variant]
-            if outcome.kind not in ("refused", "timed-out") and flaky and flaky & {*self.cell.faults(variant, self.result.toolchain)}:
+            if (
+                outcome.kind not in ("refused", "timed-out")
+                and flaky
+                and flaky & {*self.cell.faults(variant, self.result.toolchain)}
+            ):
                 return "unstable", None
             if outcome.bits and outcome.kind != "unwritten":
                 kind = outcome.kind if self.examiner.is_bitwise else "varies"
@@ -152,8 +170,13 @@ class Hearing:
         """Equal bits that the same backend gave on another arch."""
         if self.result.evidence == "model":
             return None
-        siblings = [each for each in self.shelf.goldens(self.point) if each.target.startswith(f"{self.cell.target.backend}:")]
-        return next((each for each in siblings if entry.same_as(each.entry) and not self.shelf.damage(self.point, each.entry)), None)
+        siblings = [
+            each for each in self.shelf.goldens(self.point) if each.target.startswith(f"{self.cell.target.backend}:")
+        ]
+        return next(
+            (each for each in siblings if entry.same_as(each.entry) and not self.shelf.damage(self.point, each.entry)),
+            None,
+        )
 
     def _with_golden_nans(self, entry: Entry, golden: Entry) -> Entry:
         """The evaluator does not model NaN payloads, so outputs that differ in nothing else take the golden's name."""
@@ -178,7 +201,9 @@ class Hearing:
         if own and entry.same_as(own.entry) and (not damage or entry == own.entry):
             entry = own.entry
             is_native = all(each.code is None for each in self.result.outcomes.values())
-            if own.proof and ((evidence != "ran" and own.proof.evidence == "ran") or (is_native and any(own.proof.code))):
+            if own.proof and (
+                (evidence != "ran" and own.proof.evidence == "ran") or (is_native and any(own.proof.code))
+            ):
                 return None
         return Proof.of(entry, evidence, self.result.toolchain, self.result.outcomes)
 
@@ -188,14 +213,21 @@ class Hearing:
             return "a wrong result is not recorded"
         if evidence in ("model", "same-code"):
             return f"`{evidence}` evidence is not recorded: run it on {self.cell.target.arch}"
-        if evidence == "jit" and own and not entry.same_as(own.entry) and (own.proof is None or own.proof.evidence == "ran"):
+        if (
+            evidence == "jit"
+            and own
+            and not entry.same_as(own.entry)
+            and (own.proof is None or own.proof.evidence == "ran")
+        ):
             return f"`jit` evidence does not replace a record from real hardware: run it on {self.cell.target.arch}"
         return None
 
     def _evidence_note(self) -> str:
         if self.result.evidence != "model":
             return ""
-        notes = dict.fromkeys(each.detail for each in self.result.outcomes.values() if each.kind == "bits" and each.detail)
+        notes = dict.fromkeys(
+            each.detail for each in self.result.outcomes.values() if each.kind == "bits" and each.detail
+        )
         return f" [{'; '.join(['modelled on the CPU', *notes])}]"
 
     def _arch_option(self) -> str:
@@ -206,7 +238,9 @@ class Hearing:
         return wording.in_variants(variants, len(self.result.outcomes))
 
     def _explain_wrong(self, findings: Findings) -> Account:
-        account = _joined([self._account(problem) for problem in findings.problems[:_MOST_ACCOUNTS]], len(findings.problems))
+        account = _joined(
+            [self._account(problem) for problem in findings.problems[:_MOST_ACCOUNTS]], len(findings.problems)
+        )
         is_about_values = all(each.found and not each.held_to for each in findings.problems)
         if settings := is_about_values and suggest.fitting_policy(self.examiner, self.result.outcomes):
             account.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"
@@ -224,7 +258,9 @@ class Hearing:
             account = Account(f"{what}{where}{': ' if detail else ''}{detail}", problem.text)
             if problem.held_to:
                 ours, theirs = (self.result.outcomes[name].bits for name in (problem.variants[0], problem.held_to))
-                account.lines = self._narrow(problem.variants[0], str(ours), str(theirs), [(self.target, problem.held_to)])
+                account.lines = self._narrow(
+                    problem.variants[0], str(ours), str(theirs), [(self.target, problem.held_to)]
+                )
             return account
         if not problem.held_to:
             return account_of(problem.found, where)
@@ -250,7 +286,11 @@ class Hearing:
         if not accounts:
             return "new", Account(f"no golden yet for {wording.listing(added)}", "no golden yet")
         account = _joined(accounts[:_MOST_ACCOUNTS], len(accounts))
-        still = [name for name, (kind, bits) in entry.outcomes.items() if kind == "bits" and self.examiner.is_right(bits) is False]
+        still = [
+            name
+            for name, (kind, bits) in entry.outcomes.items()
+            if kind == "bits" and self.examiner.is_right(bits) is False
+        ]
         if account.cause.startswith("a fix") and still:
             account.headline += f"; still wrong{self._where(still)}"
             account.cause += ", in some variants only" if len(still) < len(entry.outcomes) else ""
@@ -287,11 +327,17 @@ class Hearing:
         others = [each for each in others if each.entry.inputs == entry.inputs and each.entry.files and entry.files]
         agree = [each.target for each in others if entry.files <= each.entry.files]
         differ = [each.target for each in others if each.target not in agree]
-        parts = [f"{label} {wording.listing(names)}" for label, names in (("same bits as", agree), ("other bits than", differ)) if names]
+        parts = [
+            f"{label} {wording.listing(names)}"
+            for label, names in (("same bits as", agree), ("other bits than", differ))
+            if names
+        ]
         return ["; ".join(parts)] if parts else []
 
 
 def _joined(accounts: list[Account], total: int) -> Account:
     first, *rest = accounts
     lines = first.lines + [line for each in rest for line in (f"also {each.headline}", *each.lines)]
-    return Account(first.headline, first.cause, lines + [f"and {total - len(accounts)} more"] * (total > len(accounts)), first.plot)
+    return Account(
+        first.headline, first.cause, lines + [f"and {total - len(accounts)} more"] * (total > len(accounts)), first.plot
+    )

@@ -21,7 +21,11 @@ def number(values: Array, index: int) -> str:
     if not format_of(value).is_float:
         return str(widen(value)[0])
     exact = widen(value)[0]
-    return f"{exact:.0f}" if abs(exact) < 2**24 and exact == round(exact) else str(exact if value.itemsize == 8 else np.float32(exact))
+    return (
+        f"{exact:.0f}"
+        if abs(exact) < 2**24 and exact == round(exact)
+        else str(exact if value.itemsize == 8 else np.float32(exact))
+    )
 
 
 def with_bits(values: Array, index: int) -> str:
@@ -107,6 +111,9 @@ def plot(found: Difference) -> Plot:
     slices = [part for part in np.array_split(order, _SLICES) if part.size]
     return Plot(
         axis="input 0" if found.operands else "element",
-        starts=[number(found.operands[0], int(part[0])) if found.operands else _index(found, int(part[0])) for part in slices],
+        starts=[
+            number(found.operands[0], int(part[0])) if found.operands else _index(found, int(part[0]))
+            for part in slices
+        ],
         counts=[round(float((found.weights[part] * found.differs[part]).sum())) for part in slices],
     )

@@ -30,7 +30,11 @@ class Checker:
             holds = self._compare(get_snapshot, hearing, judgement, may_write=shortfall is None)
         except Exception as error:
             text = f"nothing was recorded: {error}" if isinstance(error, OSError) else explain(error)
-            row, holds, shortfall = Row(self._cell.id, str(self._cell.target), "error", None, text, cause=text), False, None
+            row, holds, shortfall = (
+                Row(self._cell.id, str(self._cell.target), "error", None, text, cause=text),
+                False,
+                None,
+            )
         if row.verdict in ("error", "wrong") or not holds:
             self.failure = "\n  ".join([f"{row.verdict}: {row.summary}", *row.details])
         elif shortfall:
@@ -57,7 +61,9 @@ class Checker:
             evidence = "jit"
         if evidence is not None and REQUIREMENTS.index(evidence) <= REQUIREMENTS.index(required):
             return None
-        return f"--golden-require {required} is not met: " + (f"the evidence is {evidence}" if evidence else "it is unchecked")
+        return f"--golden-require {required} is not met: " + (
+            f"the evidence is {evidence}" if evidence else "it is unchecked"
+        )
 
     def _compare(self, get_snapshot: Any, hearing: Hearing, judgement: Judgement, *, may_write: bool) -> bool:
         entry, row, point = judgement.entry, judgement.row, self._cell.point.name
@@ -74,7 +80,12 @@ class Checker:
 
         place = f"{self._shelf.ledger_path(row.target)}#{point}"
         compared = assert_entry(
-            get_snapshot(), place, entry, golden and golden.entry, is_damaged=judgement.is_damaged, write=write if may_write else None
+            get_snapshot(),
+            place,
+            entry,
+            golden.entry if golden else None,
+            is_damaged=judgement.is_damaged,
+            write=write if may_write else None,
         )
         if compared.was_written:
             row.recorded, row.details = True, [line for line in row.details if not line.startswith("accept: ")]

@@ -133,7 +133,9 @@ class Hooks:
             if not isinstance(item, CellItem):
                 return True
             is_asked_for = "exhaustive" in config.option.markexpr or item.nodeid in config.args
-            return (is_asked_for or not item.cell.case.exhaustive) and (self.shard is None or self.shard.holds(item.cell))
+            return (is_asked_for or not item.cell.case.exhaustive) and (
+                self.shard is None or self.shard.holds(item.cell)
+            )
 
         if unwanted := [item for item in items if not is_wanted(item)]:
             config.hook.pytest_deselected(items=unwanted)

@@ -33,12 +33,16 @@ class Summary:
 
     def pytest_report_header(self) -> list[str]:
         recorded = recorded_versions(self._root)
-        packages = dict.fromkeys(each for name in self._selection.backends or backends.names() for each in backends.get(name).packages)
+        packages = dict.fromkeys(
+            each for name in self._selection.backends or backends.names() for each in backends.get(name).packages
+        )
         lines = [f"kernel-golden: GPU {machine().gpu or machine().problem or 'none'}"]
         for package in packages:
             version, path = locate(package) or ("not installed", "")
             others = sorted(recorded.get(package, set()) - {version})
-            lines.append(f"  {package} {version} {path}" + (f" (records made with {', '.join(others)})" if others else ""))
+            lines.append(
+                f"  {package} {version} {path}" + (f" (records made with {', '.join(others)})" if others else "")
+            )
         return lines
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -88,12 +92,19 @@ class Summary:
             if row.verdict == "unchecked":
                 reasons[row.summary].append(row.target)
         ordered = sorted(reasons.items(), key=lambda pair: -len(pair[1]))
-        yield from _capped([f"NOT CHECKED: {len(targets):,} cells of {' '.join(sorted(set(targets)))}: {reason}" for reason, targets in ordered])
+        yield from _capped(
+            [
+                f"NOT CHECKED: {len(targets):,} cells of {' '.join(sorted(set(targets)))}: {reason}"
+                for reason, targets in ordered
+            ]
+        )
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
         if unproven and any(row.evidence == "same-code" for row in self._rows):
             yield f"{len(unproven):,} cells have no recorded run of this code and need a GPU (`golden build --changed`):"
-            yield from _capped([f"  {each}" for each in unproven], None if self._config.option.verbose > 0 else _MOST_LINES)
+            yield from _capped(
+                [f"  {each}" for each in unproven], None if self._config.option.verbose > 0 else _MOST_LINES
+            )
 
     def _causes(self) -> Iterator[str]:
         groups = by_cause(self._failed)
@@ -123,11 +134,19 @@ class Summary:
                 continue
             for golden in goldens:
                 other = row.id.removesuffix(f"{row.target}]")
-                if golden.target != row.target and f"{other}{golden.target}]" not in seen and golden.entry.files & set(said["replaced"]):
+                if (
+                    golden.target != row.target
+                    and f"{other}{golden.target}]" not in seen
+                    and golden.entry.files & set(said["replaced"])
+                ):
                     behind[golden.target][other.partition("::")[2]] = None
         for target, names in sorted(behind.items()):
             backend, _, arch = target.partition(":")
-            keyword = shlex.quote(" or ".join(names) if len(names) <= 4 or not self._config.option.keyword else self._config.option.keyword)
+            keyword = shlex.quote(
+                " or ".join(names)
+                if len(names) <= 4 or not self._config.option.keyword
+                else self._config.option.keyword
+            )
             yield f"{target} still holds the old bits of {len(names):,} cells"
             yield f"  re-record: pytest --snapshot-update --golden-backend {backend} --golden-arch {arch} -k {keyword}"
             yield f"  or forget: golden prune --target {target} -k {keyword} --yes"

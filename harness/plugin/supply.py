@@ -51,7 +51,9 @@ class Supply:
             temporary = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
             self._config.add_cleanup(temporary.cleanup)
         settings = self._selection.project.settings
-        return Workspace(Path(shared or temporary.name), settings.timeout, settings, self._config.option.capture == "no")
+        return Workspace(
+            Path(shared or temporary.name), settings.timeout, settings, self._config.option.capture == "no"
+        )
 
     def produce(self, cells: Sequence[Cell]) -> None:
         """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice."""
@@ -74,7 +76,11 @@ class Supply:
         self._results = {result.id: result for result in results}
 
     def _checked(self, cell: Cell) -> list[Sourced]:
-        return [each for each in self._given.get(cell.id, ()) if {one.kind for one in each[0].outcomes.values()} - {"unchecked"}]
+        return [
+            each
+            for each in self._given.get(cell.id, ())
+            if {one.kind for one in each[0].outcomes.values()} - {"unchecked"}
+        ]
 
     def results_for(self, cell: Cell) -> list[Sourced]:
         """Several only where results of equal strength were handed in."""
@@ -83,10 +89,19 @@ class Supply:
         given = self._checked(cell) or self._given.get(cell.id, [])[:1]
         if not given:
             task = unbuilt(cell, absent := Outcome("unchecked", "the results hold nothing for it"), self.workspace)
-            return [(Result(task.id, task.target, task.stamp, "", {}, dict.fromkeys(task.variants, absent)), self.workspace.blobs)]
+            return [
+                (
+                    Result(task.id, task.target, task.stamp, "", {}, dict.fromkeys(task.variants, absent)),
+                    self.workspace.blobs,
+                )
+            ]
         for result, blobs in given:
-            if result.stamp != stamp(cell.file.path, self._selection.project.settings) or list(result.outcomes) != list(cell.variants):
-                raise GoldenError(f"its result in {blobs.folder.parent} is refused: {cell.file.nodeid} or a helper changed since the build")
+            if result.stamp != stamp(cell.file.path, self._selection.project.settings) or list(result.outcomes) != list(
+                cell.variants
+            ):
+                raise GoldenError(
+                    f"its result in {blobs.folder.parent} is refused: {cell.file.nodeid} or a helper changed since the build"
+                )
             if result.inputs not in ("", cell.inputs.digest):
                 raise GoldenError(f"its result in {blobs.folder.parent} is refused: the inputs changed since the build")
         best = max(_STRENGTH.get(str(result.evidence), 0) for result, _ in given)
@@ -98,7 +113,12 @@ class Supply:
         if not self._given or project.failures:
             return
         targets = sorted(self._selection.given)
-        known = {cell.id for file in project.files for case in file.cases.values() for cell in project.cells(file, case, targets)}
+        known = {
+            cell.id
+            for file in project.files
+            for case in file.cases.values()
+            for cell in project.cells(file, case, targets)
+        }
         if strays := sorted(self._given.keys() - known):
             listed = "".join(f"\n  {each}" for each in strays[:10])
             raise GoldenError(f"{len(strays)} results are refused, since their cells no longer exist:{listed}")

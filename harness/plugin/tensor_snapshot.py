@@ -63,7 +63,9 @@ class TensorSnapshot:
     def _place(self, name: str) -> tuple[Shelf, str]:
         file = Path(os.path.relpath(self._node.path, self._config.rootpath)).with_suffix("")
         test, _, params = self._node.nodeid.partition("::")[2].partition("[")
-        folder = self._root.joinpath(TESTS, *(part.replace("..", "__") for part in file.parts), _safe(test.replace("::", ".")))
+        folder = self._root.joinpath(
+            TESTS, *(part.replace("..", "__") for part in file.parts), _safe(test.replace("::", "."))
+        )
         parts = [_safe(params.removesuffix("]")) if params else _VARIANT, *([_safe(name)] if name else [])]
         return Shelf(self._root, folder), "+".join(parts)
 
@@ -89,10 +91,20 @@ class TensorSnapshot:
             kept = {key: array.copy() for key, array in arrays.items()}
             self.pending.append((place, lambda: shelf.record(target, point, entry, None, lambda _: kept)))
 
-        may_write = is_updating(self._config, has_golden=golden is not None) and not self._node.get_closest_marker("xfail")
-        compared = assert_entry(self._snapshot, place, entry, golden, is_damaged=damage is not None, write=write if may_write else None)
+        may_write = is_updating(self._config, has_golden=golden is not None) and not self._node.get_closest_marker(
+            "xfail"
+        )
+        compared = assert_entry(
+            self._snapshot, place, entry, golden, is_damaged=damage is not None, write=write if may_write else None
+        )
         if not compared.holds:
-            lines = [f"the golden cannot be read: {damage}"] if damage else list(_explain(arrays, old)) if old else ["no golden yet"]
+            lines = (
+                [f"the golden cannot be read: {damage}"]
+                if damage
+                else list(_explain(arrays, old))
+                if old
+                else ["no golden yet"]
+            )
             self.explanation = [*lines, "accept it with pytest --snapshot-update"]
         return compared.holds
 
@@ -118,9 +130,15 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Array]]:
 def _explain(new: tensors.Tensors, old: tensors.Tensors) -> Iterator[str]:
     yield from (f"{name} is {'new' if name in new else 'gone'}" for name in sorted(new.keys() ^ old.keys()))
     for name in (each for each in new if each in old):
-        is_alike = new[name].dtype == old[name].dtype
-        for account in compare(*([_comparable(side[name]) if is_alike else side[name]] for side in (new, old)), []):
-            yield account.headline.replace("output 0", name) if "output 0" in account.headline else f"{name}: {account.headline}"
+        ours, theirs = new[name], old[name]
+        if ours.dtype == theirs.dtype:
+            ours, theirs = _comparable(ours), _comparable(theirs)
+        for account in compare([ours], [theirs], []):
+            yield (
+                account.headline.replace("output 0", name)
+                if "output 0" in account.headline
+                else f"{name}: {account.headline}"
+            )
             yield from account.lines
 
 

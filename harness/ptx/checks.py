@@ -9,6 +9,7 @@ from harness.ptx.parser import Instruction, Kernel, Register, UnmodelledError
 
 CONTROL = {"bra", "bra.uni", "ret", "exit", "trap"}
 _ACCESS = {"global", "local", "const", "param", "nc", "volatile", "v2", "v4", "v8", "ca", "cg", "cs", "wb", "wt"}
+_READ_ONLY = {"nc", "param", "const"}
 _CARRIERS = ("mov", "neg", "abs", "selp", "prmt", "xor", "and", "or", "shl", "shr", "ld", "st")
 _FAMILIES = {
     "shuffles or votes across threads": ("shfl", "vote", "redux", "match", "activemask", "elect"),
@@ -53,9 +54,12 @@ def _check_contraction(instructions: list[Instruction]) -> None:
         size = len(products)
         for each in instructions:
             opcode = split(each.opcode)
-            reads = {"memory"} if opcode.name == "ld" else set(_registers(each.operands[1:]))
+            reads = (
+                {"memory"}
+                if opcode.name == "ld" and not opcode.modifiers & _READ_ONLY
+                else set(_registers(each.operands[1:]))
+            )
             if not products.isdisjoint(reads) and _is_fusable(opcode, ("add", "sub")):
                 raise UnmodelledError("the assembler is free to contract a multiplication and an addition")
             if _is_fusable(opcode, ("mul",)) or (opcode.name in _CARRIERS and not products.isdisjoint(reads)):
-                if opcode.name != "ld" or not opcode.modifiers & {"nc", "param", "const"}:
-                    products |= {"memory"} if opcode.name == "st" else set(_registers(each.operands[:1]))
+                products |= {"memory"} if opcode.name == "st" else set(_registers(each.operands[:1]))

@@ -16,7 +16,14 @@ from harness.ptx.parser import UnmodelledError
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
 _ROUNDED = "rn rz rm rp"
 _NATIVE: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "sqrt": np.sqrt}
-_ORDERED = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
+_ORDERED = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+}
 _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _COMBINED = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _COMPARISONS = " ".join([*_ORDERED, *(f"{each}u" for each in _ORDERED), *_UNSIGNED, *_COMBINED, "num nan ftz"])
@@ -69,15 +76,23 @@ def _fma64() -> Any:
 def _arithmetic(op: Opcode, *sources: Array) -> Array:
     name, operands = op.name, [_flushed(op, each) for each in sources]
     stated = len(op.modifiers & ROUNDINGS.keys())
-    if stated > 1 or (not stated and name not in ("add", "sub", "mul")) or (op.type.bits == 64 and op.rounding != "nearest-even"):
+    if (
+        stated > 1
+        or (not stated and name not in ("add", "sub", "mul"))
+        or (op.type.bits == 64 and op.rounding != "nearest-even")
+    ):
         raise op.unknown()
     if name == "rcp":
         name, operands = "div", [np.ones(1, op.type.dtype), *operands]
-    if op.type.name == "f64" or (op.type.name == "f32" and op.rounding == "nearest-even" and name != "fma" and "ftz" not in op):
+    if op.type.name == "f64" or (
+        op.type.name == "f32" and op.rounding == "nearest-even" and name != "fma" and "ftz" not in op
+    ):
         return _finished(op, (_fma64() if name == "fma" else _NATIVE[name])(*operands))
     wide = [widen(each) for each in operands]
     if name in ("add", "sub", "fma"):
-        exact = _odd_sum(wide[0] * wide[1] if name == "fma" else wide[0], -wide[1] if name == "sub" else wide[-1], op.rounding)
+        exact = _odd_sum(
+            wide[0] * wide[1] if name == "fma" else wide[0], -wide[1] if name == "sub" else wide[-1], op.rounding
+        )
     else:
         # A product is exact. A quotient or root that float64 rounds cannot land on a narrower number or tie.
         exact = _NATIVE[name](*wide)
@@ -133,7 +148,9 @@ def _compare(op: Opcode, a: Array, b: Array, other: Array | None = None) -> Any:
         result = unordered == (test == "nan")
     else:
         result = np.where(unordered, test.endswith("u"), _ORDERED[test[:2]](a, b))
-    return result if other is None else _COMBINED[next(iter(joins))](result, other[:, None] if result.ndim == 2 else other)
+    return (
+        result if other is None else _COMBINED[next(iter(joins))](result, other[:, None] if result.ndim == 2 else other)
+    )
 
 
 @instruction("set", "tt?p", f"{BITS} {INTEGERS} {FLOATS}", _COMPARISONS, arity=2)
@@ -144,7 +161,13 @@ def _compare_to_number(op: Opcode, *sources: Array) -> Any:
     return -result.astype(f"i{made.bits // 8 // op.type.lanes}")
 
 
-@instruction("cvt", "t?t", " ".join(name for name in TYPES if name[0] not in "p" and name[:2] not in ("b8", "b1", "b3", "b6")), f"{_ROUNDED} rni rzi rmi rpi ftz sat satfinite relu", arity=2)
+@instruction(
+    "cvt",
+    "t?t",
+    " ".join(name for name in TYPES if name[0] not in "p" and name[:2] not in ("b8", "b1", "b3", "b6")),
+    f"{_ROUNDED} rni rzi rmi rpi ftz sat satfinite relu",
+    arity=2,
+)
 def _convert(op: Opcode, *sources: Array) -> Any:
     made, source = op.types
     form = FORMATS[made.format]

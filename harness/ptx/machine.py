@@ -23,7 +23,9 @@ class Machine:
     What the ISA leaves open is filled with the block's poison. `met_junk` then asks for a second run on another.
     """
 
-    def __init__(self, kernel: Kernel, block: Array, parameters: list[bytes], grid: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, kernel: Kernel, block: Array, parameters: list[bytes], grid: tuple[int, ...], shape: tuple[int, ...]
+    ) -> None:
         self._count = math.prod(grid) * math.prod(shape)
         if not 0 < self._count <= MAX_THREADS:
             raise UnmodelledError(f"it has {self._count:,} threads")
@@ -40,7 +42,9 @@ class Machine:
 
         def park(position: int, threads: Array) -> None:
             if threads.size:
-                waiting[position] = np.sort(np.concatenate([waiting[position], threads])) if position in waiting else threads
+                waiting[position] = (
+                    np.sort(np.concatenate([waiting[position], threads])) if position in waiting else threads
+                )
 
         with np.errstate(all="ignore"):
             while waiting and (position := min(waiting)) < len(instructions):
@@ -94,11 +98,18 @@ class Machine:
             raise _malformed(opcode.text)
         wide = TYPES.get(f"{own.name[0]}{2 * own.bits}", own) if "wide" in opcode else own
         kinds = {"t": own, "w": wide, "u": TYPES["u32"], "p": TYPES["pred"]}
-        result = semantics.function(opcode, *(self._read(each, kinds[kind]) for each, kind in zip(sources, required + optional, strict=False)))
+        result = semantics.function(
+            opcode, *(self._read(each, kinds[kind]) for each, kind in zip(sources, required + optional, strict=False))
+        )
         if isinstance(result, np.ma.MaskedArray):
             self.met_junk |= bool(result.mask.any())
             result = np.where(result.mask, self._junk.astype(result.dtype), result.data)
-        if isinstance(target, tuple) and opcode.name == "setp" and len(target) == 2 and (result.ndim == 2 or len(sources) == 2):
+        if (
+            isinstance(target, tuple)
+            and opcode.name == "setp"
+            and len(target) == 2
+            and (result.ndim == 2 or len(sources) == 2)
+        ):
             for register, value in zip(target, result.T if result.ndim == 2 else (result, ~result), strict=True):
                 self._write(register, value)
         elif result.ndim == 2:

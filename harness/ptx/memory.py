@@ -46,7 +46,7 @@ class Memory:
         base = max((each for each in self._windows if each <= low), default=GLOBAL)
         window = self._windows[base]
         if low < base or high + size > base + (self._frame if base == _LOCAL else window.size):
-            if any(low < each <= high and high < each + self._windows[each].size for each in self._windows if each > base):
+            if base <= low < base + window.size and any(each <= high for each in self._windows if each > base):
                 raise UnmodelledError("one instruction reaches into several kinds of memory")
             raise CrashedError("illegal address")
         if int(np.bitwise_or.reduce(addresses)) % size:
@@ -69,7 +69,9 @@ class Memory:
 
     def store(self, addresses: Array, values: list[Array], threads: Array) -> None:
         width = values[0].itemsize
-        window, offsets = self._locate(np.broadcast_to(addresses, threads.shape), width * len(values), threads, is_store=True)
+        window, offsets = self._locate(
+            np.broadcast_to(addresses, threads.shape), width * len(values), threads, is_store=True
+        )
         words, first = window[: window.size // width * width].view(f"u{width}"), offsets // width
         for lane, value in enumerate(values):
             words[first + lane] = value
@@ -80,7 +82,11 @@ class Memory:
         if not stores:
             return
         low, high = min(int(each[0].min()) for each in stores), max(int(each[0].max()) + each[1] for each in stores)
-        near = [each for each in self._accesses if each[3] or (int(each[0].max()) + each[1] > low and int(each[0].min()) < high)]
+        near = [
+            each
+            for each in self._accesses
+            if each[3] or (int(each[0].max()) + each[1] > low and int(each[0].min()) < high)
+        ]
         grain = min(size for _, size, _, _ in near)
         owners = np.full(self._windows[GLOBAL].size // grain + 1, -1, np.int32)
 

@@ -100,6 +100,10 @@ def _bits(directives: list[str]) -> int:
     return int(widths[0][1] or 1) * (2 if widths[0][2] else 1)
 
 
+def _trees(nodes: list[Any]) -> list[Any]:
+    return [each for each in nodes if isinstance(each, lark.Tree)]
+
+
 class _Reader:
     def __init__(self) -> None:
         self.kernel = Kernel()
@@ -108,7 +112,7 @@ class _Reader:
 
     def read(self, header: list[Any], body: Any) -> None:
         self._scopes.append({})
-        for node in (each for each in header if isinstance(each, lark.Tree)):
+        for node in _trees(header):
             if node.data == "declaration":
                 self._declare(node.children)
             for *directives, name, length in (each.children for each in node.children if node.data == "parameters"):
@@ -117,7 +121,9 @@ class _Reader:
 
     def _block(self, block: Any) -> None:
         serial = next(self._serials)
-        self._scopes.append({each.children[0]: f"{each.children[0]}#{serial}" for each in block.children if each.data == "label"})
+        self._scopes.append(
+            {each.children[0]: f"{each.children[0]}#{serial}" for each in block.children if each.data == "label"}
+        )
         for node in block.children:
             if node.data == "block":
                 self._block(node)
@@ -138,7 +144,7 @@ class _Reader:
         if ".param" in directives:
             raise UnmodelledError("it calls a function")
         bits, serial = _bits(directives), next(self._serials)
-        for name, extent, initial in (each.children for each in parts if isinstance(each, lark.Tree)):
+        for name, extent, initial in (each.children for each in _trees(parts)):
             count = _number(extent.children[0]).value if extent else 1
             if ".reg" in directives:
                 self._scopes[-1][f"{name}<>" if extent else name] = Register(f"{name}#{serial}", bits)

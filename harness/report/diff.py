@@ -45,7 +45,11 @@ def _ledgers(root: Path) -> set[Path]:
 def between_states(old: Path, new: Path) -> Iterator[tuple[str, Side, Side]]:
     for ledger in sorted(_ledgers(old) | _ledgers(new)):
         target = target_of(ledger)
-        before, after = ((shelf, target, shelf.entries(target)) for root in (old, new) for shelf in [Shelf(root, root / ledger.parent)])
+        before, after = (
+            (shelf, target, shelf.entries(target))
+            for root in (old, new)
+            for shelf in [Shelf(root, root / ledger.parent)]
+        )
         yield ledger.parent.as_posix(), before, after
 
 
@@ -58,13 +62,18 @@ def between_targets(root: Path, first: str, second: str) -> Iterator[tuple[str, 
         shelf = Shelf(root, root / folder)
         a, b = shelf.entries(first), shelf.entries(second)
         shared = a.keys() & b.keys()
-        yield folder.as_posix(), (shelf, first, {key: a[key] for key in shared}), (shelf, second, {key: b[key] for key in shared})
+        yield (
+            folder.as_posix(),
+            (shelf, first, {key: a[key] for key in shared}),
+            (shelf, second, {key: b[key] for key in shared}),
+        )
 
 
 def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
     before, after = old[2].get(point), new[2].get(point)
     if before is None or after is None:
-        yield Account(*["added" if before is None else "removed"] * 2)
+        cause = "added" if before is None else "removed"
+        yield Account(cause, cause)
         return
     if before.inputs != after.inputs:
         yield Account("the inputs changed", "the inputs changed")

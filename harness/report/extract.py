@@ -63,12 +63,20 @@ class Extractor:
 
     def _definition(self, value: Any, name: str) -> str:
         source = value
-        while not inspect.isclass(source) and (inner := next(filter(None, (vars(source).get(each) for each in _ORIGINALS) if hasattr(source, "__dict__") else ()), None)):
+        while not inspect.isclass(source) and (
+            inner := next(
+                filter(None, (vars(source).get(each) for each in _ORIGINALS) if hasattr(source, "__dict__") else ()),
+                None,
+            )
+        ):
             source = inner
         if isinstance(source, FunctionType):
             node, scope = _function_node(source), source.__globals__ | inspect.getclosurevars(source).nonlocals  # type: ignore[operator]
         elif inspect.isclass(source):
-            node, scope = ast.parse(textwrap.dedent(inspect.getsource(source))).body[0], vars(sys.modules[source.__module__])
+            node, scope = (
+                ast.parse(textwrap.dedent(inspect.getsource(source))).body[0],
+                vars(sys.modules[source.__module__]),
+            )
         else:
             raise GoldenError(f"the kernel uses `{name}`, a {type(value).__name__}, which cannot be written as source")
         if isinstance(node, ast.FunctionDef):
@@ -87,10 +95,17 @@ class Extractor:
             for argument, parameter in zip(node.args.args, value.params, strict=True):
                 argument.annotation = _parsed(_annotation(value.buffer_map.get(parameter, parameter)))
         for each in (part for root in (*node.decorator_list, node.args) for part in ast.walk(root)):
-            if isinstance(each, ast.Name) and each.id in _USUAL and each.id not in function.__globals__ and _USUAL[each.id] in sys.modules:
+            if (
+                isinstance(each, ast.Name)
+                and each.id in _USUAL
+                and each.id not in function.__globals__
+                and _USUAL[each.id] in sys.modules
+            ):
                 self.expression(sys.modules[_USUAL[each.id]], each.id)
         for argument in node.args.args if not hasattr(value, "buffer_map") else ():
-            if inspect.isclass(annotation := function.__annotations__.get(argument.arg)) and isinstance(argument.annotation, ast.Name):
+            if inspect.isclass(annotation := function.__annotations__.get(argument.arg)) and isinstance(
+                argument.annotation, ast.Name
+            ):
                 argument.annotation = _parsed(self.expression(annotation, annotation.__name__))
 
     def _rename(self, node: ast.AST, scope: dict[str, Any]) -> None:
@@ -119,19 +134,25 @@ def _annotation(parameter: Any) -> str:
     if not hasattr(parameter, "shape"):
         return f"T.{parameter.dtype}"
 
-    def extents(values: Any) -> str:
-        return str(tuple(int(each) if hasattr(each, "value") else f"<T.dynamic({str(each)!r})>" for each in values)).replace('"<', "").replace('>"', "")
+    shape, strides = (
+        [getattr(each, "value", str(each)) for each in part] for part in (parameter.shape, parameter.strides)
+    )
 
-    shape = [getattr(each, "value", None) for each in parameter.shape]
-    is_dense = None in shape or [getattr(each, "value", None) for each in parameter.strides] in ([], [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])  # type: ignore[arg-type]
-    strides = "" if is_dense else f"{extents(parameter.strides)}, "
-    return f"T.{'' if is_dense else 'Strided'}Tensor({extents(parameter.shape)}, {strides}{str(parameter.dtype)!r})"
+    def extents(values: list[Any]) -> str:
+        return f"({''.join(f'T.dynamic({each!r}), ' if isinstance(each, str) else f'{each}, ' for each in values)})"
+
+    is_static = all(isinstance(each, int) for each in shape)
+    if is_static and strides and strides != [math.prod(map(int, shape[axis + 1 :])) for axis in range(len(shape))]:
+        return f"T.StridedTensor({extents(shape)}, {extents(strides)}, {str(parameter.dtype)!r})"
+    return f"T.Tensor({extents(shape)}, {str(parameter.dtype)!r})"
 
 
 def _import_of(value: Any, name: str) -> str | None:
     if isinstance(value, ModuleType):
         if value.__name__.partition(".")[0] not in _LIBRARIES:
-            raise GoldenError(f"the kernel uses the module {value.__name__}: import the names that it needs from it instead")
+            raise GoldenError(
+                f"the kernel uses the module {value.__name__}: import the names that it needs from it instead"
+            )
         if value.__name__ == "tvm":
             return f"from tilelang import tvm{'' if name == 'tvm' else f' as {name}'}"
         return f"import {value.__name__}{'' if name == value.__name__ else f' as {name}'}"
@@ -144,7 +165,11 @@ def _import_of(value: Any, name: str) -> str | None:
 def _function_node(function: FunctionType) -> ast.AST:
     """The innermost definition that starts on the code's first line and spans all of its instructions."""
     code = function.__code__
-    spans = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and (column or end)]
+    spans = [
+        (line, column)
+        for line, _, column, end in code.co_positions()
+        if line and column is not None and (column or end)
+    ]
     found = [
         node
         for node in ast.walk(ast.parse("".join(inspect.findsource(code)[0])))
@@ -153,6 +178,8 @@ def _function_node(function: FunctionType) -> ast.AST:
         and min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
     ]
     for node in reversed(found):
-        if isinstance(node, ast.FunctionDef) or all((node.lineno, node.col_offset) <= each <= (node.end_lineno, node.end_col_offset) for each in spans):
+        if isinstance(node, ast.FunctionDef) or all(
+            (node.lineno, node.col_offset) <= each <= (node.end_lineno, node.end_col_offset) for each in spans
+        ):
             return node
     raise GoldenError(f"the source of {function.__qualname__} cannot be found")

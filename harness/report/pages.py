@@ -37,12 +37,18 @@ def _code(text: str) -> str:
 def markdown(rows: list[Row]) -> str:
     groups = by_target(rows)
     noteworthy = by_cause(row for row in rows if row.verdict != "pass" and not row.recorded)
-    return templates().get_template("summary.md").render(
-        rows=rows,
-        verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
-        targets={name.replace("|", "/"): (Counter(row.verdict for row in group), group) for name, group in groups.items()},
-        causes=list(noteworthy.items()),
-        most=_MOST_CAUSES,
+    return (
+        templates()
+        .get_template("summary.md")
+        .render(
+            rows=rows,
+            verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
+            targets={
+                name.replace("|", "/"): (Counter(row.verdict for row in group), group) for name, group in groups.items()
+            },
+            causes=list(noteworthy.items()),
+            most=_MOST_CAUSES,
+        )
     )
 
 
@@ -55,7 +61,14 @@ def html(rows: list[Row]) -> str:
 
     cells: list[Any] = []
     for row in rows:
-        texts = (row.id.removesuffix(f"{row.target}]"), row.target, row.verdict, row.evidence or "", row.summary, row.cause)
+        texts = (
+            row.id.removesuffix(f"{row.target}]"),
+            row.target,
+            row.verdict,
+            row.evidence or "",
+            row.summary,
+            row.cause,
+        )
         cells.append([*map(number, texts), [number(line) for line in row.details], row.plot])
     data = {"texts": list(numbers), "cells": msgspec.to_builtins(cells), "verdicts": VERDICTS}
     return templates().get_template("page.html").render(data=data)

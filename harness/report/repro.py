@@ -71,7 +71,11 @@ def _find(hearing: Hearing, variant: str) -> _Finding | None:
         return _Finding(variant, f"{outcome.kind}: {outcome.detail}")
     outputs = examiner.outputs(outcome.bits)
     masks, expected = examiner.rejected(outcome.bits), examiner.right(outputs)
-    old = hearing.own and hearing.own.entry.inputs == hearing.cell.inputs.digest and hearing.own.entry.compared.get(variant, (0, None))[1]
+    old = (
+        hearing.own
+        and hearing.own.entry.inputs == hearing.cell.inputs.digest
+        and hearing.own.entry.compared.get(variant, (0, None))[1]
+    )
     if old and not any(mask.any() for mask in masks or ()) and hearing.result.evidence != "model":
         expected = examiner.outputs(old)
         masks = [codes(a) != codes(b) for a, b in zip(outputs, expected, strict=True)]
@@ -96,11 +100,17 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
         kept[positions] = array.reshape(-1)[positions]
         return kept.reshape(array.shape)
 
-    again = examiner.cell.reference(examiner.policy, [thinned(each) if isinstance(each, np.ndarray) else each for each in values])
+    again = examiner.cell.reference(
+        examiner.policy, [thinned(each) if isinstance(each, np.ndarray) else each for each in values]
+    )
     before = examiner.cell.reference(examiner.policy, values)
     assert again is not None and before is not None
-    is_elementwise = np.array_equal(*(codes(each[index]).reshape(-1)[positions] for each in (again, before)))
-    return [each.reshape(-1)[positions] if isinstance(each, np.ndarray) else each for each in values] if is_elementwise else None
+    is_elementwise = (codes(again[index]) == codes(before[index])).reshape(-1)[positions].all()
+    return (
+        [each.reshape(-1)[positions] if isinstance(each, np.ndarray) else each for each in values]
+        if is_elementwise
+        else None
+    )
 
 
 def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: dict[str, str]) -> str | Outcome:
@@ -120,32 +130,61 @@ def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: 
         return _buffer_call(buffer, None if source is None else cell.inputs.values[source], few, finding.positions)
 
     arguments = [argument(each) for each in recipe.arguments]
-    written = [index for index, each in enumerate(recipe.arguments) if isinstance(each, Slot) and recipe.buffers[each.buffer].role in ("out", "inout")]
+    written = [
+        index
+        for index, each in enumerate(recipe.arguments)
+        if isinstance(each, Slot) and recipe.buffers[each.buffer].role in ("out", "inout")
+    ]
     shown = []
-    for row, position in enumerate([] if finding.positions is None or finding.expected is None else finding.positions.tolist()):
+    for row, position in enumerate(
+        [] if finding.positions is None or finding.expected is None else finding.positions.tolist()
+    ):
         operands = [wording.with_bits(each, row) for each in finding.values or () if isinstance(each, np.ndarray)]
         assert finding.expected is not None
         label = f"input {', '.join(operands)}" if operands else f"element {position}"
-        shown.append((position, int(codes(finding.expected)[row]), f"{label}: expected {wording.with_bits(finding.expected, row)}"))
+        shown.append(
+            (
+                position,
+                int(codes(finding.expected)[row]),
+                f"{label}: expected {wording.with_bits(finding.expected, row)}",
+            )
+        )
     versions = ", ".join(f"{package} {version}" for package, version in toolchain.items())
-    return templates().get_template("repro.py.jinja").render(
-        title=[" ".join(each.split()) for each in (f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}.")],
-        imports=sorted({"import numpy as np", "import torch", *extractor.imports, *recipe.imports, *(["import base64", "import zlib"] * any("base64" in each for each in arguments))}),
-        definitions=extractor.definitions,
-        device="cuda" if cell.target.is_gpu else "cpu",
-        arguments=arguments,
-        run=recipe.run,
-        written=written,
-        output=finding.output,
-        is_packed=finding.expected is not None and format_of(finding.expected).bits == 4,
-        shown=shown,
+    return (
+        templates()
+        .get_template("repro.py.jinja")
+        .render(
+            title=[
+                " ".join(each.split())
+                for each in (f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}.")
+            ],
+            imports=sorted(
+                {
+                    "import numpy as np",
+                    "import torch",
+                    *extractor.imports,
+                    *recipe.imports,
+                    *(["import base64", "import zlib"] * any("base64" in each for each in arguments)),
+                }
+            ),
+            definitions=extractor.definitions,
+            device="cuda" if cell.target.is_gpu else "cpu",
+            arguments=arguments,
+            run=recipe.run,
+            written=written,
+            output=finding.output,
+            is_packed=finding.expected is not None and format_of(finding.expected).bits == 4,
+            shown=shown,
+        )
     )
 
 
 def _buffer_call(buffer: Buffer, values: Array | None, few: Array | None, positions: Array | None) -> str:
     form, shape = format_of(buffer.dtype), list(buffer.shape)
     # torch has no such dtypes, so they are passed as bytes.
-    dtype = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "float8_e5m3fnu": "uint8"}.get(form.name, form.name if form.bits >= 8 else "uint8")
+    dtype = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "float8_e5m3fnu": "uint8"}.get(
+        form.name, form.name if form.bits >= 8 else "uint8"
+    )
     if form.bits < 8:
         shape[-1] = shape[-1] * form.bits // 8
     start = f"buffer({shape}, torch.{dtype}" + (f", strides={list(buffer.strides)}" if buffer.strides else "")
@@ -157,5 +196,7 @@ def _buffer_call(buffer: Buffer, values: Array | None, few: Array | None, positi
     raw = arena.packed(buffer, values)
     if values.size <= _LISTED and form.bits >= 8 and not buffer.strides:
         return f"{start}, [{', '.join(map(hex, codes(values).reshape(-1).tolist()))}])"
-    text = "\n".join(f'        "{line}"' for line in textwrap.wrap(base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode(), 100))
+    text = "\n".join(
+        f'        "{line}"' for line in textwrap.wrap(base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode(), 100)
+    )
     return f"{start}, raw=zlib.decompress(base64.b64decode(\n{text}\n    )))"

@@ -34,6 +34,8 @@ def describe(cell: Cell, shelf: Shelf, rows: int) -> Iterator[str]:
         for index, output in enumerate(frame.outputs(stored)):
             yield f"    output {index}: {output.dtype.name}{list(output.shape)}"
             operands = [each.reshape(-1) for each in frame.values if each.shape == output.shape]
-            for position in np.unique(np.linspace(0, output.size - 1, min(rows or output.size, output.size)).astype(int)).tolist():
+            for position in np.unique(
+                np.linspace(0, output.size - 1, min(rows or output.size, output.size)).astype(int)
+            ).tolist():
                 given = ", ".join(with_bits(each, position) for each in operands)
                 yield f"      [{position}] {given}{' -> ' if given else ''}{with_bits(output.reshape(-1), position)}"

@@ -22,4 +22,4 @@ def by_cause(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.verdict, row.cause or row.summary].append(row)
-    return dict(sorted(groups.items(), key=lambda pair: (VERDICTS.index(pair[0][0]), -len(pair[1]))))  # type: ignore[arg-type]
+    return dict(sorted(groups.items(), key=lambda pair: (VERDICTS.index(pair[0][0]), -len(pair[1]))))

@@ -88,7 +88,14 @@ def poisoned(values: Array, poison: int = POISONS[0]) -> Array:
 Launch = Callable[[Array, list[int]], list[Array]]
 
 
-def observe(buffers: Sequence[Buffer], inputs: Tensors, launch: Launch, blobs: Blobs, *, may_vary: Callable[[], bool] = lambda: True) -> Outcome:
+def observe(
+    buffers: Sequence[Buffer],
+    inputs: Tensors,
+    launch: Launch,
+    blobs: Blobs,
+    *,
+    may_vary: Callable[[], bool] = lambda: True,
+) -> Outcome:
     """Run once on each poison, so that unwritten elements, overruns and races show.
 
     The second run is skipped only if the first left no poison and `may_vary` rules out another result.
@@ -122,7 +129,9 @@ def observe(buffers: Sequence[Buffer], inputs: Tensors, launch: Launch, blobs: B
         return Outcome("unstable", detail, put(first), put(second))
     if varied:
         return Outcome("unstable", f"{varied:,} elements differ between two runs, and {unwritten:,} are unwritten")
-    return Outcome("unwritten", f"{unwritten:,} elements", put(first)) if unwritten else Outcome("bits", bits=put(first))
+    return (
+        Outcome("unwritten", f"{unwritten:,} elements", put(first)) if unwritten else Outcome("bits", bits=put(first))
+    )
 
 
 def _run(buffers: Sequence[Buffer], inputs: Tensors, launch: Launch, poison: int) -> list[Array] | Outcome:
@@ -154,4 +163,8 @@ def describe_stray_write(position: int, buffers: Sequence[Buffer], offsets: list
         return f"it wrote {-inside} bytes before {name}"
     if inside >= byte_span(buffer):
         return f"it wrote past the end of {name}, from {inside - byte_span(buffer)} bytes on"
-    return f"it wrote to its input, {name}; inputs.inout() allows that" if buffer.role == "in" else f"it wrote between the elements of {name}"
+    return (
+        f"it wrote to its input, {name}; inputs.inout() allows that"
+        if buffer.role == "in"
+        else f"it wrote between the elements of {name}"
+    )

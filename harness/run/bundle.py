@@ -83,7 +83,12 @@ def read_results(folder: Path) -> list[tuple[Result, Blobs]]:
     manifests = sorted(folder.rglob(RESULTS))
     if not manifests:
         raise GoldenError(f"{folder} holds no {RESULTS}. `golden run -o` and --golden-emit write one")
-    return [(result, blobs) for path in manifests for blobs in [blobs_in(path.parent)] for result in _read(path, list[Result])]
+    return [
+        (result, blobs)
+        for path in manifests
+        for blobs in [blobs_in(path.parent)]
+        for result in _read(path, list[Result])
+    ]
 
 
 def _read(path: Path, kind: Any) -> Any:

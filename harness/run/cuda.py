@@ -116,7 +116,9 @@ def launch(kernel: Any, plan: Launch, addresses: list[int]) -> None:
     places = [ctypes.addressof(each) if isinstance(each, ctypes.c_uint64) else each.getPtr() for each in values]
     parameters = (ctypes.c_void_p * len(places))(*places)
     extents = (*plan.grid, *plan.block)
-    checked(driver.cuLaunchKernel(kernel, *extents, plan.shared_bytes, 0, ctypes.addressof(parameters), 0), by_kernel=True)
+    checked(
+        driver.cuLaunchKernel(kernel, *extents, plan.shared_bytes, 0, ctypes.addressof(parameters), 0), by_kernel=True
+    )
 
 
 def _value(argument: Argument, addresses: list[int]) -> Any:

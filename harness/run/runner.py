@@ -38,7 +38,11 @@ def way_to_run(target: Target) -> Evidence | None:
 
 
 def run(
-    routed: Sequence[tuple[Task, Evidence | None]], source: Blobs, workspace: Workspace, addresses: Mapping[str, Address], known: dict[object, Any] | None = None
+    routed: Sequence[tuple[Task, Evidence | None]],
+    source: Blobs,
+    workspace: Workspace,
+    addresses: Mapping[str, Address],
+    known: dict[object, Any] | None = None,
 ) -> list[Result]:
     """`source` holds the programs and inputs. Native kernels run only where `addresses` can find their case.
 
@@ -51,7 +55,8 @@ def run(
     for task, evidence in routed:
         target = Target.parse(task.target)
         for name, value in task.variants.items():
-            key = keys[task.id, name] = (value, task.inputs, evidence) if isinstance(value, Program) and evidence else (task.id, name)
+            key: object = (value, task.inputs, evidence) if isinstance(value, Program) and evidence else (task.id, name)
+            keys[task.id, name] = key
             if key in done:
                 continue
             if isinstance(value, Outcome):
@@ -63,14 +68,19 @@ def run(
             elif isinstance(value, Native) and evidence == "ran":
                 pools[target.backend][key] = (_run_native, workspace, addresses[task.id], name)
             else:
-                done[key] = cannot_run(target, "it compiles, but " if isinstance(value, Program) else f"{value.reason}, and ")
+                done[key] = cannot_run(
+                    target, "it compiles, but " if isinstance(value, Program) else f"{value.reason}, and "
+                )
     for backend, jobs in pools.items():
         wanted = len(jobs) / _NATIVE_PER_WORKER.get(backend, 2) if backend else _program_workers(list(jobs.values()))
         with workspace.pool("running", wanted) as pool:
             for key, job in jobs.items():
                 pool.submit(key, *job)
             done |= pool.finished()
-    return [_result(task, evidence, {name: done[keys[task.id, name]] for name in task.variants}) for task, evidence in routed]
+    return [
+        _result(task, evidence, {name: done[keys[task.id, name]] for name in task.variants})
+        for task, evidence in routed
+    ]
 
 
 def cannot_run(target: Target, lead: str = "") -> Outcome:
@@ -109,7 +119,9 @@ def _inputs(name: str, source: Blobs) -> Any:
     return source.get_tensors(name)
 
 
-def _run_program(workspace: Workspace, source: Blobs, program: Program, inputs: str, target: Target, evidence: Evidence) -> Outcome:
+def _run_program(
+    workspace: Workspace, source: Blobs, program: Program, inputs: str, target: Target, evidence: Evidence
+) -> Outcome:
     if evidence == "model":
         from harness.ptx import model
 
@@ -121,7 +133,9 @@ def _run_program(workspace: Workspace, source: Blobs, program: Program, inputs: 
 
         if any(buffer.role == "sweep" for buffer in program.plan.buffers):
             functions = cuda.functions_of(program, source, jit=evidence == "jit")
-            return _guarded(workspace.timeout, lambda: sweep.observe(program.plan, functions, workspace.blobs, workspace.block))
+            return _guarded(
+                workspace.timeout, lambda: sweep.observe(program.plan, functions, workspace.blobs, workspace.block)
+            )
         launch = cuda.launcher(program, source, jit=evidence == "jit")
     tensors = _inputs(inputs, source)
     return _guarded(workspace.timeout, lambda: arena.observe(program.plan.buffers, tensors, launch, workspace.blobs))
@@ -139,7 +153,8 @@ def _run_native(workspace: Workspace, address: Address, variant: str) -> _Native
         with time_limit(workspace.compile_timeout):
             launcher = backends.get(cell.target.backend).launcher(request_for(cell, variant))
         return _guarded(
-            workspace.timeout, lambda: arena.observe(launcher.buffers, cell.inputs.tensors, launcher.launch, workspace.blobs)
+            workspace.timeout,
+            lambda: arena.observe(launcher.buffers, cell.inputs.tensors, launcher.launch, workspace.blobs),
         )
 
     return _NativeReply(cell.inputs.digest, toolchain.versions, attempt(observe))

@@ -65,7 +65,9 @@ class Proof(Record, frozen=True, array_like=True):
     code: tuple[str | None, ...]
 
     @classmethod
-    def of(cls, entry: Entry, evidence: Evidence, toolchain: Mapping[str, str], outcomes: Mapping[str, Outcome]) -> "Proof":
+    def of(
+        cls, entry: Entry, evidence: Evidence, toolchain: Mapping[str, str], outcomes: Mapping[str, Outcome]
+    ) -> "Proof":
         ordered = [outcome for _, outcome in sorted(outcomes.items())]
         versions = " ".join(f"{name}={version}" for name, version in sorted(toolchain.items()))
         plans = digest([(name, outcome.plan) for name, outcome in sorted(outcomes.items())])
@@ -102,7 +104,9 @@ def parse_ledger(data: bytes, path: Path | str) -> dict[str, Entry]:
                 raise ValueError("it does not start with a params point")
             entries[point] = _entry(tuple(text for _, text in lines))
         except ValueError as error:
-            raise GoldenError(f"{path}:{lines[0][0]}: bad record of {point}: {error}; restore it from version control") from None
+            raise GoldenError(
+                f"{path}:{lines[0][0]}: bad record of {point}: {error}; restore it from version control"
+            ) from None
     return entries
 
 

@@ -48,14 +48,18 @@ def plan(project: Project, forgotten: list[str], selects: Callable[[str], bool])
         entries, _ = shelf.entries(target), shelf.proofs(target)
         file, case = cases.get(shelf.folder, (None, None))
         if target in forgotten:
-            live, reason = set(), "named by --target"
+            live, reason = set[str](), "named by --target"
         elif file is None or case is None:
             live, reason = set(), "the case is gone"
         else:
             # Narrowing by `when`, backends or archs may depend on the machine, so only the grid counts.
             live, reason = {point.name for point in case.params}, "the params are gone"
         where = project.nodeid_of(shelf.folder.parent.relative_to(root).as_posix())
-        gone = [point for point in entries if point not in live and selects(cell_id(where, shelf.folder.name, point, target))]
+        gone = [
+            point
+            for point in entries
+            if point not in live and selects(cell_id(where, shelf.folder.name, point, target))
+        ]
         if gone:
             pruning.records.append((shelf, target, gone, reason))
         for point in entries.keys() - set(gone):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from harness import tensors
 from harness.declare.cell import Cell
@@ -85,7 +85,9 @@ class Shelf:
         """What is wrong with the files that an entry names."""
         return next(filter(None, (_damage(*file) for file in self._files(point, entry))), None)
 
-    def record(self, target: str, point: str, entry: Entry, proof: Proof | None, load: Callable[[str], tensors.Tensors]) -> None:
+    def record(
+        self, target: str, point: str, entry: Entry, proof: Proof | None, load: Callable[[str], tensors.Tensors]
+    ) -> None:
         """The files first, then the ledger that names them. A prune waits for the shared lock."""
         with locked(self.root, shared=True), locked(self.folder):
             for path, name in self._files(point, entry):
@@ -130,10 +132,11 @@ def _shelf(root: Path, file: str, case: str) -> Shelf:
     return Shelf(root, root / file / case)
 
 
-_known: dict[Path, tuple[bytes, Any]] = {}
+_T = TypeVar("_T")
+_known: dict[Path, tuple[bytes, dict[str, Any]]] = {}
 
 
-def _parsed(path: Path, parse: Callable[[bytes, Path], Any]) -> Any:
+def _parsed(path: Path, parse: Callable[[bytes, Path], dict[str, _T]]) -> dict[str, _T]:
     """The file is read each time, and parsed only if its bytes are new."""
     try:
         data = path.read_bytes()
@@ -172,7 +175,9 @@ def recorded_versions(root: Path) -> dict[str, set[str]]:
     found = defaultdict(set)
     for ledger in case_ledgers(root):
         with contextlib.suppress(FileNotFoundError):
-            for toolchain in set(re.findall(r'"([^"=]+=[^"]+)"', ledger.with_suffix(EVIDENCE).read_text(errors="replace"))):
+            for toolchain in set(
+                re.findall(r'"([^"=]+=[^"]+)"', ledger.with_suffix(EVIDENCE).read_text(errors="replace"))
+            ):
                 for package, _, version in (pair.partition("=") for pair in toolchain.split()):
                     found[package].add(version)
     return found

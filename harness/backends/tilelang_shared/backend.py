@@ -10,7 +10,19 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from harness.backends.base import Backend, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced, calling, installed
+from harness.backends.base import (
+    Backend,
+    Launcher,
+    Lowered,
+    Quote,
+    Recipe,
+    Request,
+    Slot,
+    Toolchain,
+    Traced,
+    calling,
+    installed,
+)
 from harness.backends.base import untyped_arguments as wrapper_arguments
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared import signature
@@ -48,7 +60,9 @@ class TileLangBackend(Backend):
     def target_config(self, target: Target) -> dict[str, Any]:
         raise NotImplementedError
 
-    def finish(self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
+    ) -> Lowered:
         """Turn lowered code into a source for `compile`, or compile it."""
         raise NotImplementedError
 
@@ -75,8 +89,14 @@ class TileLangBackend(Backend):
         if not isinstance(kernel, Kernel):
             raise NoPlanError("it is a host wrapper")
         # A hook that rewrites the generated code is Python that the traced program does not show.
-        hooked = any(tvm.get_global_func(f"tilelang_callback_{kind}_postproc", True) for kind in ("cuda", "c", "cutedsl"))
-        key = None if hooked else digest(tvm.ir.save_json(kernel.function).encode(), repr(kernel.configs), kernel.signature.key)
+        hooked = any(
+            tvm.get_global_func(f"tilelang_callback_{kind}_postproc", True) for kind in ("cuda", "c", "cutedsl")
+        )
+        key = (
+            None
+            if hooked
+            else digest(tvm.ir.save_json(kernel.function).encode(), repr(kernel.configs), kernel.signature.key)
+        )
         return Traced(key, lambda blobs: self._lower(kernel, request.target, blobs))
 
     def _lower(self, kernel: Kernel, target: Target, blobs: Blobs) -> Lowered:
@@ -99,19 +119,27 @@ class TileLangBackend(Backend):
                 built = _trace_jit(jit, built, request)
         if not isinstance(built, signature.tir().PrimFunc):
             if not callable(built):
-                raise GoldenError(f"the builder returned {type(built).__name__}: return a PrimFunc, bind(...) or a callable")
+                raise GoldenError(
+                    f"the builder returned {type(built).__name__}: return a PrimFunc, bind(...) or a callable"
+                )
             return built
         attributes = built.attrs or {}
-        out_idx = attributes.get("tilelang_out_idx") if "tilelang_out_idx" in attributes else getattr(jit, "out_idx", None)
+        out_idx = (
+            attributes.get("tilelang_out_idx") if "tilelang_out_idx" in attributes else getattr(jit, "out_idx", None)
+        )
         configs = dict(attributes.get("tilelang_pass_configs", None) or {}) | (getattr(jit, "pass_configs", None) or {})
         flags = _listed(attributes.get("tilelang_compile_flags", None)) + _listed(getattr(jit, "compile_flags", None))
         for name in ("tilelang_out_idx", "tilelang_pass_configs", "tilelang_compile_flags"):
             built = built.without_attr(name) if name in attributes else built
         return Kernel(
             function=built,
-            pass_configs={getattr(key, "value", str(key)): value for key, value in (configs | request.pass_configs).items()},
+            pass_configs={
+                getattr(key, "value", str(key)): value for key, value in (configs | request.pass_configs).items()
+            },
             flags=flags,
-            signature=signature.bind(built, request.inputs, None if out_idx is None else np.atleast_1d(out_idx).tolist()),
+            signature=signature.bind(
+                built, request.inputs, None if out_idx is None else np.atleast_1d(out_idx).tolist()
+            ),
         )
 
     def launcher(self, request: Request) -> Launcher:
@@ -136,7 +164,9 @@ class TileLangBackend(Backend):
 
         def call(*arguments: Any) -> None:
             slots = zip(arguments, kernel.signature.arguments, compiled.params, strict=True)
-            compiled(*(each.view(param.torch_dtype()) if isinstance(slot, Slot) else each for each, slot, param in slots))
+            compiled(
+                *(each.view(param.torch_dtype()) if isinstance(slot, Slot) else each for each, slot, param in slots)
+            )
 
         return torch_bridge.launcher(call, kernel.signature.buffers, kernel.signature.arguments, request.target, None)
 
@@ -154,7 +184,11 @@ class TileLangBackend(Backend):
         if isinstance(built, Bound):
             keywords = [f"{name}={quote(value, name)}" for name, value in built.kwargs.items()]
             tensors = _unbound_tensors(built)
-            parts = [*(quote(each, "value") for each in built.args), *keywords, *(f"{name}=arguments[{index}]" for index, name in enumerate(tensors))]
+            parts = [
+                *(quote(each, "value") for each in built.args),
+                *keywords,
+                *(f"{name}=arguments[{index}]" for index, name in enumerate(tensors)),
+            ]
             function = f"{quote(built.kernel, 'kernel')}.get_tir({', '.join(parts)}).without_attr('tilelang_out_idx')"
         else:
             function = quote(built, "main")

@@ -25,7 +25,9 @@ def read_plan(host_module: Any, device_module: Any, signature: Signature) -> tup
         if getattr(node, "attr_key", None) == "compute_scope":
             scopes.append(node.body)
 
-    tir().stmt_functor.ir_transform(functions[0].body, find_scope, None, [tir().AttrStmt.__tvm_ffi_type_info__.type_key])
+    tir().stmt_functor.ir_transform(
+        functions[0].body, find_scope, None, [tir().AttrStmt.__tvm_ffi_type_info__.type_key]
+    )
     if len(scopes) != 1:
         raise NoPlanError("its host function has an unknown form")
     reader.run(scopes[0])
@@ -34,7 +36,9 @@ def read_plan(host_module: Any, device_module: Any, signature: Signature) -> tup
 
 class _Reader:
     def __init__(self, device_module: Any, signature: Signature) -> None:
-        self.kernels = dict(sorted((str(each.attrs["global_symbol"]), each) for each in device_module.functions.values()))
+        self.kernels = dict(
+            sorted((str(each.attrs["global_symbol"]), each) for each in device_module.functions.values())
+        )
         self.buffers = list(signature.buffers)
         self.launches: list[Launch] = []
         self._named = dict(signature.names)

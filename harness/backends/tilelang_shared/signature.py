@@ -35,7 +35,9 @@ def tir() -> Any:
 
 def variables_in(expression: Any) -> list[Any]:
     found: list[Any] = []
-    tir().stmt_functor.post_order_visit(expression, lambda node: found.append(node) if isinstance(node, tir().Var) else None)
+    tir().stmt_functor.post_order_visit(
+        expression, lambda node: found.append(node) if isinstance(node, tir().Var) else None
+    )
     return found
 
 
@@ -141,7 +143,9 @@ def _buffer(parameter: Any, position: int | None, given: Given, values: dict[Any
     if None in shape and given.value is None:
         raise GoldenError(f"the inputs do not tell the shape of {parameter.name}: add inputs.out(shape, dtype)")
     if given.value is not None and (format_of(given.value) is not form or given.value.shape != shape):
-        raise GoldenError(f"the kernel takes {parameter.name} as {form.name}{list(shape)}, but {_describe(position, given)}")
+        raise GoldenError(
+            f"the kernel takes {parameter.name} as {form.name}{list(shape)}, but {_describe(position, given)}"
+        )
     check_size(math.prod(shape) * form.dtype.itemsize, parameter.name)
     dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     _solve(parameter.strides, dense, values)
