@@ -63,7 +63,8 @@ def main(selection, cells, confirm):
                 opcodes |= {each.opcode for kernel in kernels for each in kernel.instructions}
     for (family, backend), count in sorted(counts.items()):
         print(
-            f"{family:16}{backend:18}{count['evaluated']:6,} of {count['cells']:6,} cells that compile  {count['evaluated'] / count['cells']:4.0%}"
+            f"{family:16}{backend:18}{count['evaluated']:6,} of {count['cells']:6,} cells that compile  "
+            f"{count['evaluated'] / count['cells']:4.0%}"
         )
     print(*different, f"{len(different)} variants differ", sep="\n")
     if confirm:

@@ -47,7 +47,8 @@ def huge(folder):
         stock.stock(status=1, CHANGE="1"),
     )
     assert f"at [{2**26 - 7}]" in a.output
-    note = f"{a.megabytes - bare.megabytes:.0f} MB beyond the test's own {bare.megabytes:.0f} MB and {bare.seconds:.1f} s; stock {b.megabytes - bare.megabytes:.0f} MB"
+    extra = [each.megabytes - bare.megabytes for each in (a, b)]
+    note = f"the test alone takes {bare.seconds:.2f} s; extra memory {extra[0]:.0f} MB, stock {extra[1]:.0f} MB"
     report("one changed element in 256 MiB", a.seconds, b.seconds, note)
 
 

@@ -41,9 +41,6 @@ class Run:
     def verdicts(self):
         return {name: row["verdict"] for name, row in self.rows.items()}
 
-    def __repr__(self):
-        return f"exit {self.status}\n{self.text}"
-
 
 class Project:
     """Rows are keyed by the cell's name, without the host's C target."""
@@ -90,6 +87,7 @@ class Project:
             text=True,
             timeout=600,
         )
+        print(*command, done.stdout, sep=" ")
         return Run(done.returncode, done.stdout, {})
 
     def pytest(self, *arguments, arch="cpu", **env):

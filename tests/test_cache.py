@@ -29,8 +29,8 @@ def test_an_edit_to_a_helper_is_seen(project, path):
 def test_an_edit_to_a_header_is_seen(project, tilelang_copy, tmp_path, path):
     project.env["PYTHONPATH"] = str(tilelang_copy.parent)
     theirs, ours = tilelang_copy / "src/tl_templates/cpp/common.h", tmp_path / "mine.h"
-    theirs.write_text(theirs.read_text() + "\ninline int theirs() { return 1; }\n")
-    ours.write_text("inline int ours() { return 1; }\n")
+    theirs.write_text(theirs.read_text() + '\nextern "C" inline int theirs() { return 1; }\n')
+    ours.write_text('extern "C" inline int ours() { return 1; }\n')
     project.cases(f"""
     @case(inputs=counting, params={{"name": ["theirs", "ours"]}})
     def constant(name):

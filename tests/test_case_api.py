@@ -12,7 +12,7 @@ def lazy(size, step=1):
     @T.prim_func
     def main(C: T.Tensor((size,), "int64"), A: T.Tensor((size,), "int32")):
         with T.Kernel(1, threads=1):
-            T.import_source("static int factor() { return FACTOR; }")
+            T.import_source('extern "C" int factor() { return FACTOR; }')
             for i in T.vectorized(size):
                 C[i] = T.cast(A[i], "int64") + step
             C[0] = T.call_extern("int32", "factor")
@@ -88,7 +88,7 @@ def test_a_kernel_that_dies_fails_alone(project):
         @T.prim_func
         def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
             with T.Kernel(16, threads=1) as i:
-                T.import_source("static int work(int x) { %s; return x; }" % code)
+                T.import_source('extern "C" int work(int x) { %s; return x; }' % code)
                 C[i] = T.call_extern("int32", "work", A[i])
         return main
 

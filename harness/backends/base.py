@@ -76,7 +76,7 @@ class Launcher:
 
 @dataclass(frozen=True)
 class Recipe:
-    """For `golden repro`: `run` is source that launches the kernel on `arguments` and lists what it returns as `outputs`."""
+    """For `golden repro`: `run` is source that launches the kernel on `arguments`, and may set `returned`."""
 
     buffers: tuple[Buffer, ...]
     arguments: list[Any]
@@ -90,8 +90,8 @@ Quote = Callable[[Any, str], str]
 
 def calling(request: Request, function: str, *, with_outputs: bool, setup: str = "") -> Recipe:
     """The recipe of a plain function of tensors."""
-    run = f"outputs = {function}(*arguments)\noutputs = [outputs] if torch.is_tensor(outputs) else list(outputs or ())"
-    return Recipe(*untyped_arguments(request, with_outputs=with_outputs), setup + run)
+    buffers, arguments = untyped_arguments(request, with_outputs=with_outputs)
+    return Recipe(buffers, arguments, f"{setup}{'' if with_outputs else 'returned = '}{function}(*arguments)")
 
 
 class Backend:

@@ -49,8 +49,7 @@ for index, element_type in enumerate([{types}]):
         holder = {{1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}}[arguments[index].itemsize]
         tensors[index] = from_dlpack(arguments[index].view(holder), assumed_align=16)
         tensors[index].element_type = element_type
-{function}(*tensors{stream})
-outputs = []"""
+{function}(*tensors{stream})"""
 
 
 class _TracedError(BaseException):

@@ -21,7 +21,8 @@ _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda\.so"
 )
 _DIED = re.compile(
-    r"died due to signal|Segmentation fault|internal compiler error|CUDA error|CUDA_ERROR_|cudaError[A-Z]|illegal memory"
+    r"died due to signal|Segmentation fault|internal compiler error"
+    r"|CUDA error|CUDA_ERROR_|cudaError[A-Z]|illegal memory"
 )
 _DIAGNOSTIC = re.compile(r"(?:\berror|\bfatal)(?: #[\w-]+)?\s*: (.+)", re.IGNORECASE)
 _API_MISUSE = re.compile(r"module '[\w.]+' has no attribute|unexpected keyword argument|required positional argument")
@@ -71,6 +72,6 @@ def _raised_within(error: BaseException, compiler: Sequence[Path]) -> bool:
 
 def gist(text: str) -> str:
     """The telling line of a compiler's message, without paths and addresses that differ from run to run."""
-    found = _DIAGNOSTIC.search(text)
+    found = re.search("(undefined reference.*)", text) or _DIAGNOSTIC.search(text)
     line = found[1] if found else next((line for line in text.splitlines() if line.strip()), "no message")
     return re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+|\b0x[0-9a-f]{9,}\b|k?[0-9a-f]{16}(?:_\d+)?", "", line).strip()[:240]

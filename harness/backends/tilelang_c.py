@@ -1,11 +1,14 @@
 """TileLang to C++ for the host, and many kernels to one shared library."""
 
+import functools
+import inspect
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from packaging.version import Version
 
 from harness.backends import units
 from harness.backends.base import Compiled, Lowered, Source, Toolchain
@@ -30,6 +33,8 @@ class TileLangC(TileLangBackend):
         if target.arch != HOST:
             raise UncheckedError(f"this machine is {HOST}, and C is not cross-compiled")
         tilelang = super().start(target)
+        if Version(tilelang.versions["tilelang"]) < Version("0.1.12"):
+            _mark_cpu_kernels()
         self._compiler, self._host = host_compiler()
         return Toolchain(tilelang.versions | self._host.versions, [*tilelang.paths, *self._host.paths])
 
@@ -83,3 +88,21 @@ class TileLangC(TileLangBackend):
             )
             for key, source in sources.items()
         }
+
+
+@functools.cache
+def _mark_cpu_kernels() -> None:
+    """Before 0.1.12 a kernel had to say that it is for the CPU, which a case that serves every target does not."""
+    import tilelang.language as language
+    from tilelang import tvm
+
+    original = language.Kernel
+
+    def kernel(*blocks: Any, **options: Any) -> Any:
+        current = tvm.target.Target.current(allow_none=True)
+        if current is not None and current.kind.name == "c":
+            options = options | {"is_cpu": True, "threads": None}
+        return original(*blocks, **options)
+
+    if "is_cpu" in inspect.signature(original).parameters:
+        language.Kernel = kernel

@@ -114,7 +114,7 @@ def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
     before, after = old.outcomes[moved[0]], new.outcomes[moved[0]]
     where = wording.in_variants(moved, len(new.outcomes))
     if not (before.bits and after.bits):
-        return [f"{before.kind} before, {after.kind} now{where}: {after.detail or before.detail}"]
+        return [f"{before.kind} before, {after.kind} now{where}: {(before if after.bits else after).detail}"]
     ours, theirs = examiner.outputs(after.bits), examiner.outputs(before.bits)
     if layouts := layout_change(ours, theirs):
         return [layouts.headline]

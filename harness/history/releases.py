@@ -96,7 +96,7 @@ def between(package: str, old: str, new: str, folder: Path | None) -> list[Relea
             if each.name == name or (each.version is not None and each.version == Release(package, name).version):
                 return index
         raise GoldenError(
-            f"{package} has no release {name!r}; the newest are {', '.join(each.name for each in known[-12:]) or 'none'}"
+            f"{package} has no release {name!r}; the last are {', '.join(each.name for each in known[-12:]) or 'none'}"
         )
 
     first, last = position(old, ends[0], is_old=True), position(new, ends[1], is_old=False)

@@ -109,7 +109,7 @@ def _conclude(bench: Bench, releases: Sequence[Release], cell: Cell) -> Finding:
     elif seen[releases[-1]].status == "untestable":
         finding.summary = "the new end is untestable: choose an earlier --new"
     elif len(seen) < len(releases):
-        finding.summary = f"{releases[0].name} and {releases[-1].name} agree; `golden history` shows whether it changed and changed back"
+        finding.summary = "both ends agree; `golden history` shows whether it changed and changed back"
     else:
         finding.summary = "the same in every release that could be tested"
     finding.summary += " [modelled on the CPU]" * ("model" in evidence)

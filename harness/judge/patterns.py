@@ -54,7 +54,8 @@ def _by_hypothesis(found: Difference) -> Iterator[str]:
             output = guess()
         except Exception:  # A reference need not work on other dtypes or on a sample.
             continue
-        if output.shape == found.got.shape and _same(output, found.got):
+        is_apt = output.shape == found.got.shape and _same(output, found.got)
+        if is_apt and not (found.right is not None and _same(output, found.right)):
             yield name
 
 

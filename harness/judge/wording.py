@@ -88,7 +88,8 @@ def _group_line(found: Difference, name: str, members: Array, expected_is: str) 
     columns = [("old", found.old), ("right", found.right), (expected_is, found.expected if expected_is else None)]
     held = [f"{label} {with_bits(array, first)}" for label, array in columns if array is not None]
     count = round(float(found.weights[members].sum()))
-    return f"{name + ', ' if name else ''}{count:,} {span}: {example} gives {', '.join([with_bits(found.got, first), *held])}{_distance(found, members)}"
+    values = ", ".join([with_bits(found.got, first), *held])
+    return f"{name + ', ' if name else ''}{count:,} {span}: {example} gives {values}{_distance(found, members)}"
 
 
 def _index(found: Difference, member: int) -> str:

@@ -98,5 +98,6 @@ def check_apart(config: pytest.Config, store: Path, folders: set[Path]) -> None:
         theirs, ours = (folder / config.option.snapshot_dirname).resolve(), store.resolve()
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
             raise GoldenError(
-                f"syrupy cleans up {theirs}, which would delete goldens: keep golden_snapshots and --snapshot-dirname apart"
+                f"syrupy cleans up {theirs}, which would delete goldens: "
+                "keep golden_snapshots and --snapshot-dirname apart"
             )

@@ -101,7 +101,7 @@ class Summary:
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
         if unproven and any(row.evidence == "same-code" for row in self._rows):
-            yield f"{len(unproven):,} cells have no recorded run of this code and need a GPU (`golden build --changed`):"
+            yield f"{len(unproven):,} cells need a GPU, for no run of their code is recorded (golden build --changed):"
             yield from _capped(
                 [f"  {each}" for each in unproven], None if self._config.option.verbose > 0 else _MOST_LINES
             )
@@ -110,7 +110,8 @@ class Summary:
         groups = by_cause(self._failed)
         yield from _capped(
             [
-                f"{len(rows):,} {verdict}: {cause} [{listing(sorted({row.target for row in rows}))}], as in {rows[0].id}"
+                f"{len(rows):,} {verdict}: {cause} [{listing(sorted({row.target for row in rows}))}], "
+                f"as in {rows[0].id}"
                 for (verdict, cause), rows in groups.items()
             ]
         )
@@ -120,7 +121,10 @@ class Summary:
         occurred = {place for row in self._rows for place, did in row.faults.items() if did}
         for place, count in covered.items():
             if place not in occurred:
-                yield f"{place}: this fault occurred in none of its {count:,} cells here: if it is fixed, bound its versions or delete it"
+                yield (
+                    f"{place}: this fault occurred in none of its {count:,} cells here: "
+                    "if it is fixed, bound its versions or delete it"
+                )
 
     def _left_behind(self) -> Iterator[str]:
         """After an update, the targets outside this run whose records still hold the replaced bits."""

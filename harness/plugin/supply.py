@@ -100,7 +100,8 @@ class Supply:
                 cell.variants
             ):
                 raise GoldenError(
-                    f"its result in {blobs.folder.parent} is refused: {cell.file.nodeid} or a helper changed since the build"
+                    f"its result in {blobs.folder.parent} is refused: "
+                    f"{cell.file.nodeid} or a helper changed since the build"
                 )
             if result.inputs not in ("", cell.inputs.digest):
                 raise GoldenError(f"its result in {blobs.folder.parent} is refused: the inputs changed since the build")

@@ -52,7 +52,11 @@ class Extractor:
             return self._literal(value.item())
         if isinstance(value, functools.partial):
             keywords = [f"{key}={self.expression(each, key)}" for key, each in value.keywords.items()]
-            parts = [self.expression(value.func, "function"), *map(self.expression, value.args), *keywords]
+            parts = [
+                self.expression(value.func, getattr(value.func, "__name__", "").strip("<>_") + "_function"),
+                *map(self.expression, value.args),
+                *keywords,
+            ]
             return f"{self.expression(functools, 'functools')}.partial({', '.join(parts)})"
         if type(value) is dict:
             return f"{{{', '.join(f'{self.expression(key)}: {self.expression(each)}' for key, each in value.items())}}}"
@@ -81,6 +85,8 @@ class Extractor:
             raise GoldenError(f"the kernel uses `{name}`, a {type(value).__name__}, which cannot be written as source")
         if isinstance(node, ast.FunctionDef):
             self._restate_signature(node, value, source)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) and len(node.body) > 1:
+            del node.body[0]
         self._rename(node, scope)
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             node.name = name
@@ -89,7 +95,9 @@ class Extractor:
 
     def _restate_signature(self, node: ast.FunctionDef, value: Any, function: FunctionType) -> None:
         """Decorators and annotations were evaluated outside the function, where its closure does not reach."""
-        if hasattr(value, "buffer_map"):
+        if value is function:
+            node.decorator_list = []
+        elif hasattr(value, "buffer_map"):
             node.decorator_list = [_parsed("T.prim_func")]
             self.expression(sys.modules["tilelang.language"], "T")
             for argument, parameter in zip(node.args.args, value.params, strict=True):

@@ -192,7 +192,8 @@ def _buffer_call(buffer: Buffer, values: Array | None, few: Array | None, positi
         return start + ")"
     if few is not None and positions is not None:
         places = (positions % math.prod(shape)).tolist()
-        return f"{start}, {{{', '.join(f'{at}: {code:#x}' for at, code in zip(places, codes(few).tolist(), strict=True))}}})"
+        items = [f"{at}: {code:#x}" for at, code in zip(places, codes(few).tolist(), strict=True)]
+        return f"{start}, {{{', '.join(items)}}})"
     raw = arena.packed(buffer, values)
     if values.size <= _LISTED and form.bits >= 8 and not buffer.strides:
         return f"{start}, [{', '.join(map(hex, codes(values).reshape(-1).tolist()))}])"

@@ -196,8 +196,8 @@ class TileLangBackend(Backend):
         options += f", compile_flags={kernel.flags}" * bool(kernel.flags)
         run = (
             f"{quote(tilelang, 'tilelang')}.disable_cache()\n"
-            f"tilelang.compile({function}, target=target, execution_backend={self.execution_backend!r}{options})(*arguments)\n"
-            "outputs = []"
+            f"tilelang.compile({function}, target=target, execution_backend={self.execution_backend!r}{options})"
+            "(*arguments)"
         )
         # The kernel is traced as its definition runs, and may ask for the current target.
         imports = ("import tilelang", f"target = tilelang.tvm.target.Target({config}).__enter__()")
