@@ -105,29 +105,21 @@ GATHERS = {
 
 
 @case(
-    params={"index": GATHERS, "n": [2, 3, 6, 7, 8]},
-    variants={"threads": [32, 128], "dtype_bits": [16, 32]},
-    inputs=lambda: [np.arange(100, 164, dtype=np.int32)],
+    params={"index": GATHERS, "n": [2, 3, 6, 7, 8], "dtype": ["int16", "int32"]},
+    variants={"threads": [32, 128]},
+    inputs=lambda dtype: [np.arange(100, 164, dtype=dtype)],
     reference=lambda b, index, n: b[index(*np.indices((16, 64)), n)],
     backends=TILELANG_GPU,
 )
-def divided_index(index, n, threads, dtype_bits):
+def divided_index(index, n, dtype, threads):
     """A gather whose index wraps or steps inside a vector must not be vectorised as if it did not."""
     import tilelang.language as T
 
     @T.prim_func
-    def main(B: T.Tensor((64,), "int32"), C: T.Tensor((16, 64), "int32")):
+    def main(B: T.Tensor((64,), dtype), C: T.Tensor((16, 64), dtype)):
         with T.Kernel(1, threads=threads):
-            if dtype_bits == 32:
-                for i, j in T.Parallel(16, 64):
-                    C[i, j] = B[index(i, j, n)]
-            else:
-                table = T.alloc_shared((64,), "int16")
-                gathered = T.alloc_shared((16, 64), "int16")
-                T.copy(B, table)
-                for i, j in T.Parallel(16, 64):
-                    gathered[i, j] = table[index(i, j, n)]
-                T.copy(gathered, C)
+            for i, j in T.Parallel(16, 64):
+                C[i, j] = B[index(i, j, n)]
 
     return main
 

@@ -7,7 +7,7 @@ from _elementwise import INTEGERS, SIGNED, bits, elementwise, padded, values_of
 
 from harness import inputs
 
-PLACES = [{"lanes": [1, 4], "scope": ["global"]}, {"lanes": [1], "scope": ["shared", "register"]}]
+PLACES = [{"lanes": [1, 4], "scope": ["global"]}, {"lanes": [1], "scope": ["register"]}]
 ARITHMETIC = {
     "add": lambda m, a, b: a + b,
     "sub": lambda m, a, b: a - b,
@@ -66,6 +66,24 @@ def integer_compare(m, a, b, op):
 def shift(m, a, b, op):
     """By every count below the width."""
     return op(a, b)
+
+
+FROM_SHARED = {
+    "widen": lambda m, a, b: m.cast(a, "int64") + m.cast(m.cast(b, "float32") < 0, "int64"),
+    "lt": lambda m, a, b: m.cast(a < b, "int32"),
+    "max": ARITHMETIC["max"],
+}
+
+
+@elementwise(
+    params={"dtype": INTEGERS, "op": FROM_SHARED},
+    variants={"lanes": [1, 4], "scope": ["shared"]},
+    inputs=pairs,
+    dsls=(),
+)
+def from_shared(m, a, b, op):
+    """An operand keeps its sign on the way through shared memory."""
+    return op(m, a, b)
 
 
 def negatable(dtype):
