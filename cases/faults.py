@@ -14,7 +14,7 @@ COMPILED = [*TILELANG_GPU, "cute"]
 # Casts.
 
 E5M2 = {"reason": "e5m2 loses infinity", "link": ISSUE(2944), "where": lambda a: np.isinf(a)}
-fault(["encode", "every_float32_cast"], **E5M2, backends=COMPILED, params={"dst": "float8_e5m2"})
+fault(["encode", "every_float32_cast"], **E5M2, backends=[*COMPILED, "triton"], params={"dst": "float8_e5m2"})
 fault("float_sign", **E5M2, backends=TILELANG_GPU, params={"dtype": "float8_e5m2", "op": "neg"})
 fault(
     "unsaturated",
@@ -22,6 +22,13 @@ fault(
     link=ISSUE(2944),
     backends=TILELANG_GPU,
     where=lambda a, right: ~np.isfinite(right),
+)
+fault(
+    "decode",
+    "e5m2 to bfloat16 treats infinity and NaN as numbers",
+    backends="triton",
+    params={"src": "float8_e5m2", "dst": "bfloat16"},
+    where=lambda a: ~np.isfinite(a),
 )
 
 
@@ -151,12 +158,12 @@ fault(
     "the range of (j + 1) // n is taken to end one short",
     params={"index": "shifted_div", "n": [2, 8]},
     variants={"threads": 128},
-    where=lambda: np.arange(64) == 63,
+    where=lambda b: np.arange(64) == 63,
 )
 
 INT4 = {"reason": "4-bit integers are addressed as whole bytes", "backends": "tilelang-cutedsl"}
 fault("sub_byte", **INT4, params={"src": ["int4", "uint4"], "dst": ["int32", "float16", "float32"]}, outcome="unstable")
-fault("sub_byte", **INT4, params={"src": "int4", "dst": "int4"}, variants={"lanes": [2, 4]})
+fault("sub_byte", **INT4, params={"src": "int4", "dst": "int4"}, variants={"lanes": [2, 4]}, outcome="unwritten")
 fault("sub_byte", **INT4, params={"src": "int32", "dst": "int4"}, outcome="overran")
 
 # Literals and folding.
@@ -181,6 +188,15 @@ fault(
     **FOLDED,
     params={"op": ["mul", "div"]},
     where=lambda a, b: ((a == 0) | (b == 0)) & ((a < 0) | (b < 0)),
+)
+
+fault(
+    "one_literal",
+    "division by a scalar multiplies by its reciprocal",
+    backends="torch",
+    archs="gpu",
+    params={"op": "div", "side": "right", "value": ["inexact", "subnormal", "largest"]},
+    where=lambda a, right: np.isfinite(a),
 )
 
 ALGEBRA = {"reason": "identities of real numbers are applied to floats", "backends": TILELANG}
@@ -311,7 +327,7 @@ fault(
     "partial_loop",
     "a loop over part of a fragment shrinks the whole fragment",
     when=lambda size, part, threads: (size, part, threads) in [(128, 32, 32), (200, 32, 32), (200, 100, 128)],
-    where=lambda size, part: np.arange(size) >= part,
+    where=lambda a, size, part: np.arange(size) >= part,
     outcome="unwritten",
 )
 fault(

@@ -28,7 +28,7 @@ fault(
     fp8_infinity,
     "e5m2 loses infinity",
     link=ISSUE(2944),
-    backends=[*TILELANG_GPU, "cute"],
+    backends=[*TILELANG_GPU, "cute", "triton"],
     params={"dst": "float8_e5m2"},
     where=lambda a: np.isinf(a),
 )

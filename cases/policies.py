@@ -37,3 +37,4 @@ policy(reason="they are written as a > b ? a : b", backends="tilelang-c", nan="s
 
 # The host's math library differs from machine to machine, so only the reference judges what calls it.
 policy(["plain", "two_arguments", "literal_power", "literal_argument"], "libm", archs="cpu", bitwise=False)
+policy(["plain", "two_arguments"], "each torch brings its own CUDA math library", backends="torch", bitwise=False)

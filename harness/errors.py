@@ -32,12 +32,14 @@ class NoPlanError(Exception):
 _NOT_THE_USERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<")
 
 
-def explain(error: BaseException) -> str:
-    """An exception in a line or so, with the last place in the user's own code that it passed."""
+def explain(error: BaseException, place: str | None = None) -> str:
+    """An exception in a line or so, with the last place in the user's own code that it passed, or else `place`."""
     text = str(error) if isinstance(error, GoldenError) else f"{type(error).__name__}: {error}"
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
     ]
-    return f"{frames[-1].filename}:{frames[-1].lineno}: {text}" if frames else text
+    if frames:
+        return f"{frames[-1].filename}:{frames[-1].lineno}: {text}"
+    return f"{place}: {text}" if place and not isinstance(error, GoldenError) else text

@@ -29,6 +29,8 @@ _RETIRED = 75
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
 _retired = False
+# Its threads notice a death or a stop only this often.
+pebble.CONSTS.sleep_unit = 0.01
 
 
 class Pool:
@@ -49,7 +51,7 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
         self._pool.stop()  # type: ignore[no-untyped-call]
-        threading.Thread(target=self._pool.join).start()
+        self._pool.join()
 
     def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
         self._waiting += 1

@@ -101,7 +101,10 @@ def test_a_kernel_that_dies_fails_alone(project):
     def compiler(how): os.kill(os.getpid(), getattr(signal, how))
     """)
     run = project.update("-o", "golden_timeout=2")
-    assert {name: (row["verdict"], row["summary"].split(":")[0]) for name, row in run.rows.items()} == {
+    assert {
+        name: (row["verdict"], row["summary"].rpartition("demo.py:20: ")[2].split(":")[0])
+        for name, row in run.rows.items()
+    } == {
         "kernel[before]": ("new", "no golden yet"),
         "kernel[segfault]": ("wrong", "crashed"),
         "kernel[divide]": ("wrong", "crashed"),

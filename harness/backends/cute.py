@@ -19,13 +19,13 @@ from harness.backends.base import (
     Toolchain,
     Traced,
     installed,
+    locate,
     untyped_arguments,
 )
 from harness.backends.cute_plan import read_launches
 from harness.backends.refusals import compiling
 from harness.blobs import Blobs
 from harness.errors import GoldenError, NoPlanError, UncheckedError
-from harness.numerics import Array
 from harness.records import Buffer, Plan, digest
 from harness.targets import Target
 
@@ -46,7 +46,7 @@ _TYPES = {
 _RUN = """tensors = list(arguments)
 for index, element_type in enumerate([{types}]):
     if element_type:
-        holder = {{1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}}[arguments[index].itemsize]
+        holder = getattr(torch, f"int{{8 * arguments[index].itemsize}}")
         tensors[index] = from_dlpack(arguments[index].view(holder), assumed_align=16)
         tensors[index].element_type = element_type
 {function}(*tensors{stream})"""
@@ -127,44 +127,31 @@ class Cute(Backend):
 
     def launcher(self, request: Request) -> Launcher:
         from cuda.bindings.driver import CUstream
-        from cutlass import AddressSpace, cute
-        from cutlass.cute.runtime import make_ptr
+        from cutlass import cute
+        from cutlass.cute.runtime import from_dlpack
 
-        from harness.run import cuda
+        if locate("torch") is None:
+            raise UncheckedError("CuTe DSL's own launcher needs torch for its tensors")
+        import torch
 
-        function, buffers, arguments, _ = self._build(request)
-        signature = inspect.signature(function).parameters
-        stream = [CUstream(0)] if "stream" in signature else []
-        slots = [buffers[each.buffer] for each in arguments if isinstance(each, Slot)]
+        from harness.backends import torch_bridge
 
-        # DLPack has no type for several narrow formats, so tensors are made from addresses.
-        def as_tensors(pointers: Any) -> list[Any]:
-            made = [
-                cute.make_tensor(pointer, cute.make_ordered_layout(each.shape, tuple(reversed(range(len(each.shape))))))
-                for pointer, each in zip(pointers, slots, strict=True)
-            ]
-            return [made[each.buffer] if isinstance(each, Slot) else _number(each) for each in arguments]
-
-        @cute.jit  # type: ignore[untyped-decorator]
-        def from_pointers(pointers: Any, stream: Any) -> None:
-            function(*as_tensors(pointers), *stream)
-
-        def pointers_at(addresses: list[int]) -> list[Any]:
-            return [
-                make_ptr(element_type(each.dtype), address, AddressSpace.gmem, assumed_align=16)
-                for each, address in zip(slots, addresses, strict=True)
-            ]
-
+        function, buffers, arguments, fakes = self._build(request)
         with compiling(self._toolchain.paths):
-            options = f"--gpu-arch {request.target.compiled_arch}"
-            compiled = cute.compile(from_pointers, pointers_at([0] * len(slots)), stream, options=options)
+            compiled = cute.compile(function, *fakes, options=f"--gpu-arch {request.target.compiled_arch}")
 
-        def launch(memory: Array, offsets: list[int]) -> list[Array]:
-            with cuda.mirrored(memory) as base, compiling():
-                compiled(pointers_at([base + offset for offset in offsets]), stream)
-            return []
+        def tensor(value: Any, buffer: Buffer) -> Any:
+            # DLPack has no type for several narrow formats.
+            made = from_dlpack(value.view(getattr(torch, f"int{8 * value.itemsize}")), assumed_align=16)
+            made.element_type = element_type(buffer.dtype)
+            return made
 
-        return Launcher(buffers, launch)
+        def call(*values: Any) -> None:
+            pairs = zip(values, arguments, strict=True)
+            passed = [tensor(value, buffers[each.buffer]) if isinstance(each, Slot) else value for value, each in pairs]
+            compiled(*passed, *[CUstream(0)] * (len(fakes) - len(arguments)))
+
+        return torch_bridge.launcher(call, buffers, arguments, request.target, None)
 
     def recipe(self, request: Request, quote: Quote) -> Recipe:
         function, buffers, arguments, fakes = self._build(request)

@@ -14,6 +14,7 @@ from harness.backends.base import (
     untyped_arguments,
 )
 from harness.errors import GoldenError, RefusedError, UncheckedError
+from harness.numerics import format_of
 from harness.targets import Target
 
 
@@ -33,6 +34,8 @@ class Torch(Backend):
         return Toolchain(installed(*self.packages).versions)
 
     def launcher(self, request: Request) -> Launcher:
+        import torch
+
         from harness.backends import torch_bridge
 
         function = request.kernel()
@@ -49,6 +52,10 @@ class Torch(Backend):
                 raise
 
         buffers, arguments = untyped_arguments(request, with_outputs=False)
+        if lacking := [
+            each.dtype for each in buffers if format_of(each.dtype).bits < 8 or not hasattr(torch, each.dtype)
+        ]:
+            raise RefusedError(f"torch has no dtype for {lacking[0]}")
         return torch_bridge.launcher(call, buffers, arguments, request.target, [])
 
     def recipe(self, request: Request, quote: Quote) -> Recipe:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from harness.backends.base import Launcher, Slot
 from harness.backends.refusals import compiling
-from harness.errors import GoldenError, RefusedError
+from harness.errors import GoldenError, UncheckedError
 from harness.numerics import Array, codes, format_of
 from harness.records import Buffer
 from harness.run.arena import byte_span
@@ -56,6 +56,9 @@ def launcher(
 ) -> Launcher:
     """`compiler` is as for `compiling`: None says that `function` holds none of the case's own code."""
 
+    if target.is_gpu and torch.version.cuda is None:
+        raise UncheckedError("this torch is a CPU build: install a CUDA build")
+
     def launch(memory: Array, offsets: list[int]) -> list[Array]:
         host = torch.from_numpy(memory)
         block = host.cuda() if target.is_gpu else host
@@ -77,11 +80,9 @@ def launcher(
 
 
 def _view(block: Any, buffer: Buffer, offset: int) -> Any:
-    """Sub-byte formats come packed, as bytes along the last axis."""
+    """Formats that torch lacks come as bytes, the sub-byte ones packed along the last axis."""
     raw, bits = block[offset : offset + byte_span(buffer)], format_of(buffer.dtype).bits
-    if bits < 8:
+    if bits < 8 or not hasattr(torch, buffer.dtype):
         return raw.view(*buffer.shape[:-1], -1)
-    if not hasattr(torch, buffer.dtype):
-        raise RefusedError(f"torch has no dtype for {buffer.dtype}")
     typed = raw.view(getattr(torch, buffer.dtype))
     return typed.as_strided(buffer.shape, buffer.strides) if buffer.strides else typed.view(buffer.shape)

@@ -17,7 +17,6 @@ from harness.backends.base import (
     installed,
     untyped_arguments,
 )
-from harness.errors import UncheckedError
 from harness.targets import Target
 
 
@@ -28,11 +27,8 @@ class Triton(Backend):
     environment: ClassVar[dict[str, str]] = {"TRITON_ALWAYS_COMPILE": "1"}
 
     def start(self, target: Target) -> Toolchain:
-        import torch
         import triton
 
-        if torch.version.cuda is None:
-            raise UncheckedError("this torch is a CPU build: install a CUDA build")
         self._folder = Path(triton.__file__).parent
         return installed("triton")
 

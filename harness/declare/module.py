@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from harness.errors import GoldenError
+from harness.errors import GoldenError, explain
 
 _DECLARED = "__golden_declarations__"
 
@@ -30,3 +30,5 @@ def blamed_on(place: str) -> Iterator[None]:
         yield
     except GoldenError as error:
         raise type(error)(f"{place}: {error}") from None
+    except TypeError as error:
+        raise GoldenError(explain(error, place)) from None

@@ -24,8 +24,8 @@ class Account:
     plot: Plot | None = None
 
 
-def account_of(found: Difference, where: str = "", held_to: str = "") -> Account:
-    pattern = pattern_of(found)
+def account_of(found: Difference, where: str = "", held_to: str = "", pattern: str | None = None) -> Account:
+    pattern = pattern or pattern_of(found)
     if pattern is None and found.old is not None and np.array_equal(codes(found.old), codes(found.expected)):
         # The old bits may be the faulty ones.
         reverse = dataclasses.replace(found, got=found.expected, expected=found.got)

@@ -11,6 +11,7 @@ import numpy as np
 from harness import sweeps
 from harness.declare.cell import Cell
 from harness.declare.grid import call
+from harness.declare.module import blamed_on
 from harness.declare.reference import differs
 from harness.declare.rules import Fault
 from harness.errors import GoldenError
@@ -116,7 +117,7 @@ class Examiner:
         if fault.where is not None:
             right = self.right(outputs, policy)
             grid = self.cell.point.values | self.cell.variants[variant].values
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), blamed_on(fault.place):
                 masks = call(
                     fault.where, self.frame.values, grid, right=right[0] if right and len(right) == 1 else right
                 )

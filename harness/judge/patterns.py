@@ -9,6 +9,8 @@ from harness.judge.difference import Difference
 from harness.numerics import FORMATS, OVERFLOWS, Array, codes, convert, format_of, is_nan, widen
 from harness.run.arena import poisoned
 
+UNWRITTEN = "unwritten elements"
+
 
 def pattern_of(found: Difference) -> str | None:
     if any(each.dtype.name not in FORMATS for each in (found.got, *found.operands)):
@@ -27,7 +29,7 @@ def _by_class(found: Difference) -> Iterator[str]:
     got, expected = widen(found.got[at]), widen(found.expected[at])
     # One byte equals the poison by chance too often to tell.
     if found.got.itemsize * at.sum() >= 4 and poisoned(found.got[at]).all() and form.bits >= 8:
-        yield "unwritten elements"
+        yield UNWRITTEN
     if not form.is_float:
         return
     if (is_nan(got) & is_nan(expected)).all():

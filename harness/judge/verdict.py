@@ -1,5 +1,6 @@
 """The verdict on a cell, and what an update may record."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from harness.judge import suggest, wording
 from harness.judge.change import Account, account_of, layout_change
 from harness.judge.examine import Examiner, Findings, Problem
 from harness.judge.narrow import Fetch, narrow
+from harness.judge.patterns import UNWRITTEN
 from harness.judge.row import Row, Verdict
 from harness.numerics import codes, is_nan
 from harness.records import Result
@@ -61,11 +63,11 @@ class Hearing:
         except UncheckedError as reason:
             return self._stopped("unchecked", str(reason))
         except Exception as error:
-            return self._stopped("error", explain(error))
+            return self._stopped("error", explain(error, self.cell.case.place))
 
-    def _stopped(self, verdict: Verdict, text: str) -> Judgement:
+    def _stopped(self, verdict: Verdict, text: str, place: str = "") -> Judgement:
         summary, *details = text.splitlines() or [""]
-        return Judgement(Row(self.cell.id, self.target, verdict, None, summary, details, cause=summary))
+        return Judgement(Row(self.cell.id, self.target, verdict, None, place + summary, details, cause=summary))
 
     @cached_property
     def own(self) -> Golden | None:
@@ -75,7 +77,8 @@ class Hearing:
         outcomes = self.result.outcomes
         for outcome in outcomes.values():
             if outcome.kind == "error":
-                return self._stopped("error", outcome.detail)
+                is_placed = re.match(r"/.*?:\d+: ", outcome.detail)
+                return self._stopped("error", outcome.detail, "" if is_placed else f"{self.cell.case.place}: ")
         unchecked = next((each.detail for each in outcomes.values() if each.kind == "unchecked"), None)
         if unchecked is not None and all(each.kind == "unchecked" for each in outcomes.values()):
             raise UncheckedError(unchecked)
@@ -263,7 +266,7 @@ class Hearing:
                 )
             return account
         if not problem.held_to:
-            return account_of(problem.found, where)
+            return account_of(problem.found, where, pattern=UNWRITTEN if problem.outcome == "unwritten" else None)
         account = account_of(problem.found, f"{where} disagree with {problem.held_to}", problem.held_to)
         account.cause = f"variants disagree: {account.cause}"
         return account

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,6 +16,7 @@ from harness.declare.project import Address
 from harness.errors import UncheckedError
 from harness.records import Evidence, Native, Outcome, Program, Result, Task, digest
 from harness.run import arena, host
+from harness.settings import cores
 from harness.targets import Target, machine
 from harness.workers import attempt, retire, started, time_limit
 from harness.workspace import Workspace, request_for
@@ -71,11 +73,20 @@ def run(
                 done[key] = cannot_run(
                     target, "it compiles, but " if isinstance(value, Program) else f"{value.reason}, and "
                 )
-    for backend, jobs in pools.items():
-        wanted = len(jobs) / _NATIVE_PER_WORKER.get(backend, 2) if backend else _program_workers(list(jobs.values()))
-        with workspace.pool("running", wanted) as pool:
+    sizes = {
+        backend: len(jobs) / _NATIVE_PER_WORKER.get(backend, 3) if backend else _program_workers(list(jobs.values()))
+        for backend, jobs in pools.items()
+    }
+    # Side by side, since each pool starts with seconds of imports. Where they want more than all cores, they share.
+    share = min(1, 1.25 * cores() / (sum(min(size, cores()) for size in sizes.values()) or 1))
+    with ExitStack() as stack:
+        running = [
+            stack.enter_context(workspace.pool("running", min(size, cores()) * share)) for size in sizes.values()
+        ]
+        for pool, jobs in zip(running, pools.values(), strict=True):
             for key, job in jobs.items():
                 pool.submit(key, *job)
+        for pool in running:
             done |= pool.finished()
     return [
         _result(task, evidence, {name: done[keys[task.id, name]] for name in task.variants})
