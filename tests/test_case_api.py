@@ -102,7 +102,7 @@ def test_a_kernel_that_dies_fails_alone(project):
     """)
     run = project.update("-o", "golden_timeout=2")
     assert {
-        name: (row["verdict"], row["summary"].rpartition("demo.py:20: ")[2].split(":")[0])
+        name: (row["verdict"], row["summary"].rpartition("demo.py:22: ")[2].split(":")[0])
         for name, row in run.rows.items()
     } == {
         "kernel[before]": ("new", "no golden yet"),

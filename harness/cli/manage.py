@@ -1,23 +1,32 @@
 """Commands that change a project's files."""
 
+from pathlib import Path
+
 import click
 
 from harness.cli.common import current_project, keyword_option
 
 
 @click.command()
+@click.argument("cells", nargs=-1, metavar="[CELL | @FILE]...")
 @keyword_option
 @click.option("--target", "forgotten", multiple=True, metavar="BACKEND:ARCH", help="Also forget this target's records.")
 @click.option("--yes", is_flag=True, help="Delete. Without it, only say what would go.")
-def prune(keyword: str | None, forgotten: list[str], yes: bool) -> None:
-    """Delete records of cases that are gone, and files that no ledger names."""
+def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool) -> None:
+    """Delete records of cases that are gone, and files that no ledger names.
+
+    Given ids of cells, or files that list them, forget those records instead.
+    """
     from harness.files import locked
     from harness.selection import keyword_matcher
     from harness.store.prune import plan
 
+    ids = [line for each in cells for line in (Path(each[1:]).read_text().splitlines() if each[:1] == "@" else [each])]
+    if cells and (forgotten or keyword or not ids):
+        raise click.UsageError("name at least one cell, or else use --target and -k")
     project = current_project()
     with locked(project.settings.snapshots):
-        pruning = plan(project, list(forgotten), keyword_matcher(keyword))
+        pruning = plan(project, list(forgotten), set(ids), keyword_matcher(keyword))
         for shelf, target, points, reason in pruning.records:
             click.echo(f"{shelf.ledger_path(target)}: {len(points):,} records: {reason}")
         for path in pruning.files:
@@ -34,8 +43,6 @@ def prune(keyword: str | None, forgotten: list[str], yes: bool) -> None:
 @click.command()
 def init() -> None:
     """Start a project here: a first case, the ini options and the .gitattributes lines."""
-    from pathlib import Path
-
     from harness.cli.scaffold import scaffold
 
     for line in scaffold(Path.cwd()):

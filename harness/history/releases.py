@@ -105,7 +105,7 @@ def between(package: str, old: str, new: str, folder: Path | None) -> list[Relea
         for index, each in enumerate(known[first : last + 1], first)
         if folder or index in (first, last) or not (each.version and each.version.is_prerelease)
     ]
-    chosen = list(_named_apart([each for each in (ends[0], *inner, ends[1]) if each]))
+    chosen = list(_named_apart([each for each in dict.fromkeys((ends[0], *inner, ends[1])) if each]))
     if len(chosen) < 2:
         raise GoldenError(f"--old must come before --new, and {old} does not come before {new}")
     return chosen

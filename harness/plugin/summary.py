@@ -1,5 +1,7 @@
 """The header and the closing summary of a run, the JSON file, and the rule that a run must check something."""
 
+import contextlib
+import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -129,31 +131,27 @@ class Summary:
     def _left_behind(self) -> Iterator[str]:
         """After an update, the targets outside this run whose records still hold the replaced bits."""
         behind: dict[str, dict[str, None]] = defaultdict(dict)
-        seen = {row.id for row in self._rows if row.verdict in ("pass", "known")}
+        settled = {row.id for row in self._rows if row.verdict in ("pass", "known")}
         for row, said in self._replaced:
             file, case, point = said["record"]
-            try:
-                goldens = Shelf(self._root, self._root / file / case).goldens(point)
-            except GoldenError:
-                continue
-            for golden in goldens:
-                other = row.id.removesuffix(f"{row.target}]")
-                if (
-                    golden.target != row.target
-                    and f"{other}{golden.target}]" not in seen
-                    and golden.entry.files & set(said["replaced"])
-                ):
-                    behind[golden.target][other.partition("::")[2]] = None
-        for target, names in sorted(behind.items()):
-            backend, _, arch = target.partition(":")
-            keyword = shlex.quote(
-                " or ".join(names)
-                if len(names) <= 4 or not self._config.option.keyword
-                else self._config.option.keyword
-            )
-            yield f"{target} still holds the old bits of {len(names):,} cells"
-            yield f"  re-record: pytest --snapshot-update --golden-backend {backend} --golden-arch {arch} -k {keyword}"
-            yield f"  or forget: golden prune --target {target} -k {keyword} --yes"
+            with contextlib.suppress(GoldenError):
+                for golden in Shelf(self._root, self._root / file / case).goldens(point):
+                    other = f"{row.id.removesuffix(f'{row.target}]')}{golden.target}]"
+                    if other != row.id and other not in settled and golden.entry.files & set(said["replaced"]):
+                        behind[golden.target][other] = None
+        for target, ids in sorted(behind.items()):
+            arguments = self._as_arguments(target, list(ids))
+            yield f"{target} still holds the old bits of {len(ids):,} cells"
+            yield f"  re-record: pytest --snapshot-update --golden-arch {target.partition(':')[2]} {arguments}"
+            yield f"  or forget: golden prune --yes {arguments}"
+
+    def _as_arguments(self, target: str, ids: list[str]) -> str:
+        """Exact ids, since a -k expression could reach other goldens. Many go into a file."""
+        if len(ids) <= 3 or not hasattr(self._config, "cache"):
+            return shlex.join(ids)
+        path = self._config.cache.mkdir("kernel-golden") / target.replace(":", ".")
+        path.write_text("".join(f"{each}\n" for each in ids))
+        return shlex.quote(f"@{os.path.relpath(path)}")
 
 
 def _capped(lines: list[str], most: int | None = _MOST_LINES) -> list[str]:

@@ -31,8 +31,11 @@ class Pruning:
                     empty.rmdir()
 
 
-def plan(project: Project, forgotten: list[str], selects: Callable[[str], bool]) -> Pruning:
-    """`selects` takes a cell's id. A file goes only if no record that stays names it."""
+def plan(project: Project, forgotten: list[str], cells: set[str], selects: Callable[[str], bool]) -> Pruning:
+    """The `forgotten` targets and the `cells` go though their cases live. `selects` takes a cell's id.
+
+    A file goes only if no record that stays names it.
+    """
     for path, error in project.failures.items():
         raise GoldenError(f"nothing is pruned while {path} does not load: {error}")
     if not any(file.cases for file in project.files):
@@ -42,29 +45,33 @@ def plan(project: Project, forgotten: list[str], selects: Callable[[str], bool])
     ledgers = case_ledgers(root)
     if unknown := set(forgotten) - set(map(target_of, ledgers)):
         raise GoldenError(f"no ledger is for {', '.join(sorted(unknown))}; `golden list` shows the recorded targets")
+    unseen = set(cells)
     pruning, needed = Pruning(), set()
     for ledger in ledgers:
         shelf, target = Shelf(root, ledger.parent), target_of(ledger)
         entries, _ = shelf.entries(target), shelf.proofs(target)
         file, case = cases.get(shelf.folder, (None, None))
         if target in forgotten:
-            live, reason = set[str](), "named by --target"
+            live, reason = set[str](), "named"
         elif file is None or case is None:
             live, reason = set(), "the case is gone"
         else:
             # Narrowing by `when`, backends or archs may depend on the machine, so only the grid counts.
             live, reason = {point.name for point in case.params}, "the params are gone"
         where = project.nodeid_of(shelf.folder.parent.relative_to(root).as_posix())
-        gone = [
-            point
-            for point in entries
-            if point not in live and selects(cell_id(where, shelf.folder.name, point, target))
-        ]
+        ids = {point: cell_id(where, shelf.folder.name, point, target) for point in entries}
+        unseen -= set(ids.values())
+        if cells:
+            gone, reason = [point for point, name in ids.items() if name in cells], "named"
+        else:
+            gone = [point for point, name in ids.items() if point not in live and selects(name)]
         if gone:
             pruning.records.append((shelf, target, gone, reason))
         for point in entries.keys() - set(gone):
             needed |= {shelf.output_path(point, bits) for bits in entries[point].files}
             needed |= {shelf.inputs_path(entries[point].inputs), ledger.with_suffix(EVIDENCE)}
+    if unseen:
+        raise GoldenError(f"nothing is pruned, since {min(unseen)} has no record")
     ours = ("*" + "[0-9a-f]" * 16 + TENSORS, "*" + EVIDENCE, ".*" + PARTIAL)
     found = [path for top in (*root.glob("[!_]*/"), root / INPUTS) for pattern in ours for path in top.rglob(pattern)]
     pruning.files = sorted(set(found) - needed)
