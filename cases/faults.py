@@ -33,12 +33,11 @@ fault(
 
 
 def rounds_otherwise_through_float32(a, dst):
-    return differs(
-        *(
-            numerics.convert(a, dst, via=via, overflow="ieee" if dst not in FP8 else "clamp")
-            for via in (None, "float32")
-        )
-    )
+    """Under either overflow policy, since a tie at the maximum goes to infinity or stays."""
+    ways = [
+        [numerics.convert(a, dst, via=via, overflow=each) for via in (None, "float32")] for each in ("ieee", "clamp")
+    ]
+    return differs(*ways[0]) | differs(*ways[1])
 
 
 TWICE = {"reason": "float64 is rounded twice, through float32", "where": rounds_otherwise_through_float32}

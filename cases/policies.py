@@ -7,7 +7,8 @@ from harness import policy
 COMPILED = ["tilelang-cuda", "tilelang-cutedsl", "cute", "triton"]
 
 # Overflow.
-policy(reason="as cvt.satfinite", backends=COMPILED, params={"dst": "float8_e5m2"}, overflow="saturate")
+policy(reason="as cvt.satfinite", backends="tilelang-cuda", params={"dst": "float8_e5m2"}, overflow="saturate")
+policy(reason="as cvt.satfinite", backends=COMPILED[1:], params={"dst": "float8_e5m2"}, overflow="saturate")
 policy(reason="as cvt.satfinite", backends=COMPILED, params={"dst": "float8_e4m3fn"}, overflow="saturate")
 TORCH_E4M3 = {"backends": "torch", "params": {"dst": "float8_e4m3fn"}}
 policy(reason="overflow is NaN in 2.11 and 448 in 2.13", **TORCH_E4M3, versions=">=2.12", overflow="saturate")

@@ -51,7 +51,12 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
         self._pool.stop()  # type: ignore[no-untyped-call]
+        # All at once: Pebble would wait for each in turn, and a CUDA context takes a while to go.
+        for worker in list(self._pool._pool_manager.worker_manager.workers.values()):
+            worker.kill()
         self._pool.join()
+        # Its semaphores go now, and not in whichever thread collects garbage as Python exits.
+        del self._pool
 
     def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
         self._waiting += 1

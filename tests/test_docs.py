@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from conftest import REPOSITORY
 
+from conftest import REPOSITORY
 from harness.cli import main
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -18,7 +18,10 @@ def test_the_examples_run(project):
     assert project.update().status == 0
     run = project.pytest()
     assert run.status == 0 and "8 snapshots passed" in run.text
-    assert "1 cells, 1 programs" in project.golden("build", "--exhaustive", "--arch=sm_90", "--backend=tilelang-cuda", "-o", "bundle").text
+    assert (
+        "1 cells, 1 programs"
+        in project.golden("build", "--exhaustive", "--arch=sm_90", "--backend=tilelang-cuda", "-o", "bundle").text
+    )
 
 
 def test_commands_options_and_links_exist(empty):
@@ -27,7 +30,9 @@ def test_commands_options_and_links_exist(empty):
     assert options == set(re.findall(r"--golden-\w+", reference)) == set(re.findall(r"--golden-\w+", text))
     assert set(re.findall(r"`golden ([a-z]+)`", reference)) == main.commands.keys()
     for name, rest in re.findall(r"(?:^|`|run )golden ([a-z]+)([^`#\n]*)", text, re.M):
-        assert set(re.findall(r" (--?[a-z-]+)", rest)) <= {each for option in main.commands[name].params for each in option.opts}
+        assert set(re.findall(r" (--?[a-z-]+)", rest)) <= {
+            each for option in main.commands[name].params for each in option.opts
+        }
     for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), (page, link)
@@ -38,7 +43,9 @@ def test_every_fault_is_a_finding():
     from harness.declare.rules import Fault
 
     findings = (REPOSITORY / "docs/findings.md").read_text().replace("`", "")
-    reasons = {rule.reason for file in current_project(REPOSITORY).files for rule in file.rules if isinstance(rule, Fault)}
+    reasons = {
+        rule.reason for file in current_project(REPOSITORY).files for rule in file.rules if isinstance(rule, Fault)
+    }
     assert len(reasons) > 30 and not [each for each in reasons if each not in findings]
 
 
@@ -54,7 +61,11 @@ def test_a_wheel_serves_a_new_repository(empty, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "before"),
-    [("pyproject.toml", "[project]\r\nname = 'é'"), ("pyproject.toml", "[tool.pytest]\nminversion = '9'\n"), ("tox.ini", "[pytest]\nxfail_strict = true\n")],
+    [
+        ("pyproject.toml", "[project]\r\nname = 'é'"),
+        ("pyproject.toml", "[tool.pytest]\nminversion = '9'\n"),
+        ("tox.ini", "[pytest]\nxfail_strict = true\n"),
+    ],
 )
 def test_init_adds_to_what_is_there(empty, name, before):
     (empty.root / name).write_bytes(before.encode())

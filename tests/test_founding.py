@@ -2,7 +2,9 @@
 
 import shutil
 
-import pytest
+from e5m2_patches import insert_after, patch_scalar
+
+from harness.run.bundle import read_bundle
 
 COMPILED = "--golden-backend=tilelang-cuda,tilelang-cutedsl,cute"
 
@@ -62,16 +64,27 @@ def test_the_evaluator_gives_the_bits_of_the_hardware(corpus):
     ), run
 
 
-@pytest.mark.parametrize(("edit", "moves"), [("// a comment\n", False), ("", True)])
-def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy, edit, moves):
-    header = tilelang_copy / "src/tl_templates/cuda/cuda_fp8.h"
-    text = header.read_text()
-    header.write_text(edit + (text.replace("__NV_SATFINITE, __NV_E5M2", "__NV_NOSAT, __NV_E5M2") if moves else text))
-    options = ["--backend=tilelang-cuda", "--arch=sm_90", "-k", "founding and (fp8_infinity or control_copy)"]
-    run = corpus.golden("build", "--changed", *options, "-o", "bundle", PYTHONPATH=str(tilelang_copy.parent))
-    bundled = (corpus.root / "bundle/bundle.json").read_text()
-    assert run.status == 0 and "e4m3fn-tilelang" not in bundled and "control_copy" not in bundled, run
-    assert ("fp8_infinity[float32-float8_e5m2" in bundled) == moves
+def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy):
+    corpus.env["PYTHONPATH"] = str(tilelang_copy.parent)
+    keyword = "founding and (fp8_infinity or control_copy)"
+
+    def in_need_of_a_gpu():
+        assert (
+            corpus.golden(
+                "build", "--changed", "--backend=tilelang-cuda", "--arch=sm_90", "-k", keyword, "-o", "bundle"
+            ).status
+            == 0
+        )
+        return [each.id.partition("::")[2] for each in read_bundle(corpus.root / "bundle")]
+
+    insert_after(tilelang_copy / "src/tl_templates/cuda/cuda_fp8.h", "#pragma once", "// A comment.")
+    assert in_need_of_a_gpu() == []
+    patch_scalar(tilelang_copy)
+    assert in_need_of_a_gpu() == [(name := "fp8_infinity[float32-float8_e5m2-tilelang-cuda:sm_90]")]
+    run = corpus.update("-k", keyword, "--golden-backend=tilelang-cuda", arch="sm_90")
+    assert {each for each, row in run.rows.items() if row["evidence"] != "same-code"} == {name}
+    assert run.rows[name]["cause"] == "a fix: no more saturated infinity, in some variants only"
+    assert run.status == 1 and "`model` evidence is not recorded" in run.text
 
 
 def test_repro_stands_alone_and_shows_the_fault(corpus):
