@@ -22,6 +22,7 @@ from harness import backends
 from harness.backends.base import Toolchain
 from harness.backends.refusals import gist
 from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain
+from harness.files import write_atomically
 from harness.records import Outcome
 from harness.targets import Target
 
@@ -37,7 +38,7 @@ class Pool:
     """Jobs are submitted with a tag. `finished` yields each tag with the job's value, or an Outcome if it failed."""
 
     def __init__(self, size: int, scratch: Path, title: str, *, echo: bool = False) -> None:
-        self._scratch = scratch
+        self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._done: queue.SimpleQueue[tuple[Any, tuple[Any, ...], Future[Any]]] = queue.SimpleQueue()
         self._waiting = 0
         self._bar = tqdm(total=0, desc=title, unit="job", delay=2, leave=False, disable=None)
@@ -86,6 +87,12 @@ class Pool:
         log = self._scratch / f"{death.pid}.log"
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
         last_words = f": {gist(lines[-1])}" if lines else ""
+        starting = self._scratch / f"{death.pid}.starting"
+        if starting.exists():
+            # Told to the other workers, each of which would take seconds to die of it too.
+            text = f"{starting.read_text()} is installed but dies as it starts{last_words}"
+            write_atomically(self._scratch / f"{starting.read_text()}.broken", text.encode())
+            return Outcome("error", text)
         if number in _OWN_FAULT:
             return Outcome("crashed", signal.Signals(number).name + last_words * (number == signal.SIGABRT))
         how = f"was killed by {signal.Signals(number).name}" if number > 0 else f"exited with status {death.exitcode}"
@@ -155,9 +162,15 @@ def time_limit(seconds: float) -> Iterator[None]:
 @cache
 def started(target: Target) -> Toolchain | Outcome:
     """Import a backend, once for each worker."""
+    scratch = Path(tempfile.gettempdir())
+    if (broken := scratch / f"{target.backend}.broken").exists():
+        return Outcome("error", broken.read_text())
+    (starting := scratch / f"{os.getpid()}.starting").write_text(target.backend)
     try:
         return backends.get(target.backend).start(target)
     except (UncheckedError, GoldenError) as error:
         return outcome_of(error)
     except Exception as error:
         return Outcome("error", f"{target.backend} is installed but does not start: {explain(error)}")
+    finally:
+        starting.unlink()

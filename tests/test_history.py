@@ -34,7 +34,7 @@ def test_a_real_fix_is_found_among_real_releases(corpus):
 def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelang_copy):
     """Each release is the installed one plus a few lines."""
     shelf = project.root / "releases"
-    endings = {"1.0": "STEP = 1", "1.1": "raise ImportError('broken')", "1.2": "", "1.3": "STEP = 2", "1.4": "STEP = 1"}
+    endings = {"1.0": "STEP = 1", "1.1": "import os; os.abort()", "1.2": "", "1.3": "STEP = 2", "1.4": "STEP = 1"}
     for version, ending in endings.items():
         project.run("cp", "-al", tilelang_copy.parent, project.write(f"releases/.{version}", "").with_name(version))
         start = shelf / version / "tilelang/__init__.py"
