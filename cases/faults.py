@@ -50,6 +50,14 @@ fault(
 )
 fault(
     "integer_to_float",
+    "an integer is rounded twice on its way to bfloat16",
+    backends=CUTE_BASED,
+    archs=["sm_80", "sm_89"],
+    params={"src": ["int32", "uint32", "int64", "uint64"], "dst": "bfloat16"},
+    where=rounds_otherwise_through_float32,
+)
+fault(
+    "integer_to_float",
     "int8 to fp8 copies the byte",
     backends=CUTE_BASED,
     params={"src": "int8", "dst": FP8},
@@ -340,6 +348,7 @@ fault(
     "pipeline",
     "a pipelined loop whose body is under a guard loses its barriers",
     params={"guarded": True, "steps": [3, 7]},
-    variants={"specialised": False},
+    # Only Hopper has the warp specialisation that avoids it.
+    when=lambda specialised, stages, arch: stages > 0 and (not specialised or arch != "sm_90"),
     outcome="unstable",
 )

@@ -29,6 +29,11 @@ class NoPlanError(Exception):
     """A launch plan cannot describe the kernel."""
 
 
+def is_skip(error: BaseException) -> bool:
+    """pytest.skip and importorskip raise outside the Exception hierarchy, a class that workers need not import."""
+    return isinstance(error, UncheckedError) or type(error).__name__ == "Skipped"
+
+
 _NOT_THE_USERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<")
 
 

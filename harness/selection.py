@@ -75,7 +75,7 @@ class Selection:
         return self.archs is not None or self.backends is not None or cell.target.arch in _own_archs(cell.case)
 
     def cells_of(self, file: CaseFile) -> Iterator[Cell]:
-        self.project.check_rules(file)
+        self.project.check_declarations(file)
         for case in file.cases.values():
             yield from self.project.cells(file, case, self.targets(case))
 

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from harness import backends
 from harness.backends.base import Toolchain
 from harness.backends.refusals import gist
-from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain
+from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain, is_skip
 from harness.files import write_atomically
 from harness.records import Outcome
 from harness.targets import Target
@@ -130,7 +130,7 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     """The function's value, or the Outcome that its exception stands for."""
     try:
         return function(*arguments)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # Workers ignore Ctrl-C, so this is an exit or one of pytest's outcomes.
         return outcome_of(error)
 
 
@@ -140,7 +140,7 @@ def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, CrashedError):
         retire()
         return Outcome("crashed", gist(str(error)))
-    return Outcome("unchecked", str(error)) if isinstance(error, UncheckedError) else Outcome("error", explain(error))
+    return Outcome("unchecked", str(error)) if is_skip(error) else Outcome("error", explain(error))
 
 
 def retire() -> None:

@@ -79,3 +79,17 @@ def test_a_compiler_that_cannot_work_is_no_refusal(project):
         "",
     ):
         assert project.update(CXX=str(compiler), WORDS=words).verdicts == {"plus": "error"}
+
+
+def test_another_checkout_with_another_header_shares_no_build(project, tmp_path):
+    project.write("inc/my.h", 'extern "C" inline int mine(int x) { return x + 1; }')
+    project.cases("""
+    @case(inputs=counting)
+    def plus():
+        import tilelang.language as T
+        return mapped(lambda x: T.call_extern("int32", "mine", x)).with_attr("tilelang_compile_flags", ["-Iinc -include my.h"])
+    """)
+    assert project.update().status == 0
+    project.root = shutil.copytree(project.root, tmp_path / "other")
+    project.edit("inc/my.h", "x + 1", "x + 2")
+    assert project.pytest().verdicts == {"plus": "changed"}

@@ -188,3 +188,59 @@ def test_bits_that_may_vary_are_held_to_the_reference(project):
     assert project.update().status == 0 and project.stored() == recorded
     project.edit("cases/demo.py", "0.01 *", "0.2 +")
     assert list(project.pytest().verdicts.values()) == ["wrong"]
+
+
+def test_no_way_of_skipping_escapes_a_requirement(project):
+    project.write("library.py", "def (")
+    project.cases(
+        """
+    import pytest
+
+    @case(inputs=counting, reference=lambda a: pytest.importorskip("no_such_library"))
+    def in_reference(): return mapped(lambda x: x)
+
+    @case(inputs=counting)
+    def in_builder(): pytest.importorskip("no_such_library")
+
+    @case(inputs=counting)
+    def broken_helper():
+        import library
+    """,
+        "build/demo",
+    )
+    run = project.pytest("--golden-require=ran")
+    assert (
+        run.verdicts == {"in_reference": "unchecked", "in_builder": "unchecked", "broken_helper": "error"}
+        and "3 failed" in run.text
+    )
+    project.write("tests/test_other.py", "def test_other(): pass")
+    run = project.pytest("-o", "testpaths=tests")
+    assert run.status == 1 and "testpaths leaves out" in run.text and "checked nothing" in run.text
+
+
+def test_a_fault_excuses_its_own_outcome_only(project):
+    project.cases("""
+    import os
+
+    @case(inputs=counting, params={"excuse": ["crashed", "unstable"]})
+    def dies(): os.abort()
+
+    fault(dies, "aborts", params={"excuse": "crashed"}, outcome="crashed", versions="<99")
+    fault(dies, "races", params={"excuse": "unstable"}, outcome="unstable")
+    """)
+    assert project.pytest().verdicts == {"dies[crashed]": "new", "dies[unstable]": "wrong"}
+
+
+def test_a_declaration_is_never_lost_in_silence(project):
+    project.cases("@case(inputs=counting)\ndef one(): ...", "_helper")
+    project.cases("import _helper", "first")
+    project.cases("@case(inputs=counting)\ndef two(): ...", "second")
+    project.cases("from second import two\n@two.kernel('torch')\ndef _(): ...", "third")
+    project.cases("@case(inputs=counting, backends='tilelang-cuda', archs='cpu')\ndef four(): ...", "fourth")
+    text = project.pytest().text
+    for words in (
+        "_helper.py:4: this declaration would be lost",
+        "third.py:5: a builder must be added",
+        "fourth.py:4: this case has no target",
+    ):
+        assert words in text

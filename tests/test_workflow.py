@@ -25,7 +25,14 @@ def test_its_steps_play_on_the_host_target(project):
     played = [("Build", "1"), ("Build", "2"), ("Run", ""), ("Judge", ""), ("Report", "")]
     runs = [
         project.run(
-            "bash", "-ec", steps[name], BACKENDS="tilelang-c", ARCH="cpu", SHARD=shard, GITHUB_STEP_SUMMARY="summary.md"
+            "bash",
+            "-ec",
+            steps[name],
+            BACKENDS="tilelang-c",
+            ARCH="cpu",
+            STAYING="nothing",
+            SHARD=shard,
+            GITHUB_STEP_SUMMARY="summary.md",
         )
         for name, shard in played
     ]

@@ -9,6 +9,8 @@ permissions:
   contents: read
 env:
   BACKENDS: tilelang-cuda,tilelang-cutedsl,cute
+  # The cells that `golden build` lists as unable to travel. Every other one must come back with a result.
+  STAYING: host_wrapper or atomic_sum or (literal_divisor and -floormod-1-cute)
 
 jobs:
   build:
@@ -76,7 +78,7 @@ jobs:
           pattern: results-*
           path: results
       - name: Judge
-        run: pytest -q --golden-results results --golden-backend "$BACKENDS" --golden-json cells.json
+        run: pytest -q --golden-results results --golden-backend "$BACKENDS" --golden-require ran -k "not ($STAYING)" --golden-json cells.json
       - name: Report
         if: ${{ !cancelled() }}
         run: golden report cells.json -o report.html --markdown "$GITHUB_STEP_SUMMARY"

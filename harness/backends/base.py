@@ -44,6 +44,8 @@ class Source(Record, frozen=True, tag=True):
     entries: tuple[str, ...]
     options: str
     alone: bool = False
+    # False where the compile reads something that neither the key nor the list of headers covers.
+    cacheable: bool = True
 
 
 class Compiled(Record, frozen=True, tag=True):

@@ -10,13 +10,19 @@ from typing import Any
 import msgspec
 
 from harness.backends import units
-from harness.backends.base import Compiled, Lowered, Source, Toolchain
+from harness.backends.base import Compiled, Lowered, Request, Source, Toolchain, Traced
 from harness.backends.refusals import compiling, tool_failure
 from harness.backends.tilelang_shared.backend import DEVICE_FLAGS, Kernel, TileLangBackend, host_compiler
 from harness.blobs import Blobs
 from harness.errors import NoPlanError, UncheckedError
 from harness.records import Plan
 from harness.targets import Target
+
+
+def _compile_callback() -> Any:
+    from tilelang import tvm
+
+    return tvm.get_global_func("tilelang_callback_cuda_compile")
 
 
 class TileLangCuda(TileLangBackend):
@@ -33,11 +39,18 @@ class TileLangCuda(TileLangBackend):
         nvcc = Path(CUDA_HOME or "", "bin", "nvcc")
         if not nvcc.is_file():
             raise UncheckedError("no nvcc: install the CUDA toolkit, or kernel-golden's extra `nvcc`")
+        self._callback = _compile_callback()
         banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True).stdout
         _, host = host_compiler()
         tools = [nvcc, *map(nvcc.resolve().with_name, ["ptxas", "cudafe++"]), nvcc.resolve().parents[1] / "nvvm"]
         versions = tilelang.versions | {"nvcc": re.findall(r"\bV([\d.]+)", banner)[0]}
         return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])
+
+    def trace(self, request: Request) -> Traced:
+        traced = super().trace(request)
+        if not _compile_callback().same_as(self._callback):
+            raise NoPlanError("it has replaced TileLang's compile callback")
+        return traced
 
     def finish(
         self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
@@ -48,8 +61,6 @@ class TileLangCuda(TileLangBackend):
         return Lowered(plan, units.split(artifact.kernel_source, r'^extern "C" __global__', names, options))
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
-        from tilelang import tvm
-
         from harness.backends.cubin import Module
 
         configs = msgspec.json.decode(next(iter(sources.values())).options)
@@ -60,9 +71,7 @@ class TileLangCuda(TileLangBackend):
             # TileLang's own callback, so that the flags are those of whichever release is imported.
             with compiling(), self.tvm_target(target) as tvm_target:
                 try:
-                    cubin = tvm.get_global_func("tilelang_callback_cuda_compile")(
-                        units.join(sources), tvm_target, configs
-                    )
+                    cubin = _compile_callback()(units.join(sources), tvm_target, configs)
                 except RuntimeError as error:
                     raise tool_failure(
                         str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]

@@ -11,6 +11,7 @@ from harness.blobs import Blobs
 from harness.build.fingerprint import file_digest
 
 _EXTERN_SHARED = re.compile(r"extern\s+__shared__[^;]*?(\w+)\s*\[\]")
+_LINKS = re.compile(r'[" ](?:-[lL]|@|--options-file|-optf)(?!ineinfo)|\.(?:o|a|so|c|cc|cpp|cu)[" ]')
 _LEAKING_DIRECTIVE = re.compile(r"^\s*#\s*(?:include|define|undef)\b", re.M)
 
 
@@ -20,7 +21,14 @@ def split(text: str, first_kernel: str, entries: tuple[str, ...], options: str) 
     preamble, body = (text[: found.start()], text[found.start() :]) if found else ("", text)
     # With dynamic shared memory in a module, ptxas pads the static shared memory of every kernel in it.
     preamble += "// dynamic shared memory\n" if _EXTERN_SHARED.search(body) else ""
-    return Source(preamble, body, entries, options, alone=not found or bool(_LEAKING_DIRECTIVE.search(body)))
+    return Source(
+        preamble,
+        body,
+        entries,
+        options,
+        alone=not found or bool(_LEAKING_DIRECTIVE.search(body)),
+        cacheable=not _LINKS.search(options),
+    )
 
 
 def entries_of(key: str, source: Source) -> list[str]:

@@ -1,11 +1,12 @@
 """Builds cells: every variant is lowered in a pool, and then the sources are compiled many at a time."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from harness import backends
-from harness.backends.base import Compiled, Source
+from harness.backends.base import Compiled, Source, installed
 from harness.build import cache
 from harness.build.lowering import Pending, Prepared, compile_batch, prepare
 from harness.declare.cell import Cell
@@ -77,8 +78,14 @@ def _task(
     whole = [reply for reply in replies.values() if isinstance(reply, Prepared)]
     if len({reply.inputs for reply in whole}) > 1:
         return unbuilt(cell, Outcome("error", f"{cell.case.place}: {NOT_REPEATABLE}"), workspace)
-    inputs, toolchain = (whole[0].inputs, whole[0].toolchain) if whole else ("", {})
+    inputs, toolchain = (whole[0].inputs, whole[0].toolchain) if whole else ("", _versions(cell.target.backend))
     return Task(task.id, task.target, task.stamp, inputs, toolchain, variants)
+
+
+@functools.cache
+def _versions(backend: str) -> dict[str, str]:
+    """For cells whose every worker died, so that a fault's version range can still cover them."""
+    return installed(*backends.get(backend).packages).versions
 
 
 def _compile(pending: list[tuple[Target, Pending]], pool: Pool, workspace: Workspace) -> dict[str, Compiled | Outcome]:

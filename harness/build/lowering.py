@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Compiled, Lowered, Source, Toolchain
@@ -71,8 +72,9 @@ def prepare(workspace: Workspace, address: Address, variant: str) -> Prepared | 
 def _with_code(lowered: Lowered, identity: str, blobs: Blobs) -> Program | Pending | Outcome:
     if isinstance(lowered.unit, Compiled):
         return Program(lowered.unit.code, lowered.plan)
-    key = digest(identity, lowered.unit)
-    found = build_cache.load(key, blobs)
+    # A user's own headers may be named relative to the working folder.
+    key = digest(identity, lowered.unit, _reads_toolchain_only(lowered.unit) or str(Path.cwd()))
+    found = build_cache.load(key, blobs) if lowered.unit.cacheable else None
     if isinstance(found, Compiled):
         return Program(found.code, lowered.plan)
     return found if isinstance(found, Outcome) else Pending(lowered.plan, key, lowered.unit)
@@ -103,11 +105,11 @@ def compile_batch(
         if len(sources) > 1:
             return dict.fromkeys(_blamed(str(error), sources))
         ((key, source),) = sources.items()
-        if isinstance(error, RefusedError) and _reads_toolchain_only(source):
+        if isinstance(error, RefusedError) and source.cacheable and _reads_toolchain_only(source):
             build_cache.save(key, outcome_of(error), blobs)
         return {key: outcome_of(error)}
-    for key, entry in compiled.items():
-        build_cache.save(key, entry, blobs)
+    for key in (key for key in compiled if sources[key].cacheable):
+        build_cache.save(key, compiled[key], blobs)
     return {key: compiled.get(key) for key in sources}
 
 

@@ -52,6 +52,8 @@ class Case:
 
         def add(builder: Function) -> Function:
             registry.check_dsl(dsl)
+            if self.place and self.place.rpartition(":")[0] != module.importing_frame().f_code.co_filename:
+                raise GoldenError(f"a builder must be added in the file of its case, {self.place}")
             if dsl in self.builders:
                 raise GoldenError(f"case {self.name} already has a {dsl} builder")
             self.builders[dsl] = builder

@@ -13,9 +13,9 @@ from harness.declare import sources
 from harness.declare.case import Case
 from harness.declare.cell import CaseFile, Cell
 from harness.declare.grid import Point, keywords
-from harness.declare.module import declared_in
+from harness.declare.module import declared_in, new_places
 from harness.declare.rules import Policy, Rule
-from harness.errors import GoldenError, UncheckedError, explain
+from harness.errors import GoldenError, UncheckedError, explain, is_skip
 from harness.records import digest
 from harness.settings import Settings
 from harness.targets import CPU_ARCHS, KNOWN_SMS, Target
@@ -54,9 +54,7 @@ class Project:
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
-                # pytest.skip and importorskip raise outside the Exception hierarchy.
-                skipped = type(error).__name__ == "Skipped"
-                self._loaded[path] = (UncheckedError if skipped else GoldenError)(explain(error))
+                self._loaded[path] = (UncheckedError if is_skip(error) else GoldenError)(explain(error))
         loaded = self._loaded[path]
         if isinstance(loaded, Exception):
             raise loaded
@@ -72,7 +70,13 @@ class Project:
         name = "/".join(parts)
         if twins := [other for other in self.paths if other != path and self._name(other) == name.casefold()]:
             raise GoldenError(f"{path} and {twins[0]} would share a snapshot folder: rename one")
+        new_places()
         declared = declared_in(importlib.import_module(".".join([package, *parts])))
+        for place in new_places():
+            if Path(place.rpartition(":")[0]) not in self.paths:
+                raise GoldenError(
+                    f"{place}: this declaration would be lost, since the file is a helper: move it to a case file"
+                )
         cases: dict[str, Case] = {}
         for case in (each for each in declared if isinstance(each, Case)):
             if (first := cases.setdefault(case.name.casefold(), case)) is not case:
@@ -116,11 +120,7 @@ class Project:
     def cells(self, file: CaseFile, case: Case, targets: Iterable[Target]) -> Iterator[Cell]:
         """Point by point, so that neighbours share their inputs."""
         rules = self.rules_for(case)
-        fitting = [
-            target
-            for target in targets
-            if backends.get(target.backend).dsl in case.builders and target.among(case.backends, case.archs)
-        ]
+        fitting = [target for target in targets if _fits(case, target)]
         if len(fitting) * len(case.params) > MAX_CELLS:
             raise GoldenError(f"{case.place}: more than {MAX_CELLS:,} cells: choose fewer params or targets")
         for point in case.params:
@@ -138,8 +138,11 @@ class Project:
             self._points[case] = {each.name: each for each in case.params}
         return Cell(file, case, self._points[case][point], target, [])
 
-    def check_rules(self, file: CaseFile) -> None:
-        """A rule that can never apply is a typo, unless its cases may be in a file that did not load."""
+    def check_declarations(self, file: CaseFile) -> None:
+        """A case or rule that can never apply is a typo, unless a rule's cases may be in a file that did not load."""
+        for case in file.cases.values():
+            if not any(_fits(case, target) for target in _every_target()):
+                raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends and archs")
         for rule in [] if self.failures else file.rules:
             cases = [case for each in self.files for case in each.cases.values() if rule.scope.has_case(case)]
             cases = [case for case in cases if _reaches(rule, case)]
@@ -153,14 +156,14 @@ class Project:
                     raise GoldenError(f"{rule.place}: no reference that this policy reaches takes the keyword {key!r}")
 
 
+def _fits(case: Case, target: Target) -> bool:
+    return backends.get(target.backend).dsl in case.builders and target.among(case.backends, case.archs)
+
+
 def _reaches(rule: Rule, case: Case) -> bool:
     scope = rule.scope
     targets = [
-        target
-        for target in _every_target()
-        if backends.get(target.backend).dsl in case.builders
-        and target.among(case.backends, case.archs)
-        and target.among(scope.backends, scope.archs)
+        target for target in _every_target() if _fits(case, target) and target.among(scope.backends, scope.archs)
     ]
     return any(
         scope.has_variant(point, target, variant)

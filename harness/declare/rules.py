@@ -33,7 +33,12 @@ class Scope:
     versions: dict[str | None, SpecifierSet]
 
     def has_case(self, case: Case) -> bool:
-        return any(fnmatchcase(case.name, each) if isinstance(each, str) else each is case for each in self.cases)
+        return any(
+            fnmatchcase(case.name, each)
+            if isinstance(each, str)
+            else (each.name, each.place) == (case.name, case.place)
+            for each in self.cases
+        )
 
     def has_point(self, point: Point) -> bool:
         return _chosen(point, self.params)
@@ -123,6 +128,8 @@ def fault(
     """An upstream bug. `where` takes the inputs and returns a mask of the output elements that may be wrong."""
     if outcome not in FAULT_OUTCOMES:
         raise GoldenError(f"unknown outcome {outcome!r}; choose from {', '.join(FAULT_OUTCOMES)}")
+    if where is not None and outcome not in ("bits", "unwritten"):
+        raise GoldenError(f"`where` picks elements, and the outcome {outcome!r} has none: narrow by params or variants")
     return Fault(_scope(cases, backends, archs, params, variants, when, versions), reason, link, outcome, where)
 
 

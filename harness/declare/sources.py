@@ -72,7 +72,10 @@ def _without_rules(path: Path) -> ast.Module:
     def is_api_import(node: ast.stmt) -> bool:
         return isinstance(node, ast.ImportFrom) and node.module == "harness"
 
-    body = ast.parse(path.read_bytes()).body
+    try:
+        body = ast.parse(path.read_bytes()).body
+    except (SyntaxError, ValueError):  # The import of it reports that, in the cells that it concerns.
+        body = [ast.Expr(ast.Constant(path.read_bytes()))]
     return ast.Module([node for node in body if not is_rule(node) and not is_api_import(node)], [])
 
 

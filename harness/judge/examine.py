@@ -151,9 +151,7 @@ class Examiner:
                 ].append(variant)
         excused: dict[str, list[list[Array]]] = {}
         for (kind, bits, other_bits, detail, faults, _, old_bits), variants in alike.items():
-            if flaky := [
-                fault for fault in faults if fault.outcome == "unstable" and kind not in ("refused", "timed-out")
-            ]:
+            if flaky := [fault for fault in faults if fault.outcome == "unstable" and kind in ("bits", "unstable")]:
                 findings.faults |= dict.fromkeys(flaky, True)
             elif bits and (kind != "unstable" or not self.is_bitwise):
                 covering = [fault for fault in faults if fault.outcome in ("bits", kind)]

@@ -1,7 +1,6 @@
 """The verdict on a cell, and what an update may record."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,7 +44,11 @@ class Judgement:
 class Hearing:
     """One result before the judge."""
 
-    def __init__(self, cell: Cell, result: Result, blobs: Blobs, shelf: Shelf, fetch: Fetch) -> None:
+    def __init__(
+        self, cell: Cell, result: Result, blobs: Blobs, shelf: Shelf, fetch: Fetch, command: str = "pytest"
+    ) -> None:
+        """`command` runs this cell again."""
+        self.command = command
         self.cell, self.result, self.blobs, self.shelf, self.fetch = cell, result, blobs, shelf, fetch
         self.point, self.target = cell.point.name, str(cell.target)
         self._fresh = {bits for each in result.outcomes.values() for bits in (each.bits, each.other_bits) if bits}
@@ -118,7 +121,7 @@ class Hearing:
     def _decide(
         self, findings: Findings, entry: Entry | None, golden: Golden | None, damage: str | None
     ) -> tuple[Verdict, Account]:
-        accept = f"accept: pytest {shlex.quote(self.cell.id)}{self._arch_option()} --snapshot-update"
+        accept = f"accept: {self.command} --snapshot-update"
         if findings.problems or entry is None:
             return "wrong", self._explain_wrong(findings)
         if damage:
@@ -157,7 +160,7 @@ class Hearing:
         def recorded(variant: str) -> Recorded:
             outcome = self.result.outcomes[variant]
             if (
-                outcome.kind not in ("refused", "timed-out")
+                outcome.kind in ("bits", "unstable")
                 and flaky
                 and flaky & {*self.cell.faults(variant, self.result.toolchain)}
             ):
@@ -233,10 +236,6 @@ class Hearing:
         )
         return f" [{'; '.join(['modelled on the CPU', *notes])}]"
 
-    def _arch_option(self) -> str:
-        named = self.cell.target.is_gpu and self.result.evidence != "ran"
-        return f" --golden-arch {self.cell.target.arch}" if named else ""
-
     def _where(self, variants: list[str]) -> str:
         return wording.in_variants(variants, len(self.result.outcomes))
 
@@ -250,7 +249,7 @@ class Hearing:
             advice = suggest.policy_line(self.examiner, settings)
         else:
             advice = suggest.fault_line(self.examiner, findings.problems[0])
-        rerun = f"rerun: pytest {shlex.quote(self.cell.id)}{self._arch_option()}"
+        rerun = f"rerun: {self.command}"
         account.lines += [*self._company(self._entry(findings)), advice, rerun]
         return account
 

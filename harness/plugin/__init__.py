@@ -59,7 +59,7 @@ def tensor_snapshot(request: pytest.FixtureRequest, snapshot: object) -> Iterato
 
     yield (made := TensorSnapshot(request, snapshot))
     if request.node.stash.get(_PASSED, False):
-        for _, record in made.pending:
+        for record in made.pending:
             record()
 
 

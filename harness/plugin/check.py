@@ -1,5 +1,7 @@
 """The body of a cell's test: judge, compare through syrupy, and record what may be recorded."""
 
+import os
+import shlex
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from harness.judge.verdict import Hearing, Judgement
 from harness.plugin import REQUIREMENTS
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.supply import Supply
+from harness.records import Result
 from harness.store.shelf import Shelf
 
 
@@ -43,7 +46,10 @@ class Checker:
 
     def _judge(self) -> tuple[Hearing, Judgement]:
         fetch = partial(self._supply.fetch_block, self._cell)
-        hearings = [Hearing(self._cell, *each, self._shelf, fetch) for each in self._supply.results_for(self._cell)]
+        hearings = [
+            Hearing(self._cell, *each, self._shelf, fetch, self._command(each[0]))
+            for each in self._supply.results_for(self._cell)
+        ]
         judged = [(hearing, hearing.judge()) for hearing in hearings]
         (first, verdict), *others = sorted(judged, key=lambda pair: pair[1].row.verdict not in ("error", "wrong"))
         for hearing, other in others:
@@ -51,6 +57,13 @@ class Checker:
                 folders = " and ".join(str(each.blobs.folder.parent) for each in (first, hearing))
                 raise GoldenError(f"its results in {folders} are refused: they contradict each other")
         return first, verdict
+
+    def _command(self, result: Result) -> str:
+        option, cell = self._config.option, self._cell
+        words = ["pytest", f"{os.path.relpath(cell.file.path, self._config.invocation_params.dir)}::{cell.name}"]
+        words += [f"--golden-results={each}" for each in option.golden_results]
+        words += [f"--golden-arch={cell.target.arch}"] * (cell.target.is_gpu and result.evidence != "ran")
+        return shlex.join(words + ["--golden-native"] * option.golden_native)
 
     def _shortfall(self, hearing: Hearing, row: Row) -> str | None:
         required = self._config.option.golden_require

@@ -12,6 +12,7 @@ import pytest
 from harness.declare.cell import Cell
 from harness.declare.project import project_of
 from harness.errors import GoldenError, UncheckedError
+from harness.judge.row import Row
 from harness.plugin.check import Checker
 from harness.plugin.extension import check_apart
 from harness.plugin.summary import Summary
@@ -97,6 +98,13 @@ class Hooks:
             raise GoldenError("a shard never records: give it --golden-emit DIR, then update with --golden-results")
         if option.golden_emit:
             bundle.check_destination(option.golden_emit, bundle.RESULTS)
+        emit = option.golden_emit and option.golden_emit.resolve()
+        if emit and any(
+            emit.is_relative_to(each.resolve()) or each.resolve().is_relative_to(emit) for each in option.golden_results
+        ):
+            raise GoldenError("--golden-emit would replace results that --golden-results reads: name another folder")
+        if option.golden_json and option.golden_json.is_dir():
+            raise GoldenError(f"--golden-json names the folder {option.golden_json}: name a file")
         given = read_given(option.golden_results)
         targets = frozenset(map(Target.parse, {each[0][0].target for each in given.values()}))
         self.selection = Selection.parse(project_of(self.settings), option.golden_backend, option.golden_arch, targets)
@@ -114,6 +122,14 @@ class Hooks:
                 gc.enable()
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> Generator[None, Any, Any]:
+        """A folder of cases may have a name that pytest passes over, such as `build`."""
+        is_ignored = yield
+        if is_ignored and any(map(collection_path.match, config.getini("norecursedirs"))):
+            return not any(path.is_relative_to(collection_path) for path in self.selection.project.paths)
+        return is_ignored
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
         others = yield
         if file_path not in self.selection.project.paths:
@@ -128,14 +144,17 @@ class Hooks:
         with as_usage_error():
             check_apart(config, self.settings.snapshots, {path.parent for path in {item.path for item in items}})
             self.supply.check_claimed()
+            self.supply.check_complete()
 
         def is_wanted(item: pytest.Item) -> bool:
             if not isinstance(item, CellItem):
                 return True
-            is_asked_for = "exhaustive" in config.option.markexpr or item.nodeid in config.args
-            return (is_asked_for or not item.cell.case.exhaustive) and (
-                self.shard is None or self.shard.holds(item.cell)
+            is_asked_for = (
+                not item.cell.case.exhaustive
+                or "exhaustive" in config.option.markexpr
+                or any(each.endswith(f"::{item.name}") for each in config.args)
             )
+            return is_asked_for and (self.shard is None or self.shard.holds(item.cell))
 
         if unwanted := [item for item in items if not is_wanted(item)]:
             config.hook.pytest_deselected(items=unwanted)
@@ -149,7 +168,9 @@ class Hooks:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         cells = [item.cell for item in session.items if isinstance(item, CellItem)]
         will_run = not session.config.option.collectonly and (
-            not session.testsfailed or session.config.option.continue_on_collection_errors
+            not session.testsfailed
+            or session.config.option.continue_on_collection_errors
+            or hasattr(session.config, "workerinput")
         )
         if will_run and cells:
             with as_usage_error():
@@ -159,12 +180,19 @@ class Hooks:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if isinstance(item, CellItem) and report.skipped and item.said is None:
+            # A marker, a fixture or the case's own code skipped it.
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "it is marked to fail"
+            row = Row(item.cell.id, str(item.cell.target), "unchecked", None, reason.removeprefix("Skipped: "))
+            report.golden = {"row": msgspec.to_builtins(row), "replaced": []}  # type: ignore[attr-defined]
+            if item.config.option.golden_require:
+                report.outcome, report.longrepr = "failed", f"unchecked: {row.summary}\n  --golden-require is not met"
         if isinstance(item, CellItem) and report.when == "call" and item.said:
-            row = item.said["row"]
+            said = item.said["row"]
             report.golden, item.said = item.said, None  # type: ignore[attr-defined]
             if report.skipped:
-                report.longrepr = (str(item.path), item.reportinfo()[1] + 1, f"unchecked: {row['summary']}")
+                report.longrepr = (str(item.path), item.reportinfo()[1] + 1, f"unchecked: {said['summary']}")
             # Not pytest.xfail, for which pytest renders a traceback.
-            if report.passed and any(row.get("faults", {}).values()):
-                report.outcome, report.wasxfail = "skipped", row["summary"]
+            if report.passed and any(said.get("faults", {}).values()):
+                report.outcome, report.wasxfail = "skipped", said["summary"]
         return report

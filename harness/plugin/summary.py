@@ -45,6 +45,10 @@ class Summary:
             lines.append(
                 f"  {package} {version} {path}" + (f" (records made with {', '.join(others)})" if others else "")
             )
+        searched = [self._config.rootpath / each for each in self._config.getini("testpaths")]
+        for folder in self._selection.project.settings.case_folders if searched else ():
+            if not any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in searched):
+                lines.append(f"  NOTE: testpaths leaves out {folder}, so its cases run only when it is named")
         return lines
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -59,11 +63,15 @@ class Summary:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if path := self._config.option.golden_json:
+        option = self._config.option
+        if option.collectonly:
+            return
+        if path := option.golden_json:
             write_rows(path, sorted(self._rows, key=lambda row: row.id))
-        if (self._rows or self._skipped_files) and all(row.verdict == "unchecked" for row in self._rows):
-            self._checked_nothing = not self._config.option.collectonly
-            if self._checked_nothing and session.exitstatus == pytest.ExitCode.OK:
+        is_asked = option.golden_require or option.golden_arch or option.golden_backend or option.golden_results
+        if (self._rows or self._skipped_files or is_asked) and all(row.verdict == "unchecked" for row in self._rows):
+            self._checked_nothing = True
+            if session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

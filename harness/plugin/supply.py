@@ -124,6 +124,19 @@ class Supply:
             listed = "".join(f"\n  {each}" for each in strays[:10])
             raise GoldenError(f"{len(strays)} results are refused, since their cells no longer exist:{listed}")
 
+    def check_complete(self) -> None:
+        """With results in place of a run, a lost job's whole target would otherwise have no cell to fail."""
+        selection, option = self._selection, self._config.option
+        if option.golden_require and option.golden_results and selection.archs is None:
+            present = {target.backend for target in selection.given}
+            recorded = [
+                each for each in selection.recorded if each.partition(":")[0] in (selection.backends or present)
+            ]
+            if absent := sorted(set(recorded) - set(map(str, selection.given))):
+                raise GoldenError(
+                    f"--golden-require is not met: there are no results for {' '.join(absent)}; --golden-arch names the archs that count"
+                )
+
     def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
         """Run one block of an exhaustive cell again, maybe on another target."""
         others = list(self._selection.project.cells(cell.file, cell.case, [Target.parse(target)]))

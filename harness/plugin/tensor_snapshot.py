@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ class TensorSnapshot:
         self._target = "any"
         self._count = 0
         self.explanation: list[str] = []
-        self.pending: list[Any] = []
+        self.pending: list[Callable[[], None]] = []
+        self._places: set[str] = set()
 
     def __call__(self, name: str | None = None, *, per_arch: bool = False) -> "TensorSnapshot":
         """For the next comparison: a name in place of its number, and whether each GPU or CPU arch has its own."""
@@ -83,13 +84,14 @@ class TensorSnapshot:
         except DamagedError as error:
             damage = str(error)
         place = f"{shelf.ledger_path(target)}#{point}"
-        if any(each[0] == place for each in self.pending):
+        if place in self._places:
             raise GoldenError(f"this test compares twice under the name {name!r}: give each its own")
+        self._places.add(place)
 
         def write() -> None:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
             kept = {key: array.copy() for key, array in arrays.items()}
-            self.pending.append((place, lambda: shelf.record(target, point, entry, None, lambda _: kept)))
+            self.pending.append(lambda: shelf.record(target, point, entry, None, lambda _: kept))
 
         may_write = is_updating(self._config, has_golden=golden is not None) and not self._node.get_closest_marker(
             "xfail"
