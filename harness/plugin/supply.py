@@ -134,7 +134,8 @@ class Supply:
             ]
             if absent := sorted(set(recorded) - set(map(str, selection.given))):
                 raise GoldenError(
-                    f"--golden-require is not met: there are no results for {' '.join(absent)}; --golden-arch names the archs that count"
+                    f"--golden-require is not met: there are no results for {' '.join(absent)}; "
+                    "--golden-arch names the archs that count"
                 )
 
     def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
