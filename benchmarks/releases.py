@@ -24,7 +24,8 @@ def history(folder):
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         next(environment.glob("lib/*/site-packages")).joinpath("base.pth").write_text(site.getsitepackages()[0])
         python = str(environment / "bin/python")
-        stock.run("pip", "install", "-q", "--ignore-installed", "--no-deps", f"tilelang=={release.name}", python=python)
+        pins = [f"tilelang=={release.name}", *["apache-tvm-ffi==0.1.11"] * (release.name == "0.1.12")]
+        stock.run("pip", "install", "-q", "--ignore-installed", "--no-deps", *pins, python=python)
         run = stock.stock("-n", "auto", "--snapshot-update", python=python, status=None)
         assert " passed" in run.output, run.output
     report(

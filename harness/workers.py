@@ -108,6 +108,8 @@ def _enter(scratch: Path, echo: bool) -> None:
     for option, size in ((_M_TRIM_THRESHOLD, 1 << 29), (_M_MMAP_THRESHOLD, 1 << 25), (_M_TOP_PAD, 1 << 26)):
         ctypes.CDLL(None).mallopt(option, size)
     gc.set_threshold(50_000)
+    # TileLang logs through tqdm, whose default lock is a semaphore that a killed worker would leak.
+    tqdm.set_lock(threading.RLock())
     if not echo:
         log = os.open(scratch / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
