@@ -97,3 +97,10 @@ def test_repro_stands_alone_and_shows_the_fault(corpus):
         run = corpus.run("python", "-I", "repro.py")
         assert run.status == 1 and words in run.text, run
     assert "nothing to reproduce" in corpus.golden("repro", "-k", "changed_condition", "--backend", "tilelang-c").text
+
+
+def test_an_undefined_quotient_is_unchecked_and_not_unwritten(corpus):
+    corpus.edit("cases/founding.py", "padded(*inputs.pairs(src, op=kind))", "padded(*inputs.pairs(src, op='any'))")
+    run = corpus.pytest("-k", "control_arithmetic and uint32-floordiv", "--golden-backend=cute", arch="sm_90")
+    (row,) = run.rows.values()
+    assert row["verdict"] == "unchecked" and "PTX leaves undefined" in row["summary"], run

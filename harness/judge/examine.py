@@ -191,9 +191,12 @@ class Examiner:
                 findings.faults[fault] |= bool((wrong & region).any())
                 covered |= region
             if (mask := wrong & ~covered).any():
-                right = self.right(outputs, policy)
-                expected = right[index] if right else got
-                found = self.differences(index, got, expected, mask=mask, ignored=covered, bits=bits, old_bits=old_bits)
+                found = None
+                # A policy on trial needs only a yes or a no, and there are dozens to try.
+                if policy is None:
+                    expected = right[index] if (right := self.right(outputs)) else got
+                    masks_of = {"mask": mask, "ignored": covered}
+                    found = self.differences(index, got, expected, bits=bits, old_bits=old_bits, **masks_of)
                 outcome = "unwritten" if blank is not None and (mask & blank).any() else "bits"
                 _add(findings, Problem(outcome, f"{bits} {index}", variants, found))
 

@@ -34,7 +34,7 @@ class Machine:
         self._junk = np.full(8, block[0], np.uint8).view(np.uint64)
         self._registers: dict[str, Array] = {}
         self._all = self._active = np.arange(self._count)
-        self.met_junk = False
+        self.met_junk = self.computed_junk = False
 
     def run(self) -> None:
         instructions, waiting = self._kernel.instructions, {0: self._all}
@@ -66,7 +66,7 @@ class Machine:
                         park(self._label(each), self._active)
                 park(position + 1, skipping if each.opcode in CONTROL else threads)
         self._memory.check_private()
-        self.met_junk |= self._memory.reads_local
+        self.met_junk |= self.computed_junk or self._memory.reads_local
 
     def _label(self, each: Instruction) -> int:
         if len(each.operands) != 1 or each.operands[0] not in self._kernel.labels:
@@ -102,7 +102,7 @@ class Machine:
             opcode, *(self._read(each, kinds[kind]) for each, kind in zip(sources, required + optional, strict=False))
         )
         if isinstance(result, np.ma.MaskedArray):
-            self.met_junk |= bool(result.mask.any())
+            self.computed_junk |= bool(result.mask.any())
             result = np.where(result.mask, self._junk.astype(result.dtype), result.data)
         if (
             isinstance(target, tuple)

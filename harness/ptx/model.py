@@ -46,21 +46,23 @@ def kernels_of(program: Program, source: Blobs) -> list[Kernel]:
 
 
 def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs) -> Outcome:
-    met_junk = False
+    met_junk = computed_junk = False
 
     def launch(memory: Array, offsets: list[int]) -> list[Array]:
-        nonlocal met_junk
+        nonlocal met_junk, computed_junk
         for each in program.plan.launches:
             parameters = [_parameter(argument, offsets) for argument in each.arguments]
             machine = Machine(kernels[each.entry], memory, parameters, each.grid, each.block)
             machine.run()
             met_junk |= machine.met_junk
+            computed_junk |= machine.computed_junk
         return []
 
     try:
         kernels = kernels_of(program, source)
         outcome = arena.observe(program.plan.buffers, inputs, launch, results, may_vary=lambda: met_junk)
-        if outcome.kind == "unstable" and met_junk:
+        # An undefined quotient that is stored whole looks just like an element that was never written.
+        if (outcome.kind == "unstable" and met_junk) or (outcome.kind == "unwritten" and computed_junk):
             raise UnmodelledError("its result rests on values that PTX leaves undefined")
     except UnmodelledError as reason:
         return Outcome("unchecked", f"it compiles, but has no GPU here and cannot be evaluated: {reason}")
