@@ -16,7 +16,9 @@ _MACHINE = re.compile(
     r"|cannot execute|: not found$|cannot find -l|unsupported GNU version",
     re.MULTILINE,
 )
-_TOO_OLD = re.compile(r"Unsupported gpu architecture '\w+'|no kernel image is available|[Ii]nvalid architecture \w+")
+_TOO_OLD = re.compile(
+    r"Unsupported (?:gpu|GPU) architecture '\w+'|no kernel image is available|[Ii]nvalid architecture \w+"
+)
 _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda\.so"
 )
