@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 import safetensors.numpy
@@ -14,6 +13,7 @@ import zstandard
 
 from harness.errors import DamagedError, GoldenError
 from harness.numerics import Array
+from harness.numerics.formats import dtype_named
 from harness.records import Record, digest
 
 Tensors = dict[str, Array]
@@ -63,11 +63,7 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
     raw: Array = tensor.view(holder).cpu().numpy()
     if name == "float4_e2m1fn_x2":
         raw, name = np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:-1], -1), "float4_e2m1fn"
-    return raw.view(_dtype(name))
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
+    return raw.view(dtype_named(name))
 
 
 def _words(array: Array) -> Array:
@@ -138,7 +134,7 @@ def check_version(version: int, path: Path | str) -> None:
 
 
 def _restore(stored: Array, layout: _Layout) -> Array:
-    dtype = _dtype(layout.dtype)
+    dtype = dtype_named(layout.dtype)
     if layout.packed:
         size = min(math.prod(layout.shape) * dtype.itemsize, MAX_BYTES)
         stored, source = np.empty(size, np.uint8).view(f"u{min(dtype.itemsize, 8)}"), stored

@@ -192,3 +192,19 @@ def test_a_third_party_backend_through_its_entry_point(project):
     project.cases('@case(dsl="numpy", inputs=counting, reference=lambda a: -a)\ndef negate(): return np.negative')
     run = project.update(PYTHONPATH=str(project.root / "plugins"))
     assert run.status == 0 and any("numpy." in name for name in project.stored()), run
+
+
+def test_a_case_can_name_a_narrow_dtype_to_numpy(project):
+    project.write(
+        "cases/narrow.py",
+        """
+        import numpy as np
+        from harness import case
+
+        @case(dsl="torch", inputs=lambda: [np.ones(4, "bfloat16")], reference=lambda a: a + a)
+        def twice():
+            return lambda a: a + a
+        """,
+    )
+    run = project.update("cases/narrow.py")
+    assert run.status == 0 and "1 snapshot generated" in run.text, run

@@ -70,6 +70,8 @@ class Project:
         name = "/".join(parts)
         if twins := [other for other in self.paths if other != path and self._name(other) == name.casefold()]:
             raise GoldenError(f"{path} and {twins[0]} would share a snapshot folder: rename one")
+        # So that a case file can give NumPy such names as "bfloat16".
+        importlib.import_module("ml_dtypes")
         new_places()
         declared = declared_in(importlib.import_module(".".join([package, *parts])))
         for place in new_places():

@@ -1,14 +1,22 @@
 """Number formats as data. An array holds one element to a byte at least, also for the sub-byte formats."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    # It takes 0.4 s to import, which a process that meets only NumPy's own types need not pay.
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Format:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        return dtype_named(self.name)
 
     @property
     def is_float(self) -> bool:
@@ -40,6 +48,8 @@ class Format:
     def max(self) -> Any:
         """The largest finite value, as a Python number."""
         if self.is_float:
+            import ml_dtypes
+
             return float(ml_dtypes.finfo(self.dtype).max)
         return 1 if self.kind == "bool" else 2 ** (self.bits - self.signed) - 1
 
@@ -70,9 +80,13 @@ FORMATS = {
         Format("float4_e2m1fn", "float", 4, mantissa=1, bias=1),
     ]
 }
-_BY_DTYPE = {each.dtype: each for each in FORMATS.values()}
 # TileLang's float8_e4m3 is the finite format, unlike ml_dtypes' of that name.
 _ALIASES = {"float8_e4m3": "float8_e4m3fn", "ue5m3": "float8_e5m3fnu"}
+
+
+@cache
+def _of_dtype(dtype: np.dtype[Any]) -> Format | None:
+    return FORMATS.get(dtype.name) if dtype.isnative else None
 
 
 def format_of(what: str | Format | Array | np.dtype[Any]) -> Format:
@@ -83,7 +97,7 @@ def format_of(what: str | Format | Array | np.dtype[Any]) -> Format:
         found = FORMATS.get(_ALIASES.get(what, what))
     else:
         what = np.dtype(getattr(what, "dtype", what)) if not isinstance(what, type) else np.dtype(what)
-        found = _BY_DTYPE.get(what)
+        found = _of_dtype(what)
     if found is None:
         raise ValueError(f"unknown dtype {str(what)!r}; choose from {', '.join(FORMATS)}")
     return found
