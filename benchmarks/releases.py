@@ -10,11 +10,9 @@ from scratch import REPOSITORY, Scratch, report
 
 from harness.history.releases import between
 
-COUNT = 162
 
-
-def history(folder):
-    ours, stock = suites(folder, "tilelang-c", COUNT, COUNT)
+def history(folder, count):
+    ours, stock = suites(folder, "tilelang-c", count, count)
     command = ["harness", "history", "--backend=tilelang-c", "--old=0.1.12", "--new=0.1.16"]
     cold, warm = ours.run(*command).seconds, ours.run(*command).seconds
     start = time.perf_counter()
@@ -29,7 +27,7 @@ def history(folder):
         run = stock.stock("-n", "auto", "--snapshot-update", python=python, status=None)
         assert " passed" in run.output, run.output
     report(
-        f"history of {COUNT} tilelang-c kernels over five releases",
+        f"history of {count} tilelang-c kernels over five releases",
         cold,
         time.perf_counter() - start,
         f"installs included; again: {warm:.3g} s",

@@ -32,21 +32,22 @@ OTHERS = {
     "skipped": storage.skipped,
     "exhaustive": cells.exhaustive,
     "evaluation": cells.evaluation,
-    "history": releases.history,
     "bisect": releases.bisect,
 }
-NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", *OTHERS]
+NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", "history", *OTHERS]
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--kernels", default=324, show_default=True, help="The size of a backend's suite.")
+@click.option("--kernels", default=324, show_default=True, help="The size of the suite of a backend or a history.")
 @click.option("--sample", type=int, help="Run the stock way on so many of the kernels, and scale its time.")
 def main(names, kernels, sample):
     for name in names or NAMES:
         with tempfile.TemporaryDirectory() as folder:
             if name in OTHERS:
                 OTHERS[name](Path(folder))
+            elif name == "history":
+                releases.history(Path(folder), kernels)
             else:
                 casts.run(Path(folder), name, kernels, sample)
 
