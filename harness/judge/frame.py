@@ -8,7 +8,8 @@ import numpy as np
 
 from harness import sweeps
 from harness.declare.given import output_name
-from harness.numerics import Array, codes, is_nan
+from harness.declare.reference import differs
+from harness.numerics import Array
 from harness.tensors import Tensors
 
 
@@ -40,7 +41,7 @@ def sweep_frame(
     while (wide := high - low > 1).any() and reference(sweeps.operands(low[:1], dtypes)) is not None:
         low, high = low[wide], high[wide]
         a, b = ((reference(sweeps.operands(each, dtypes)) or [])[0] for each in (low, high))
-        moves = (codes(a) != codes(b)) & ~(is_nan(a) & is_nan(b))
+        moves = differs(a, b)
         low, high = low[moves], high[moves]
         added.append(middle := low + (high - low) // 2)
         low, high = np.concatenate([low, middle]), np.concatenate([middle, high])

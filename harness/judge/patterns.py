@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from harness.declare.reference import differs
 from harness.judge.difference import Difference
-from harness.numerics import FORMATS, OVERFLOWS, Array, codes, convert, format_of, is_nan, widen
+from harness.numerics import FORMATS, OVERFLOWS, Array, convert, format_of, is_nan, widen
 from harness.run.arena import poisoned
 
 UNWRITTEN = "unwritten elements"
@@ -62,7 +63,7 @@ def _by_hypothesis(found: Difference) -> Iterator[str]:
 
 
 def _same(a: Array, b: Array) -> bool:
-    return bool(((codes(a) == codes(b)) | (is_nan(a) & is_nan(b))).all())
+    return not differs(a, b).any()
 
 
 def _hypotheses(found: Difference) -> Iterator[tuple[str, Callable[[], Array]]]:

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from harness import sweeps
 from harness.blobs import Blobs
 from harness.build.builder import NOT_REPEATABLE
 from harness.declare.cell import Cell
+from harness.declare.reference import differs
 from harness.errors import DamagedError, GoldenError, UncheckedError, explain
 from harness.judge import suggest, wording
 from harness.judge.change import Account, account_of, layout_change
@@ -19,7 +18,6 @@ from harness.judge.examine import Examiner, Findings, Problem
 from harness.judge.narrow import Fetch, narrow
 from harness.judge.patterns import UNWRITTEN
 from harness.judge.row import Row, Verdict
-from harness.numerics import codes, is_nan
 from harness.records import Result
 from harness.store.ledger import Entry, Proof, Recorded
 from harness.store.shelf import Golden, Shelf
@@ -192,8 +190,8 @@ class Hearing:
             if not (old and recorded[1]) or kind != recorded[0] or old == recorded[1] or entry.inputs != golden.inputs:
                 return recorded
             ours, theirs = self.examiner.outputs(recorded[1]), self.examiner.outputs(old)
-            same = layout_change(ours, theirs) is None and all(
-                np.all((codes(a) == codes(b)) | (is_nan(a) & is_nan(b))) for a, b in zip(ours, theirs, strict=True)
+            same = layout_change(ours, theirs) is None and not any(
+                differs(a, b).any() for a, b in zip(ours, theirs, strict=True)
             )
             return (recorded[0], old) if same else recorded
 
