@@ -14,7 +14,9 @@ from harness.settings import cache_folder
 _SETTINGS = ("TILELANG_", "TL_", "TVM_", "CUTE_DSL_", "CUDA_HOME", "NVCC_", "PTXAS_", "CXX", "CPATH", "CPLUS_")
 # How the harness lowers and plans is part of the toolchain, too.
 _HARNESS = Path(__file__).parents[1]
-_OWN_PARTS = [_HARNESS / name for name in ("backends", "build", "ptx/text.py", "records.py")]
+_OWN_PARTS = [
+    _HARNESS / name for name in ("backends", "build", "numerics/formats.py", "ptx/text.py", "records.py", "targets.py")
+]
 
 
 def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
