@@ -10,7 +10,7 @@ permissions:
 env:
   BACKENDS: tilelang-cuda,tilelang-cutedsl,cute
   # The cells that `golden build` lists as unable to travel. Every other one must come back with a result.
-  STAYING: host_wrapper or atomic_sum or (literal_divisor and -floormod-1-cute)
+  STAYING: host_wrapper
 
 jobs:
   build:

@@ -56,7 +56,7 @@ def read_launches(
             block, grid = (tuple(known(each)[0] for each in configs[operands[0]][at : at + 3]) for at in (0, 4))
             passed = operands[1:]
             if count_of(entry) < len(passed):
-                passed = list(itertools.compress(passed, _parameters_read(module, entry)))
+                passed = list(itertools.compress(passed, _parameters_read(_folded(module), entry)))
             launches.append(
                 Launch(entries.index(entry), tuple(_argument(*known(each)) for each in passed), grid, block)
             )
@@ -65,6 +65,16 @@ def read_launches(
             if not is_switch or known(operands[1])[0] != 0:
                 raise NoPlanError(f"its launcher uses {name}")
     return tuple(launches), entries
+
+
+def _folded(module: str) -> str:
+    """After MLIR's own simplifications, which find, say, that `x % 1` needs no `x`."""
+    from cutlass._mlir import ir, passmanager
+
+    with ir.Context(), ir.Location.unknown():
+        parsed = ir.Module.parse(module)
+        passmanager.PassManager.parse("builtin.module(canonicalize)").run(parsed.operation)
+        return str(parsed.operation.get_asm(print_generic_op_form=True))
 
 
 def _parameters_read(module: str, entry: str) -> list[bool]:
