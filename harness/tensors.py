@@ -114,7 +114,8 @@ def _pack(words: Array, thorough: bool) -> bytes | None:
 def read(path: Path, expected: str) -> Tensors:
     """Load a file whose content must have the digest `expected`."""
     try:
-        with safetensors.safe_open(path, "np") as file:
+        # Through a mapping, the file would be in memory twice.
+        with safetensors.safe_open(path, "np", backend="pread") as file:
             text = file.metadata()[_METADATA_KEY]
             check_version(msgspec.json.decode(text)["format"], path)
             layouts = msgspec.json.decode(text, type=_Header).tensors
