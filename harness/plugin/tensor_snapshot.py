@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ class TensorSnapshot:
 
     def __init__(self, request: pytest.FixtureRequest, snapshot: Any) -> None:
         self._config, self._node, self._snapshot = request.config, request.node, snapshot
-        self._root = snapshot_folder(self._config)
         self._name: str | None = None
         self._target = "any"
         self._count = 0
@@ -62,16 +62,11 @@ class TensorSnapshot:
     __hash__ = None  # type: ignore[assignment]
 
     def _place(self, name: str) -> tuple[Shelf, str]:
-        file = Path(os.path.relpath(self._node.path, self._config.rootpath)).with_suffix("")
         test, _, params = self._node.nodeid.partition("::")[2].partition("[")
-        folder = self._root.joinpath(
-            TESTS, *(part.replace("..", "__") for part in file.parts), _safe(test.replace("::", "."))
-        )
         parts = [_safe(params.removesuffix("]")) if params else _VARIANT, *([_safe(name)] if name else [])]
-        return Shelf(self._root, folder), "+".join(parts)
+        return _shelf(self._config, self._node.path, test), "+".join(parts)
 
     def _check(self, arrays: tensors.Tensors, name: str, target: str) -> bool:
-        check_apart(self._config, self._root, {self._node.path.parent})
         if not arrays:
             raise GoldenError("the result holds no tensor, so there is nothing to compare")
         tensors.check_size(sum(each.nbytes for each in arrays.values()), "the result")
@@ -109,6 +104,14 @@ class TensorSnapshot:
             )
             self.explanation = [*lines, "accept it with pytest --snapshot-update"]
         return compared.holds
+
+
+@lru_cache(1)
+def _shelf(config: pytest.Config, path: Path, test: str) -> Shelf:
+    root, file = snapshot_folder(config), Path(os.path.relpath(path, config.rootpath)).with_suffix("")
+    check_apart(config, root, {path.parent})
+    folders = (part.replace("..", "__") for part in file.parts)
+    return Shelf(root, root.joinpath(TESTS, *folders, _safe(test.replace("::", "."))))
 
 
 def _safe(text: str) -> str:

@@ -146,5 +146,5 @@ def parse_evidence(data: bytes, path: Path | str) -> dict[str, Proof]:
 
 
 def format_evidence(proofs: Mapping[str, Proof]) -> bytes:
-    lines = [msgspec.json.encode(pair) for pair in sorted(proofs.items())]
-    return b"\n".join([f"kernel-golden evidence {FORMAT_VERSION}".encode(), *lines, b""])
+    header = f"kernel-golden evidence {FORMAT_VERSION}\n".encode()
+    return header + msgspec.json.Encoder().encode_lines(sorted(proofs.items()))

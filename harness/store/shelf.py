@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -52,7 +53,9 @@ class Shelf:
         return self.root / INPUTS / (name + TENSORS)
 
     def targets(self) -> list[str]:
-        return sorted(map(target_of, self.folder.glob("*" + LEDGER)))
+        # Not a glob, which takes ten times as long over a case's many files.
+        names = os.listdir(self.folder) if self.folder.is_dir() else ()  # noqa: PTH208
+        return sorted(target_of(Path(name)) for name in names if name.endswith(LEDGER))
 
     def entries(self, target: str) -> dict[str, Entry]:
         return _parsed(self.ledger_path(target), parse_ledger)
@@ -93,6 +96,7 @@ class Shelf:
             for path, name in self._files(point, entry):
                 if _damage(path, name):
                     write_atomically(path, tensors.encode(load(name), thorough=True))
+            _at_rest.clear()  # What is written back rests on no clock.
             entries, proofs = self.entries(target), self.proofs(target)
             if entries.get(point) != entry:
                 _replace(self.ledger_path(target), entries | {point: entry}, format_ledger)
@@ -134,22 +138,34 @@ def _shelf(root: Path, file: str, case: str) -> Shelf:
 
 _T = TypeVar("_T")
 _known: dict[Path, tuple[bytes, dict[str, Any]]] = {}
+# The inode and change time of files that had long been still when they were read.
+_at_rest: dict[Path, tuple[int, int]] = {}
+# Longer than the coarsest clock of a file system.
+_RESTING_NS = 3_000_000_000
 
 
 def _parsed(path: Path, parse: Callable[[bytes, Path], dict[str, _T]]) -> dict[str, _T]:
-    """The file is read each time, and parsed only if its bytes are new."""
+    """The file is parsed only if its bytes are new, and read only if it may have been written since the last look."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            now, status = time.time_ns(), os.fstat(file.fileno())
+            if _at_rest.get(path) == (stamp := (status.st_ino, status.st_ctime_ns)):
+                return _known[path][1]
+            _at_rest.pop(path, None)
+            data = file.read()
     except FileNotFoundError:
         return {}
     if path not in _known or _known[path][0] != data:
         _known[path] = data, parse(data, path)
+    if now - status.st_ctime_ns > _RESTING_NS:
+        _at_rest[path] = stamp
     return _known[path][1]
 
 
 def _replace(path: Path, records: Any, formatter: Callable[[Any], bytes]) -> None:
     data = formatter(records)
     write_atomically(path, data)
+    _at_rest.pop(path, None)
     _known[path] = data, records
 
 
