@@ -36,10 +36,16 @@ def tasks_for(
 def produce(
     cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
 ) -> list[Result]:
+    with runner.get_ready(cells, workspace):
+        tasks = tasks_for(cells, workspace, native=native, wants_built=wants_built)
+        return _results(cells, tasks, workspace)
+
+
+def _results(cells: Sequence[Cell], tasks: Sequence[Task], workspace: Workspace) -> list[Result]:
     assert workspace.settings is not None
     settled: list[Result] = []
     routed: list[tuple[Task, Evidence | None]] = []
-    for cell, task in zip(cells, tasks_for(cells, workspace, native=native, wants_built=wants_built), strict=True):
+    for cell, task in zip(cells, tasks, strict=True):
         hardware = runner.way_to_run(cell.target)
         golden = (
             None

@@ -37,6 +37,10 @@ def is_skip(error: BaseException) -> bool:
 _NOT_THE_USERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<")
 
 
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def explain(error: BaseException, place: str | None = None) -> str:
     """An exception in a line or so, with the last place in the user's own code that it passed, or else `place`."""
     text = str(error) if isinstance(error, GoldenError) else f"{type(error).__name__}: {error}"

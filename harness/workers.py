@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -37,20 +38,35 @@ pebble.CONSTS.sleep_unit = 0.01
 class Pool:
     """Jobs are submitted with a tag. `finished` yields each tag with the job's value, or an Outcome if it failed."""
 
-    def __init__(self, size: int, scratch: Path, title: str, *, echo: bool = False) -> None:
+    def __init__(self, scratch: Path, *, echo: bool = False) -> None:
+        """It has one worker until `working` asks for more."""
         self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._done: queue.SimpleQueue[tuple[Any, tuple[Any, ...], Future[Any]]] = queue.SimpleQueue()
         self._waiting = 0
-        self._bar = tqdm(total=0, desc=title, unit="job", delay=2, leave=False, disable=None)
+        self._inherited = dict(os.environ), list(sys.path), Path.cwd()
         # Spawned, since neither CUDA nor the threads of a test run survive a fork.
         context: Any = multiprocessing.get_context("spawn")
-        self._pool = pebble.ProcessPool(max(size, 1), initializer=_enter, initargs=[scratch, echo], context=context)
+        self._pool = pebble.ProcessPool(1, initializer=_enter, initargs=[scratch, echo], context=context)
 
-    def __enter__(self) -> "Pool":
-        return self
+    @property
+    def is_current(self) -> bool:
+        """Whether a worker that started now would find the same compilers and settings."""
+        return self._inherited == (dict(os.environ), sys.path, Path.cwd())
 
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
+    def warm_up(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """A job whose answer nobody awaits. Its failure shows again, and is reported, in the first real job."""
+        self._pool.schedule(_warm_up, [function, *arguments])
+
+    @contextmanager
+    def working(self, size: int, title: str) -> Iterator["Pool"]:
+        self._pool._pool_manager.worker_manager.workers_number = max(size, 1)
+        try:
+            with tqdm(total=0, desc=title, unit="job", delay=2, leave=False, disable=None) as self._bar:
+                yield self
+        finally:
+            self.close()
+
+    def close(self) -> None:
         self._pool.stop()  # type: ignore[no-untyped-call]
         # All at once: Pebble would wait for each in turn, and a CUDA context takes a while to go.
         for worker in list(self._pool._pool_manager.worker_manager.workers.values()):
@@ -126,6 +142,13 @@ def _work(function: Callable[..., Any], *arguments: Any) -> Any:
     if _retired:
         os._exit(_RETIRED)
     return attempt(function, *arguments)
+
+
+def _warm_up(function: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        function(*arguments)
+    except BaseException:  # A module that is half imported would fail in another way the second time.
+        retire()
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:

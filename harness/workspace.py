@@ -1,7 +1,10 @@
 """What the stages of one run share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from harness.declare.project import Address, project_of
 from harness.numerics import Array
 from harness.settings import Settings, cores
 from harness.workers import Pool
+
+# Not a field, since a workspace is sent to its workers.
+_early: dict[tuple[Path, str], Pool] = {}
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,21 @@ class Workspace:
     def compile_timeout(self) -> float:
         return max(600, 10 * self.timeout)
 
-    def pool(self, title: str, wanted: float) -> Pool:
-        return Pool(min(cores(), round(wanted)), self.folder, title, echo=self.echo)
+    def pool(self, title: str, wanted: float) -> AbstractContextManager[Pool]:
+        early = _early.get((self.folder, title))
+        pool = _early.pop((self.folder, title)) if early and early.is_current else Pool(self.folder, echo=self.echo)
+        return pool.working(min(cores(), round(wanted)), title)
+
+    @contextmanager
+    def head_start(self, title: str, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+        """Start a worker for the next pool of this title now, so that it warms up while this process is busy."""
+        _early[self.folder, title] = pool = Pool(self.folder, echo=self.echo)
+        pool.warm_up(function, *arguments)
+        try:
+            yield
+        finally:
+            if unused := _early.pop((self.folder, title), None):
+                unused.close()
 
     def cell(self, address: Address) -> Cell:
         assert self.settings is not None

@@ -93,3 +93,18 @@ def test_another_checkout_with_another_header_shares_no_build(project, tmp_path)
     project.root = shutil.copytree(project.root, tmp_path / "other")
     project.edit("inc/my.h", "x + 1", "x + 2")
     assert project.pytest().verdicts == {"plus": "changed"}
+
+
+def test_a_worker_that_started_early_misses_no_later_setting(project):
+    project.write(
+        "conftest.py", "import os\ndef pytest_collection_finish(): os.environ['STEP'] = os.environ['WANTED']\n"
+    )
+    project.cases("""
+    import os
+
+    @case(inputs=counting)
+    def plus():
+        return mapped(lambda x: x + int(os.environ.get("STEP", 1)))
+    """)
+    assert project.update(WANTED="1").status == 0
+    assert project.pytest(WANTED="2").verdicts == {"plus": "changed"}

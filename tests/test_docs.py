@@ -19,7 +19,7 @@ def test_the_examples_run(project):
     run = project.pytest()
     assert run.status == 0 and "8 snapshots passed" in run.text
     assert (
-        "1 cells, 1 programs"
+        "1 cell, 1 program"
         in project.golden("build", "--exhaustive", "--arch=sm_90", "--backend=tilelang-cuda", "-o", "bundle").text
     )
 

@@ -185,7 +185,7 @@ def test_an_update_says_which_targets_are_left_behind(recorded):
     recorded.edit("cases/demo.py", "x + add", "x - add")
     before = recorded.stored()
     run = recorded.update("-k", "demo and 2-")
-    assert "tilelang-cuda:sm_80 still holds the old bits of 1 cells" in run.text, run
+    assert "tilelang-cuda:sm_80 still holds the old bits of 1 cell" in run.text, run
     assert len([name for name, data in recorded.stored().items() if before.get(name) != data]) == 3
     forget = next(line for line in run.text.splitlines() if "or forget: " in line).partition(": ")[2]
-    assert "deleted 1 records" in recorded.run("sh", "-c", forget).text
+    assert "deleted 1 record and" in recorded.run("sh", "-c", forget).text

@@ -6,32 +6,43 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import FOLDER, selecting, workspace_for
-from harness.errors import GoldenError
+from harness.cli.common import FOLDER, current_project, selected, selection_options, workspace_for
+from harness.errors import GoldenError, amount
 
 if TYPE_CHECKING:
-    from harness.declare.cell import Cell
     from harness.records import Outcome
-    from harness.selection import Selection
 
 
 @click.command()
-@selecting
+@selection_options
 @click.option("-o", "--output", type=FOLDER, required=True, metavar="BUNDLE", help="The folder to write.")
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
-def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bool, shard: str | None) -> None:
+def build(
+    keyword: str | None,
+    backends: list[str],
+    archs: list[str],
+    exhaustive: bool,
+    output: Path,
+    changed: bool,
+    shard: str | None,
+) -> None:
     """Compile cells into a bundle. Needs no GPU."""
-    from harness import backends, engine
+    from harness import engine
+    from harness.backends import get as backend_named
+    from harness.build.builder import get_ready
     from harness.records import Native, Outcome, Program
     from harness.run import bundle
-    from harness.selection import Shard
+    from harness.selection import Selection, Shard
     from harness.store.shelf import Shelf
 
     bundle.check_destination(output, bundle.BUNDLE)
-    cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
+    selection = Selection.parse(current_project(), backends, archs)
     workspace = workspace_for(selection)
-    tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+    with get_ready(selection.likely_backends, workspace):
+        cells = selected(selection, keyword, exhaustive)
+        cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
+        tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
     kept, stuck = [], []
     for cell, task in zip(cells, tasks, strict=True):
         shelf = Shelf.of(selection.project.settings.snapshots, cell)
@@ -40,7 +51,7 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
         kept.append(task)
         for value in task.variants.values():
             if isinstance(value, Native) or (isinstance(value, Outcome) and value.kind in ("error", "unchecked")):
-                is_whole_backend = not backends.get(cell.target.backend).builds
+                is_whole_backend = not backend_named(cell.target.backend).builds
                 reason = value.reason if isinstance(value, Native) else f"{value.kind}: {value.detail}"
                 stuck.append((task.target, "it has no compiled form") if is_whole_backend else (task.id, reason))
                 break
@@ -49,7 +60,7 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
         click.echo(f"cannot travel: {name}{f' ({count:,} cells)' * (count > 1)}: {reason}")
     programs = sum(isinstance(value, Program) for task in kept for value in task.variants.values())
     unchanged = f"; {len(tasks) - len(kept):,} unchanged cells left out" if changed else ""
-    click.echo(f"{output}: {len(kept):,} cells, {programs:,} programs{unchanged}")
+    click.echo(f"{output}: {amount(len(kept), 'cell')}, {amount(programs, 'program')}{unchanged}")
     _fail_on_errors([value for task in kept for value in task.variants.values() if isinstance(value, Outcome)])
 
 
@@ -78,8 +89,8 @@ def run(folder: Path, output: Path, timeout: float) -> None:
         click.echo(f"{target}: {counted(each.evidence or 'not run' for each in results if each.target == target)}")
     outcomes = [outcome for result in results for outcome in result.outcomes.values()]
     for detail, count in Counter(each.detail for each in outcomes if each.kind == "unchecked").items():
-        click.echo(f"not run ({count:,} variants): {detail}")
-    click.echo(f"{output}: {len(results):,} results")
+        click.echo(f"not run ({amount(count, 'variant')}): {detail}")
+    click.echo(f"{output}: {amount(len(results), 'result')}")
     # The build has reported its own errors.
     _fail_on_errors(
         [
@@ -95,4 +106,6 @@ def run(folder: Path, output: Path, timeout: float) -> None:
 
 def _fail_on_errors(outcomes: "list[Outcome]") -> None:
     if errors := Counter(each.detail for each in outcomes if each.kind == "error"):
-        raise GoldenError("\n".join(f"{count:,} variants: {detail}" for detail, count in errors.most_common(10)))
+        raise GoldenError(
+            "\n".join(f"{amount(count, 'variant')}: {detail}" for detail, count in errors.most_common(10))
+        )

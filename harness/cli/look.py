@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from harness.cli.common import selecting, workspace_for
+from harness.errors import amount
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
@@ -53,7 +54,9 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
         kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
         lines.append(f"{cell.id}  {', '.join(kinds)}")
     click.echo("\n".join(lines))
-    click.echo(f"{len(cells):,} cells; recorded targets: {' '.join(sorted(selection.recorded)) or 'none'}", err=True)
+    click.echo(
+        f"{amount(len(cells), 'cell')}; recorded targets: {' '.join(sorted(selection.recorded)) or 'none'}", err=True
+    )
 
 
 @click.command()

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from harness.cli.common import current_project, keyword_option
+from harness.errors import amount
 
 
 @click.command()
@@ -28,15 +29,16 @@ def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool
     with locked(project.settings.snapshots):
         pruning = plan(project, list(forgotten), set(ids), keyword_matcher(keyword))
         for shelf, target, points, reason in pruning.records:
-            click.echo(f"{shelf.ledger_path(target)}: {len(points):,} records: {reason}")
+            click.echo(f"{shelf.ledger_path(target)}: {amount(len(points), 'record')}: {reason}")
         for path in pruning.files:
             click.echo(f"{path}: no ledger names it")
         if yes:
             pruning.carry_out()
-    amount = f"{sum(len(each[2]) for each in pruning.records):,} records and {len(pruning.files):,} files"
+    records = sum(len(each[2]) for each in pruning.records)
+    doomed = f"{amount(records, 'record')} and {amount(len(pruning.files), 'file')}"
     is_empty = not (pruning.records or pruning.files)
     click.echo(
-        "nothing to prune" if is_empty else f"deleted {amount}" if yes else f"would delete {amount}; --yes does it"
+        "nothing to prune" if is_empty else f"deleted {doomed}" if yes else f"would delete {doomed}; --yes does it"
     )
 
 

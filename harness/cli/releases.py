@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, workspace_for
-from harness.errors import GoldenError, explain
+from harness.errors import GoldenError, amount, explain
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
@@ -93,7 +93,7 @@ def _search(
         if stuck := [each.id for each in built if not isinstance(each, Task)]:
             raise GoldenError(f"{len(stuck):,} cells cannot travel, such as {stuck[0]}: leave them out with -k")
         bundle.write_bundle(bundle_path, [each for each in built if isinstance(each, Task)], bench.workspace.blobs)
-        click.echo(f"{bundle_path}: {len(cells):,} cells under {len(releases)} releases")
+        click.echo(f"{bundle_path}: {amount(len(cells), 'cell')} under {len(releases)} releases")
         return
     findings = getattr(search, kind)(bench, releases, cells)
     groups = defaultdict(list)
@@ -187,7 +187,7 @@ def probe(
         write_atomically(
             path, msgspec.json.encode(prober.Baseline(root, list(backends), list(archs), exhaustive, seen))
         )
-        click.echo(f"pinned {len(seen):,} cells in {path}")
+        click.echo(f"pinned {amount(len(seen), 'cell')} in {path}")
         return OLD
     answers = {name: each.same_as(pinned.cells[name]) for name, each in seen.items()}
     for name, same in answers.items():

@@ -39,8 +39,11 @@ class Bench:
         self._given = {pair[0].id: pair for pair in bundle.read_results(given)} if given else None
 
     def build(self, wanted: Wanted) -> dict[tuple[Release, Cell], Built]:
-        """Releases side by side, since each spends seconds on one core importing its compiler."""
-        at_once = min(len(wanted), cores())
+        """Releases side by side, since each spends seconds on one core importing its compiler.
+
+        More than there are cores, or the last of an odd number would leave a core idle.
+        """
+        at_once = min(len(wanted), 3 * cores())
         with ThreadPoolExecutor(at_once) as threads:
             work = threads.map(
                 lambda release: build_under(release, wanted[release], self.workspace, -(-cores() // at_once)), wanted

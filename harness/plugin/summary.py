@@ -12,7 +12,7 @@ import pytest
 
 from harness import backends
 from harness.backends.base import locate
-from harness.errors import GoldenError
+from harness.errors import GoldenError, amount
 from harness.judge.row import Row, write_rows
 from harness.judge.wording import listing
 from harness.report.tally import by_cause, by_target, counted
@@ -104,14 +104,14 @@ class Summary:
         ordered = sorted(reasons.items(), key=lambda pair: -len(pair[1]))
         yield from _capped(
             [
-                f"NOT CHECKED: {len(targets):,} cells of {' '.join(sorted(set(targets)))}: {reason}"
+                f"NOT CHECKED: {amount(len(targets), 'cell')} of {' '.join(sorted(set(targets)))}: {reason}"
                 for reason, targets in ordered
             ]
         )
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
         if unproven and any(row.evidence == "same-code" for row in self._rows):
-            yield f"{len(unproven):,} cells need a GPU, for no run of their code is recorded (golden build --changed):"
+            yield f"a GPU must run {amount(len(unproven), 'cell')} whose code has no record (golden build --changed):"
             yield from _capped(
                 [f"  {each}" for each in unproven], None if self._config.option.verbose > 0 else _MOST_LINES
             )
@@ -149,7 +149,7 @@ class Summary:
                         behind[golden.target][other] = None
         for target, ids in sorted(behind.items()):
             arguments = self._as_arguments(target, list(ids))
-            yield f"{target} still holds the old bits of {len(ids):,} cells"
+            yield f"{target} still holds the old bits of {amount(len(ids), 'cell')}"
             yield f"  re-record: pytest --snapshot-update --golden-arch {target.partition(':')[2]} {arguments}"
             yield f"  or forget: golden prune --yes {arguments}"
 

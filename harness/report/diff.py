@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import sweeps
-from harness.errors import DamagedError, GoldenError
+from harness.errors import DamagedError, GoldenError, amount
 from harness.judge import wording
 from harness.judge.change import Account, compare
 from harness.judge.frame import stored_frame
@@ -108,7 +108,7 @@ def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
 def lines(rows: list[Row], *, every_cell: bool) -> Iterator[str]:
     """Each cause with one example, or with all of its cells."""
     for (_, cause), group in by_cause(rows).items():
-        yield f"{cause}: {len(group):,} cells on {wording.listing(sorted({row.target for row in group}), 6)}"
+        yield f"{cause}: {amount(len(group), 'cell')} on {wording.listing(sorted({row.target for row in group}), 6)}"
         for row in group if every_cell else group[:1]:
             yield f"  {row.id}" + (f": {row.summary}" if row.summary != cause else "")
             yield from (f"    {line}" for line in row.details)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from harness import backends
 from harness.backends.base import Toolchain
 from harness.blobs import Blobs
+from harness.declare.cell import Cell
 from harness.declare.project import Address
 from harness.errors import UncheckedError
 from harness.records import Evidence, Native, Outcome, Program, Result, Task, digest
@@ -25,6 +26,7 @@ from harness.workspace import Workspace, request_for
 _PROGRAMS_PER_WORKER = 300
 _MOST_GPU_WORKERS = 6
 _NATIVE_PER_WORKER = {"torch": 300}
+_TITLE = "running"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,20 @@ class _NativeReply:
 def way_to_run(target: Target) -> Evidence | None:
     """The evidence that this machine's hardware can give."""
     return "ran" if machine().executes(target.arch) else "jit" if machine().can_jit(target.arch) else None
+
+
+def get_ready(cells: Sequence[Cell], workspace: Workspace) -> AbstractContextManager[None]:
+    """Have a worker start, and make its CUDA context, while the cells still build."""
+    targets = [each for each in {cell.target for cell in cells} if backends.get(each.backend).builds]
+    on_gpu = [target.is_gpu for target in targets if way_to_run(target)]
+    return workspace.head_start(_TITLE, _warm_up, any(on_gpu)) if on_gpu else nullcontext()
+
+
+def _warm_up(on_gpu: bool) -> None:
+    if on_gpu:
+        from harness.run import cuda
+
+        cuda.start()
 
 
 def run(
@@ -81,7 +97,8 @@ def run(
     share = min(1, 1.25 * cores() / (sum(min(size, cores()) for size in sizes.values()) or 1))
     with ExitStack() as stack:
         running = [
-            stack.enter_context(workspace.pool("running", min(size, cores()) * share)) for size in sizes.values()
+            stack.enter_context(workspace.pool(f"{_TITLE} {backend or ''}".strip(), min(size, cores()) * share))
+            for backend, size in sizes.items()
         ]
         for pool, jobs in zip(running, pools.values(), strict=True):
             for key, job in jobs.items():
