@@ -1,4 +1,4 @@
-"""A suite of cast kernels, written the stock way and as cases."""
+"""A suite of cast kernels, no two with the same code, written the stock way and as cases."""
 
 import itertools
 import os
@@ -11,51 +11,58 @@ DTYPES = ["float32", "float16", "float64", "int8", "uint8", "int16", "int32", "i
 # TileLang cannot compile these casts for CUDA, and a failing stock test would not be a fair one.
 REFUSED = {("int64", "float16")}
 KERNEL = """
-def cast(src, dst, lanes, size, on_cpu):
+def size_of(lanes, threads):
+    return 65536 + threads * lanes**2
+
+
+def cast(src, dst, lanes, threads, on_cpu):
     import tilelang.language as T
+
+    size, tile = size_of(lanes, threads), threads * lanes
 
     @T.prim_func
     def main(A: T.Tensor((size,), src), C: T.Tensor((size,), dst)):
-        with T.Kernel(size // (128 * lanes), threads=1 if on_cpu else 128) as block:
-            for i in T.Parallel(128 * lanes):
-                C[block * 128 * lanes + i] = T.cast(A[block * 128 * lanes + i], dst)
+        with T.Kernel(size // tile, threads=1 if on_cpu else threads) as block:
+            for i in T.Parallel(tile):
+                C[block * tile + i] = T.cast(A[block * tile + i], dst)
 
     return main
 
 
-def values(src, size):
+def values(src, lanes, threads):
     import numpy as np
 
-    return (np.arange(size) % 100).astype(src)
+    return (np.arange(size_of(lanes, threads)) % 100).astype(src)
 """
 CASES = """
 from harness import case
 from _kernel import cast, values
 
-@case(params=[dict(zip(("src", "dst", "lanes", "size"), ([each] for each in point))) for point in {points}],
-      inputs=lambda src, size: [values(src, size)], reference=lambda a, dst: a.astype(dst),
+@case(params=[dict(zip(("src", "dst", "lanes", "threads"), ([each] for each in point))) for point in {points}],
+      inputs=lambda src, lanes, threads: [values(src, lanes, threads)], reference=lambda a, dst: a.astype(dst),
       pass_configs={{"*": {configs}}}, allow_refusal=True)
-def casts(src, dst, lanes, size):
-    return cast(src, dst, lanes, size, {on_cpu})
+def casts(src, dst, lanes, threads):
+    return cast(src, dst, lanes, threads, {on_cpu})
 """
 STOCK = """
 import pytest, tilelang, torch
 from syrupy.extensions.single_file import SingleFileSnapshotExtension
 from _kernel import cast, values
 
-@pytest.mark.parametrize("src, dst, lanes, size", {points})
-def test_cast(snapshot, src, dst, lanes, size):
-    kernel = tilelang.compile(cast(src, dst, lanes, size, {on_cpu}), out_idx=[1], pass_configs={configs}, **{options})
+@pytest.mark.parametrize("src, dst, lanes, threads", {points})
+def test_cast(snapshot, src, dst, lanes, threads):
+    function = cast(src, dst, lanes, threads, {on_cpu})
+    kernel = tilelang.compile(function, out_idx=[1], pass_configs={configs}, **{options})
     if {device!r}:
-        result = kernel(torch.from_numpy(values(src, size)).to({device!r}))
+        result = kernel(torch.from_numpy(values(src, lanes, threads)).to({device!r}))
         assert result.cpu().numpy().tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)
 """
 
 
 def suites(folder, backend, count, sample):
     """Both projects. The stock one holds every n-th kernel, `sample` in all."""
-    grid = itertools.product([65536 + 1024 * step for step in range(20)], [1, 4, 2, 8], DTYPES, DTYPES)
-    points = [(src, dst, lanes, size) for size, lanes, src, dst in grid if (src, dst) not in REFUSED][:count]
+    grid = itertools.product([128, 32, 64, 256, 512], [1, 4, 2, 8], DTYPES, DTYPES)
+    points = [(src, dst, lanes, threads) for threads, lanes, src, dst in grid if (src, dst) not in REFUSED][:count]
     on_cpu, gpu = backend == "tilelang-c", machine().gpu
     arch = {"kind": "cuda", "arch": f"{gpu or 'sm_90'}{'a' * (int((gpu or 'sm_90')[3:]) >= 90)}"}
     options = {
@@ -84,7 +91,8 @@ def run(folder, backend, count, sample):
     if backend == "tilelang-cutedsl" and not executes:
         print(f"{backend}: left out, since the stock way cannot compile it with no GPU")
         return
-    sample, cores = min(sample or count, count), len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0))
+    sample = min(max(sample or count, 2 * cores), count)
     ours, stock = suites(folder, backend, count, sample)
 
     def run_ours(*arguments, update=False):
@@ -95,24 +103,17 @@ def run(folder, backend, count, sample):
     title = f"{count} {backend} kernels on {cores} cores, {'end to end' if executes else 'compile step'}"
     cold = stock.stock("-n", cores, "--snapshot-update").seconds
     if sample < count:
-        # Start-up is paid once, so only the rest is scaled.
-        start_up = stock.stock("-n", cores, "-k", "nothing", status=5).seconds
-        report(
-            f"cold, {title}",
-            run_ours(update=True),
-            start_up + (cold - start_up) * count / sample,
-            f"stock scaled from {sample}",
-        )
+        # Start-up, a CUDA context included, is paid once by each worker. So only the growth beyond that is scaled.
+        base = suites(folder / "base", backend, count, cores)[1].stock("-n", cores, "--snapshot-update").seconds
+        scaled = base + (cold - base) * (count - cores) / (sample - cores)
+        note = f"stock scaled from {base:.3g} s for {cores} and {cold:.3g} s for {sample}"
+        report(f"cold, {title}", run_ours(update=True), scaled, note)
         report(f"warm, {title}", run_ours())
         return
     report(f"cold, {title}", run_ours(update=True), cold)
-    report(
-        f"warm, {title}",
-        run_ours(),
-        min(stock.stock("-n", workers).seconds for workers in (0, cores)),
-        "stock: the better of -n 0 and all cores",
-    )
+    warm = min(stock.stock("-n", workers).seconds for workers in (0, cores))
+    report(f"warm, {title}", run_ours(), warm, "stock: the better of -n 0 and all cores")
     for project, name in ((ours, "cases/_kernel.py"), (stock, "_kernel.py")):
-        project.write(name, KERNEL.replace("* 128 * lanes + i]", "* 128 * lanes + (i ^ 1)]"))
-    keyword = ["-k", "float32-float16-1-65536"]
+        project.write(name, KERNEL.replace("A[block * tile + i]", "T.min(A[block * tile + i], 99)"))
+    keyword = ["-k", "float32-float16-1-128"]
     report(f"one {backend} cell after an edit", run_ours(*keyword), stock.stock(*keyword).seconds)

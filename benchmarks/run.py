@@ -39,15 +39,16 @@ NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", "history", *OTHERS]
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--kernels", default=324, show_default=True, help="The size of the suite of a backend or a history.")
+@click.option("--kernels", default=324, show_default=True, help="The size of the suite of a backend.")
+@click.option("--family", default="integers", show_default=True, help="The elementwise case file of a history.")
 @click.option("--sample", type=int, help="Run the stock way on so many of the kernels, and scale its time.")
-def main(names, kernels, sample):
+def main(names, kernels, family, sample):
     for name in names or NAMES:
         with tempfile.TemporaryDirectory() as folder:
             if name in OTHERS:
                 OTHERS[name](Path(folder))
             elif name == "history":
-                releases.history(Path(folder), kernels)
+                releases.history(Path(folder), family)
             else:
                 casts.run(Path(folder), name, kernels, sample)
 

@@ -32,10 +32,11 @@ def recorded(folder, **sizes):
 
 def many(folder):
     ours, stock = recorded(folder, count=2000, size=16384)
-    a, b = ours.pytest(), stock.stock()
-    report(
-        "2,000 goldens of 64 KiB, passing", a.seconds, b.seconds, f"{a.megabytes:.0f} MB, stock {b.megabytes:.0f} MB"
-    )
+    ours.write("test_bare.py", TEST.format(count=2000, size=16384, fixture="request", comparison="True"))
+    runs = [(ours.pytest("test_bare.py"), ours.pytest("test_it.py"), stock.stock()) for _ in range(3)]
+    bare, a, b = (min(each, key=lambda timing: timing.seconds) for each in zip(*runs, strict=True))
+    note = f"best of 3; the tests alone take {bare.seconds:.2f} s; {a.megabytes:.0f} MB, stock {b.megabytes:.0f} MB"
+    report("2,000 goldens of 64 KiB, passing", a.seconds, b.seconds, note)
 
 
 def huge(folder):
