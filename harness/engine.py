@@ -36,7 +36,7 @@ def tasks_for(
 def produce(
     cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
 ) -> list[Result]:
-    with runner.get_ready(cells, workspace):
+    with runner.get_ready([] if native else cells, workspace):
         tasks = tasks_for(cells, workspace, native=native, wants_built=wants_built)
         return _results(cells, tasks, workspace)
 

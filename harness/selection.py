@@ -54,12 +54,6 @@ class Selection:
     def recorded(self) -> set[str]:
         return set(map(target_of, case_ledgers(self.project.settings.snapshots)))
 
-    @property
-    def likely_backends(self) -> list[str]:
-        """A guess that needs no case file."""
-        used = {each.partition(":")[0] for each in self.recorded}
-        return self.backends or [name for name in backends.names() if name in used]
-
     @cached_property
     def _gpu(self) -> str:
         """With no GPU, the newest recorded arch stands in, so that a run shows what it could not check."""

@@ -6,13 +6,13 @@ import multiprocessing
 import os
 import queue
 import signal
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
+from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,20 @@ from harness.files import write_atomically
 from harness.records import Outcome
 from harness.targets import Target
 
-_RETIRED = 75
+_RETIRED, _LEFT = 75, 256
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
 _retired = False
 # Its threads notice a death or a stop only this often.
 pebble.CONSTS.sleep_unit = 0.01
+
+
+class _Worker(SpawnProcess):
+    """Pebble overlooks an exit with status 0, and would wait for that worker's job for ever."""
+
+    @property
+    def exitcode(self) -> int | None:
+        return _LEFT if super().exitcode == 0 else super().exitcode
 
 
 class Pool:
@@ -43,19 +51,19 @@ class Pool:
         self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._done: queue.SimpleQueue[tuple[Any, tuple[Any, ...], Future[Any]]] = queue.SimpleQueue()
         self._waiting = 0
-        self._inherited = dict(os.environ), list(sys.path), Path.cwd()
         # Spawned, since neither CUDA nor the threads of a test run survive a fork.
-        context: Any = multiprocessing.get_context("spawn")
+        context: Any = SpawnContext()
+        context.Process = _Worker
         self._pool = pebble.ProcessPool(1, initializer=_enter, initargs=[scratch, echo], context=context)
 
     @property
-    def is_current(self) -> bool:
-        """Whether a worker that started now would find the same compilers and settings."""
-        return self._inherited == (dict(os.environ), sys.path, Path.cwd())
+    def is_whole(self) -> bool:
+        """Pebble gives up a pool whose worker dies between jobs."""
+        return self._pool.active
 
     def warm_up(self, function: Callable[..., Any], *arguments: Any) -> None:
         """A job whose answer nobody awaits. Its failure shows again, and is reported, in the first real job."""
-        self._pool.schedule(_warm_up, [function, *arguments])
+        self._pool.schedule(attempt, [function, *arguments])
 
     @contextmanager
     def working(self, size: int, title: str) -> Iterator["Pool"]:
@@ -111,7 +119,11 @@ class Pool:
             return Outcome("error", text)
         if number in _OWN_FAULT:
             return Outcome("crashed", signal.Signals(number).name + last_words * (number == signal.SIGABRT))
-        how = f"was killed by {signal.Signals(number).name}" if number > 0 else f"exited with status {death.exitcode}"
+        how = (
+            f"was killed by {signal.Signals(number).name}"
+            if number > 0
+            else f"exited with status {death.exitcode % _LEFT}"
+        )
         return Outcome("error", f"the worker {how}{last_words}")
 
 
@@ -142,13 +154,6 @@ def _work(function: Callable[..., Any], *arguments: Any) -> Any:
     if _retired:
         os._exit(_RETIRED)
     return attempt(function, *arguments)
-
-
-def _warm_up(function: Callable[..., Any], *arguments: Any) -> None:
-    try:
-        function(*arguments)
-    except BaseException:  # A module that is half imported would fail in another way the second time.
-        retire()
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:

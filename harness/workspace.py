@@ -40,7 +40,7 @@ class Workspace:
 
     def pool(self, title: str, wanted: float) -> AbstractContextManager[Pool]:
         early = _early.get((self.folder, title))
-        pool = _early.pop((self.folder, title)) if early and early.is_current else Pool(self.folder, echo=self.echo)
+        pool = _early.pop((self.folder, title)) if early and early.is_whole else Pool(self.folder, echo=self.echo)
         return pool.working(min(cores(), round(wanted)), title)
 
     @contextmanager

@@ -95,16 +95,13 @@ def test_another_checkout_with_another_header_shares_no_build(project, tmp_path)
     assert project.pytest().verdicts == {"plus": "changed"}
 
 
-def test_a_worker_that_started_early_misses_no_later_setting(project):
-    project.write(
-        "conftest.py", "import os\ndef pytest_collection_finish(): os.environ['STEP'] = os.environ['WANTED']\n"
-    )
-    project.cases("""
-    import os
-
-    @case(inputs=counting)
-    def plus():
-        return mapped(lambda x: x + int(os.environ.get("STEP", 1)))
-    """)
-    assert project.update(WANTED="1").status == 0
-    assert project.pytest(WANTED="2").verdicts == {"plus": "changed"}
+def test_what_a_compiler_builds_while_it_is_edited_is_not_kept(project, tilelang_copy):
+    project.env["PYTHONPATH"] = str(tilelang_copy.parent)
+    project.cases("@case(inputs=counting)\ndef same(): return mapped(lambda x: x)")
+    assert project.update().status == 0
+    # Once imported, it is replaced on disk by one that refuses everything.
+    start = tilelang_copy / "__init__.py"
+    broken = start.read_text() + "\ndef lower(*_, **__): raise ValueError('broken')\n"
+    start.write_text(start.read_text() + f"\nPath(__file__).write_text({broken!r})\n")
+    assert project.pytest().verdicts == {"same": "pass"}
+    assert project.pytest().verdicts == {"same": "wrong"}

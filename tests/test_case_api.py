@@ -1,5 +1,7 @@
 """The ways to hand over a kernel, on both launch paths."""
 
+import re
+
 import pytest
 
 KERNELS = """
@@ -92,7 +94,7 @@ def test_a_kernel_that_dies_fails_alone(project):
                 C[i] = T.call_extern("int32", "work", A[i])
         return main
 
-    CODE = {"before": "", "segfault": "*(volatile int *)8 = x", "divide": "x = 7 / x", "hang": "for (;;)", "after": "x++"}
+    CODE = {"before": "", "segfault": "*(volatile int *)8 = x", "divide": "x = 7 / x", "hang": "for (;;)", "exit": "__builtin_exit(0)", "after": "x++"}
 
     @case(inputs=counting, params={"code": CODE})
     def kernel(code): return calling(code)
@@ -102,13 +104,14 @@ def test_a_kernel_that_dies_fails_alone(project):
     """)
     run = project.update("-o", "golden_timeout=2")
     assert {
-        name: (row["verdict"], row["summary"].rpartition("demo.py:22: ")[2].split(":")[0])
+        name: (row["verdict"], re.sub(r".*demo.py:\d+: ", "", row["summary"]).split(":")[0])
         for name, row in run.rows.items()
     } == {
         "kernel[before]": ("new", "no golden yet"),
         "kernel[segfault]": ("wrong", "crashed"),
         "kernel[divide]": ("wrong", "crashed"),
         "kernel[hang]": ("wrong", "timed out"),
+        "kernel[exit]": ("error", "the worker exited with status 0"),
         "kernel[after]": ("new", "no golden yet"),
         "compiler[SIGABRT]": ("wrong", "crashed"),
         "compiler[SIGKILL]": ("error", "the worker was killed by SIGKILL"),
@@ -116,6 +119,11 @@ def test_a_kernel_that_dies_fails_alone(project):
 
 
 def test_a_builder_that_needs_a_gpu_is_unchecked_without_one(corpus):
+    corpus.edit(
+        "cases/kernels.py",
+        "    threads = 128\n",
+        "    import torch\n    threads = 4 * torch.cuda.get_device_properties(0).warp_size\n",
+    )
     run = corpus.pytest("-k", "atomic_sum or cute_axpy", arch="sm_90")
     assert run.rows["atomic_sum[tilelang-cuda:sm_90]"]["summary"] == "its builder needs a GPU", run
     assert run.verdicts["cute_axpy[cute:sm_90]"] == "pass"

@@ -138,13 +138,9 @@ class Backend:
         raise NotImplementedError
 
 
-def module_of(package: str) -> str:
-    return _MODULES.get(package, package.replace("-", "_"))
-
-
 def locate(package: str) -> tuple[str, Path] | None:
     """The version and folder of the copy that `import` would find."""
-    spec = importlib.util.find_spec(module_of(package))
+    spec = importlib.util.find_spec(_MODULES.get(package, package.replace("-", "_")))
     if spec is None or spec.origin is None:
         return None
     folder = Path(spec.origin).parent

@@ -73,7 +73,7 @@ def _folded(module: str) -> str:
 
     with ir.Context(), ir.Location.unknown():
         parsed = ir.Module.parse(module)
-        passmanager.PassManager.parse("builtin.module(canonicalize)").run(parsed.operation)
+        passmanager.PassManager.parse("builtin.module(canonicalize,cse,canonicalize)").run(parsed.operation)
         return str(parsed.operation.get_asm(print_generic_op_form=True))
 
 

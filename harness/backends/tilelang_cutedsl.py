@@ -17,7 +17,7 @@ from harness.backends.tilelang_shared.backend import Kernel, TileLangBackend
 from harness.blobs import Blobs
 from harness.errors import NoPlanError
 from harness.numerics import format_of
-from harness.records import Plan
+from harness.records import Argument, Plan, Scalar
 from harness.targets import Target
 
 
@@ -71,11 +71,11 @@ class TileLangCuteDsl(TileLangBackend):
         if sorted(map(str, owners.values())) != sorted(names):
             raise NoPlanError("CuTe DSL made other kernels than TileLang launches")
         entries = sorted(owners, key=lambda entry: names.index(str(owners[entry])))
-        # CuTe DSL drops a parameter that nothing reads, and TileLang passes its arguments all the same.
-        counts = [len(module.ptx.parameter_sizes(entry)) for entry in entries]
-        plan = Plan(
-            plan.buffers, tuple(replace(each, arguments=each.arguments[: counts[each.entry]]) for each in plan.launches)
-        )
+        sizes = [module.ptx.parameter_sizes(entry) for entry in entries]
+        launches = [
+            replace(each, arguments=tuple(map(_as_read, each.arguments, sizes[each.entry]))) for each in plan.launches
+        ]
+        plan = Plan(plan.buffers, tuple(launches))
         module.check(plan, entries)
         return Lowered(plan, Compiled(module.code(entries)))
 
@@ -89,6 +89,13 @@ class TileLangCuteDsl(TileLangBackend):
         wrapper.assign_host_module(artifact.host_mod)
         wrapper.assign_device_module(artifact.device_mod)
         return str(wrapper.wrap(artifact.kernel_source)["host_func"])
+
+
+def _as_read(argument: Argument, size: int) -> Argument:
+    """TileLang passes its arguments as declared, though CuTe DSL may have dropped a parameter or narrowed a scalar."""
+    if isinstance(argument, Scalar) and format_of(argument.dtype).bits > 8 * size:
+        return Scalar(f"uint{8 * size}", argument.code % 256**size)
+    return argument
 
 
 def _stand_ins(kernel: Kernel, artifact: Any, plan: Plan) -> list[Any]:

@@ -3,12 +3,10 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
+from collections.abc import Iterator, Sequence
 
 from harness import backends
-from harness.backends.base import Compiled, Source, installed, module_of
+from harness.backends.base import Compiled, Source, installed
 from harness.build import cache
 from harness.build.lowering import Pending, Prepared, compile_batch, prepare
 from harness.declare.cell import Cell
@@ -25,16 +23,8 @@ _SMALLEST_SHARE = 40_000
 _MOST_BYTES = 400_000
 _MOST_KERNELS = 300
 _VARIANTS_PER_WORKER = 6
-_TITLE = "building"
 
 NOT_REPEATABLE = "the input generator gave different values on a second call: seed it, or use harness.inputs"
-
-
-def get_ready(likely: Iterable[str], workspace: Workspace) -> AbstractContextManager[None]:
-    """Have a compiler imported while the cases still load. `likely` names the backends that they may need."""
-    compilers = (each for each in map(backends.get, likely) if each.builds and not each.missing())
-    backend = next(compilers, None)
-    return workspace.head_start(_TITLE, import_module, module_of(backend.packages[0])) if backend else nullcontext()
 
 
 def build(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
@@ -42,7 +32,7 @@ def build(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
     prepared: dict[tuple[Cell, str], Prepared | Outcome] = {}
     codes: dict[str, Compiled | Outcome] = {}
     if compiled:
-        with workspace.pool(_TITLE, sum(len(cell.variants) for cell in compiled) / _VARIANTS_PER_WORKER) as pool:
+        with workspace.pool("building", sum(len(cell.variants) for cell in compiled) / _VARIANTS_PER_WORKER) as pool:
             for cell in compiled:
                 for variant in cell.variants:
                     pool.submit((cell, variant), prepare, workspace, address(cell), variant)

@@ -1,6 +1,8 @@
 """Digests of a toolchain's content. Hashing is skipped only while every file's inode and change time stand still."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -17,6 +19,8 @@ _HARNESS = Path(__file__).parents[1]
 _OWN_PARTS = [
     _HARNESS / name for name in ("backends", "build", "numerics/formats.py", "ptx/text.py", "records.py", "targets.py")
 ]
+# A worker imports this module ahead of any compiler.
+_STARTED = time.time_ns()
 
 
 def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
@@ -38,6 +42,9 @@ def file_digest(path: Path | str) -> str:
 def _tree_digest(root: Path) -> str:
     files = sorted(_walk(str(root))) if root.is_dir() else [str(root)]
     stamps = [(name, each.st_size, each.st_ino, each.st_ctime_ns) for name in files for each in [os.stat(name)]]  # noqa: PTH116
+    if any(changed > _STARTED for *_, changed in stamps):
+        # What was imported may be older than what is on disk now, so nothing that it builds may be found again.
+        return uuid.uuid4().hex
     memo = cache_folder() / "trees" / digest(stamps)
     try:
         return memo.read_text()

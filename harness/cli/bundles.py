@@ -6,43 +6,32 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import FOLDER, current_project, selected, selection_options, workspace_for
+from harness.cli.common import FOLDER, selecting, workspace_for
 from harness.errors import GoldenError, amount
 
 if TYPE_CHECKING:
+    from harness.declare.cell import Cell
     from harness.records import Outcome
+    from harness.selection import Selection
 
 
 @click.command()
-@selection_options
+@selecting
 @click.option("-o", "--output", type=FOLDER, required=True, metavar="BUNDLE", help="The folder to write.")
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
-def build(
-    keyword: str | None,
-    backends: list[str],
-    archs: list[str],
-    exhaustive: bool,
-    output: Path,
-    changed: bool,
-    shard: str | None,
-) -> None:
+def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bool, shard: str | None) -> None:
     """Compile cells into a bundle. Needs no GPU."""
-    from harness import engine
-    from harness.backends import get as backend_named
-    from harness.build.builder import get_ready
+    from harness import backends, engine
     from harness.records import Native, Outcome, Program
     from harness.run import bundle
-    from harness.selection import Selection, Shard
+    from harness.selection import Shard
     from harness.store.shelf import Shelf
 
     bundle.check_destination(output, bundle.BUNDLE)
-    selection = Selection.parse(current_project(), backends, archs)
+    cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     workspace = workspace_for(selection)
-    with get_ready(selection.likely_backends, workspace):
-        cells = selected(selection, keyword, exhaustive)
-        cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
-        tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+    tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
     kept, stuck = [], []
     for cell, task in zip(cells, tasks, strict=True):
         shelf = Shelf.of(selection.project.settings.snapshots, cell)
@@ -51,7 +40,7 @@ def build(
         kept.append(task)
         for value in task.variants.values():
             if isinstance(value, Native) or (isinstance(value, Outcome) and value.kind in ("error", "unchecked")):
-                is_whole_backend = not backend_named(cell.target.backend).builds
+                is_whole_backend = not backends.get(cell.target.backend).builds
                 reason = value.reason if isinstance(value, Native) else f"{value.kind}: {value.detail}"
                 stuck.append((task.target, "it has no compiled form") if is_whole_backend else (task.id, reason))
                 break

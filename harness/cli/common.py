@@ -78,18 +78,14 @@ def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
         from harness.selection import Selection
 
         selection = Selection.parse(current_project(), backends, archs)
-        return command(selection=selection, cells=selected(selection, keyword, exhaustive), **rest)
+        cells = selection.cells(keyword, exhaustive=exhaustive)
+        for path, reason in selection.project.failures.items():
+            click.echo(f"left out {path}: {reason}", err=True)
+        if not cells:
+            raise GoldenError("no cell is selected; `golden list` shows them all")
+        return command(selection=selection, cells=cells, **rest)
 
     return with_cells
-
-
-def selected(selection: "Selection", keyword: str | None, exhaustive: bool) -> "list[Cell]":
-    cells = selection.cells(keyword, exhaustive=exhaustive)
-    for path, reason in selection.project.failures.items():
-        click.echo(f"left out {path}: {reason}", err=True)
-    if not cells:
-        raise GoldenError("no cell is selected; `golden list` shows them all")
-    return cells
 
 
 def workspace_for(selection: "Selection | None", timeout: float = 60) -> "Workspace":

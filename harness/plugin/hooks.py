@@ -72,7 +72,6 @@ class CaseFileCollector(pytest.File):
     hooks: "Hooks"
 
     def collect(self) -> Iterator[CellItem]:
-        self.hooks.supply.get_ready()
         try:
             cells = list(self.hooks.selection.cells_of(self.hooks.selection.project.load(self.path)))
         except UncheckedError as reason:

@@ -4,7 +4,6 @@ import dataclasses
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 
 from harness import engine, sweeps
 from harness.blobs import Blobs
-from harness.build.builder import get_ready, unbuilt
+from harness.build.builder import unbuilt
 from harness.declare.cell import Cell
 from harness.declare.given import output_name
 from harness.declare.sources import stamp
@@ -43,7 +42,6 @@ class Supply:
     def __init__(self, config: pytest.Config, selection: Selection, given: dict[str, list[Sourced]]) -> None:
         self._config, self._selection, self._given = config, selection, given
         self._results: dict[str, Result] = {}
-        self._early: ExitStack | None = None
 
     @cached_property
     def workspace(self) -> Workspace:
@@ -57,21 +55,13 @@ class Supply:
             Path(shared or temporary.name), settings.timeout, settings, self._config.option.capture == "no"
         )
 
-    def get_ready(self) -> None:
-        option = self._config.option
-        may_build = not (option.collectonly or option.golden_results or option.golden_native)
-        if self._early is None and may_build and not hasattr(self._config, "workerinput"):
-            self._early = ExitStack()
-            self._early.enter_context(get_ready(self._selection.likely_backends, self.workspace))
-            self._config.add_cleanup(self._early.close)
-
     def produce(self, cells: Sequence[Cell]) -> None:
         """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice."""
         if self._config.option.golden_results and self._selection.archs is None:
             cells = []
         cells = [cell for cell in cells if not self._checked(cell)]
         done = self.workspace.folder / "produced.json"
-        with self._early or nullcontext(), locked(self.workspace.folder):
+        with locked(self.workspace.folder):
             if done.exists():
                 results = msgspec.json.decode(done.read_bytes(), type=list[Result])
             else:
