@@ -158,3 +158,98 @@ def atomic_previous(op, dtype, threads):
                 Old[i] = getattr(T, f"atomic_{op}")(C[i], A[i], return_prev=True)
 
     return main
+
+
+@case(
+    params={"dtype": ["float16", "bfloat16", "float32"], "lanes": [2, 4]},
+    inputs=lambda dtype: [whole(64, dtype), inputs.inout(whole(64, dtype, 1))],
+    reference=lambda a, c: (combined(a[None], c), c),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def atomic_wide_previous(dtype, lanes):
+    """The wide forms return the old value of every lane, in order."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((64,), dtype), C: T.Tensor((64,), dtype), Old: T.Tensor((64,), dtype)):
+        with T.Kernel(1, threads=64 // lanes):
+            first = T.get_thread_binding() * lanes
+            Old[T.Ramp(first, 1, lanes)] = getattr(T, f"atomic_addx{lanes}")(C[first], A[first], return_prev=True)
+
+    return main
+
+
+@case(
+    params={"op": ["add", "max", "min"], "dtype": ["int32", "int64", "float16", "bfloat16", "float32"]},
+    variants={"order": ["relaxed", "release", "acq_rel"], "threads": [16, 64]},
+    inputs=lambda dtype: operands(dtype),
+    reference=combined,
+    backends=TILELANG_GPU,
+    when=lambda op, threads: op == "add" or threads == 64,
+    allow_refusal=True,
+)
+def atomic_ordered(op, dtype, order, threads):
+    """A memory order picks other instructions, which must do the same arithmetic."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((BLOCKS, 64), dtype), C: T.Tensor((64,), dtype)):
+        with T.Kernel(BLOCKS, threads=threads) as block:
+            for i in T.Parallel(64):
+                getattr(T, f"atomic_{op}")(C[i], A[block, i], memory_order=order)
+
+    return main
+
+
+def onto_tile(a, c, op, corner):
+    result = c.copy()
+    tile = result[corner[0] :, corner[1] :][:16, :32]
+    tile[...] = combined(a[:, : tile.shape[0], : tile.shape[1]], tile, op)
+    return result
+
+
+@case(
+    params={"op": ["add", "max"], "dtype": ["float16", "float32", "int32"], "corner": [(8, 16), (3, 5), (16, 40)]},
+    variants={"source": ["fragment", "shared", "tma"]},
+    inputs=lambda dtype: [whole((BLOCKS, 16, 32), dtype), inputs.inout(whole((24, 56), dtype, 1))],
+    reference=onto_tile,
+    backends=TILELANG_GPU,
+    when=lambda op, corner, source, arch: source != "tma" or (op == "add" and corner[1] % 8 == 0 and arch == "sm_90"),
+    allow_refusal=True,
+)
+def atomic_tile(op, dtype, corner, source):
+    """A tile onto a larger tensor: aligned, unaligned, and hanging over two edges."""
+    import tilelang.language as T
+
+    options = {"use_tma": True} if source == "tma" else {}
+    top, left = corner
+
+    @T.prim_func
+    def main(A: T.Tensor((BLOCKS, 16, 32), dtype), C: T.Tensor((24, 56), dtype)):
+        with T.Kernel(BLOCKS, threads=64) as block:
+            tile = (T.alloc_fragment if source == "fragment" else T.alloc_shared)((16, 32), dtype)
+            T.copy(A[block, :, :], tile)
+            getattr(T, f"atomic_{op}")(C[top : top + 16, left : left + 32], tile, **options)
+
+    return main
+
+
+@case(
+    params={"dtype": DTYPES},
+    inputs=lambda dtype: [whole(64, dtype)],
+    reference=lambda a: a[::-1],
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def atomic_move(dtype):
+    """An atomic load and store keep the whole value."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((64,), dtype), C: T.Tensor((64,), dtype)):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            T.atomic_store(C[thread], T.atomic_load(A[63 - thread]))
+
+    return main

@@ -88,7 +88,8 @@ def broadcast_from_few(writers, dtype, threads):
 
 
 @case(
-    params={"steps": [1, 2, 3, 7], "guarded": [False, True]},
+    # Not 7: nvcc 13.0 then vectorises the loads in one of two ways at random, so `same-code` would come and go.
+    params={"steps": [1, 2, 3, 8], "guarded": [False, True]},
     variants=[
         {"stages": [0, 1, 2, 3], "extent": ["literal"], "specialised": [True, False]},
         {"stages": [2, 3], "extent": ["runtime"], "specialised": [True, False]},

@@ -255,3 +255,76 @@ def bound_before_store(use, scope):
                 S[row, 2] = S[row, 2] + 2
 
     return state_kernel(program, scope)
+
+
+@case(
+    params={"tiles": [(4, 8), (3, 5), (5, 12), (1, 3)], "group": [1, 4, 8]},
+    variants={"blocks": [1, 4, 7]},
+    inputs=lambda tiles: [inputs.inout(np.zeros(tiles, np.int32))],
+    reference=lambda visits: visits + 1,
+    allow_refusal=True,
+)
+def persistent(tiles, group, blocks):
+    """Each tile is visited once, whether or not the blocks and the groups divide the tiles."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(C: T.Tensor(tiles, "int32")):
+        with T.Kernel(blocks, threads=1) as block:
+            for i, j in T.Persistent(list(tiles), blocks, block, group):
+                C[i, j] = C[i, j] + 1
+
+    return main
+
+
+def as_python_would(s, form):
+    if form == "swap":
+        s[0], s[1] = s[1], s[0]
+    elif form == "chained":
+        s[2] = int(0 <= s[0] < s[1])
+    elif form == "logic":
+        s[2] = int((s[0] > 0 and not s[1] > 1) or s[0] < 0)
+    elif form == "fresh_variable":
+        s[2] += 3 * (s[0] + 1)
+    elif form == "guarded_division":
+        s[2] = 14 // s[1] if s[1] != 0 else -1
+    else:
+        s[2] = 10 if s[0] > 1 else 20 if s[0] > 0 else 30 if s[1] > 0 else 40
+
+
+@case(
+    params={"form": ["swap", "chained", "logic", "fresh_variable", "guarded_division", "elif"]},
+    variants={"scope": ["global", "local"]},
+    inputs=lambda: [inputs.inout(STATES)],
+    reference=on_each(as_python_would),
+    allow_refusal=True,
+)
+def python_statement(form, scope):
+    """Python's own forms keep their meaning in a kernel."""
+    import tilelang.language as T
+
+    @T.macro
+    def program(S, row):
+        if form == "swap":
+            S[row, 0], S[row, 1] = S[row, 1], S[row, 0]
+        elif form == "chained":
+            S[row, 2] = T.cast(0 <= S[row, 0] < S[row, 1], "int32")
+        elif form == "logic":
+            S[row, 2] = T.cast((S[row, 0] > 0 and not S[row, 1] > 1) or S[row, 0] < 0, "int32")
+        elif form == "fresh_variable":
+            for _ in T.serial(3):
+                count = T.alloc_var("int32", init=1)
+                count += S[row, 0]
+                S[row, 2] += count
+        elif form == "guarded_division":
+            S[row, 2] = 14 // S[row, 1] if S[row, 1] != 0 else -1
+        elif S[row, 0] > 1:
+            S[row, 2] = 10
+        elif S[row, 0] > 0:
+            S[row, 2] = 20
+        elif S[row, 1] > 0:
+            S[row, 2] = 30
+        else:
+            S[row, 2] = 40
+
+    return state_kernel(program, scope)

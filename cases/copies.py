@@ -5,7 +5,7 @@ import math
 import numpy as np
 from _elementwise import TILELANG_GPU
 
-from harness import case, inputs
+from harness import case, inputs, numerics
 
 ROUTES = {
     "direct": [],
@@ -262,5 +262,161 @@ def partial_loop(size, part, threads):
             for i in T.Parallel(part):
                 held[i] = held[i] * 2
             T.copy(held, C)
+
+    return main
+
+
+@case(
+    params={
+        "types": [
+            ("float32", "float16"),
+            ("float32", "bfloat16"),
+            ("float16", "float32"),
+            ("float16", "bfloat16"),
+            ("int8", "float16"),
+            ("int32", "float32"),
+            ("float32", "int32"),
+        ]
+    },
+    variants=[
+        {"scope": ["shared", "fragment"], "converts": ["load", "store"], "stages": [0]},
+        {"scope": ["shared"], "converts": ["load"], "stages": [2]},
+    ],
+    inputs=lambda types: [inputs.integers((64, 64), types[0], -100, 100)],
+    reference=lambda a, types: numerics.convert(a, types[1]),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def copy_converting(types, scope, converts, stages):
+    """A copy between dtypes converts, also where they are equally wide and a bulk copy would fit."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), types[0]), C: T.Tensor((64, 64), types[1])):
+        with T.Kernel(1, threads=128):
+            tile = getattr(T, f"alloc_{scope}")((32, 64), types[converts == "load"])
+            for half in T.Pipelined(2, num_stages=stages):
+                T.copy(A[half * 32, 0], tile)
+                T.copy(tile, C[half * 32, 0])
+
+    return main
+
+
+@case(
+    params={"dtype": ["int8", "float16", "float32"], "region": REGIONS | {"odd": np.s_[1:4, 3:6, 1:14]}},
+    variants={"scope": ["global", "shared", "fragment"]},
+    inputs=lambda dtype: [inputs.inout(positions((4, 8, 32), dtype))],
+    reference=lambda c, region: with_region(np.full_like(c, -3), c, region),
+    backends=TILELANG_GPU,
+    # Few parts of a fragment have a layout.
+    when=lambda scope, region: scope != "fragment" or region in (REGIONS["plane"], REGIONS["slab"]),
+    allow_refusal=True,
+)
+def fill_region(dtype, region, scope):
+    """A fill covers its region from its start, and nothing else."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(C: T.Tensor((4, 8, 32), dtype)):
+        with T.Kernel(1, threads=32):
+            if scope == "global":
+                T.fill(C[region], -3)
+            else:
+                held = getattr(T, f"alloc_{scope}")((4, 8, 32), dtype)
+                T.copy(C, held)
+                T.fill(held[region], -3)
+                T.copy(held, C)
+
+    return main
+
+
+@case(
+    params={"dtype": ["float16", "float32"], "corner": [(16, 0), (0, 64), (8, 32), (3, 8)]},
+    variants={"layout": ["plain", "swizzled"], "how": ["copy", "tma", "async"]},
+    inputs=lambda dtype: [positions((16, 64), dtype)],
+    reference=lambda a: (a, a),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def copy_shared_part(dtype, corner, layout, how):
+    """Into and out of a part of a shared buffer, which has the pitch and the swizzle of the whole."""
+    import tilelang.language as T
+    from tilelang.layout import make_swizzled_layout
+
+    part = np.s_[corner[0] : corner[0] + 16, corner[1] : corner[1] + 64]
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 64), dtype), C: T.Tensor((16, 64), dtype), D: T.Tensor((16, 64), dtype)):
+        with T.Kernel(1, threads=128):
+            whole = T.alloc_shared((32, 128), dtype)
+            if layout == "swizzled":
+                T.annotate_layout({whole: make_swizzled_layout(whole)})
+            for _ in T.Pipelined(2, num_stages=1 if how == "tma" else 0):
+                if how == "async":
+                    T.async_copy(A, whole[part])
+                    T.ptx_wait_group(0)
+                    T.sync_threads()
+                else:
+                    T.copy(A, whole[part], disable_tma=how != "tma")
+                for i, j in T.Parallel(16, 64):
+                    C[i, j] = whole[corner[0] + i, corner[1] + j]
+                T.copy(whole[part], D, disable_tma=how != "tma")
+
+    return main
+
+
+@case(
+    params={"dtype": ["float16", "float32"], "shape": [(40, 64), (33, 72), (5, 3), (32, 65)]},
+    variants={"scope": ["shared", "fragment"], "unknown": ["rows", "both"]},
+    inputs=lambda dtype, shape: [positions(shape, dtype)],
+    reference=lambda a: a,
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def copy_dynamic(dtype, shape, scope, unknown):
+    """Extents that are known only at run time may not be taken for multiples of a vector."""
+    import tilelang.language as T
+
+    rows, columns = T.dynamic("rows"), T.dynamic("columns") if unknown == "both" else shape[1]
+
+    @T.prim_func
+    def main(A: T.Tensor((rows, columns), dtype), C: T.Tensor((rows, columns), dtype)):
+        with T.Kernel(T.ceildiv(columns, 64), T.ceildiv(rows, 32), threads=128) as (x, y):
+            through(T, A[y * 32, x * 64], C[y * 32, x * 64], (32, 64), dtype, [scope], disable_tma=True)
+
+    return main
+
+
+@case(
+    params={
+        "seen": [("int32", 8, 64), ("int32", 32, 16), ("float32", 16, 32), ("int16", 16, 64), ("int64", 16, 16)],
+        "written": ["before", "through"],
+    },
+    variants={"scope": ["shared", "fragment"], "threads": [32, 128]},
+    inputs=lambda seen, written: [
+        inputs.integers((16, 32), "int32", 2**23, 2**30)
+        if written == "before"
+        else inputs.integers((16, 32), "int32", 2**23, 2**30).view(seen[0]).reshape(seen[1:])
+    ],
+    reference=lambda a, seen, written: (
+        a.view(seen[0]).reshape(seen[1:]) if written == "before" else a.view("int32").reshape(16, 32)
+    ),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def viewed(seen, written, scope, threads):
+    """Another shape or dtype over the same memory, in both directions."""
+    import tilelang.language as T
+
+    own, other = T.Tensor((16, 32), "int32"), T.Tensor(seen[1:], seen[0])
+    source, target = (own, other) if written == "before" else (other, own)
+
+    @T.prim_func
+    def main(A: source, C: target):
+        with T.Kernel(1, threads=threads):
+            held = getattr(T, f"alloc_{scope}")((16, 32), "int32")
+            view = T.view(held, seen[1:], seen[0])
+            T.copy(A, held if written == "before" else view)
+            T.copy(view if written == "before" else held, C)
 
     return main

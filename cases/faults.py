@@ -172,6 +172,12 @@ INT4 = {"reason": "4-bit integers are addressed as whole bytes", "backends": "ti
 fault("sub_byte", **INT4, params={"src": ["int4", "uint4"], "dst": ["int32", "float16", "float32"]}, outcome="unstable")
 fault("sub_byte", **INT4, params={"src": "int4", "dst": "int4"}, variants={"lanes": [2, 4]}, outcome="unwritten")
 fault("sub_byte", **INT4, params={"src": "int32", "dst": "int4"}, outcome="overran")
+fault(
+    "scalar_argument",
+    "a 64-bit scalar argument is read as 32 bits",
+    backends="tilelang-cutedsl",
+    params={"dtype": ["int64", "float64"]},
+)
 
 # Literals and folding.
 
@@ -289,6 +295,13 @@ fault(
     params={"op": ["bitand", "bitor"], "dtype": "int64"},
 )
 
+fault(
+    "reducer",
+    "a reducer with more threads than elements never combines their parts",
+    params={"shape": "8x8"},
+    variants={"threads": 128},
+)
+
 SHARED = {
     "reason": "an atomic on shared memory uses a global-memory instruction",
     "variants": {"place": "shared"},
@@ -330,6 +343,23 @@ fault(
     variants={"scope": "shared", "stages": 2},
     outcome="crashed",
 )
+# What it reads there was never written.
+fault(
+    "copy_shared_part",
+    "a bulk copy ignores the pitch of a part of a shared buffer",
+    backends="tilelang-cuda",
+    archs="sm_90+",
+    variants={"layout": "plain", "how": "tma"},
+    outcome="unstable",
+)
+fault(
+    "copy_shared_part",
+    "TMA is chosen for a shared address that is not aligned",
+    archs="sm_90+",
+    params={"dtype": "float16", "corner": ["3x8", "8x32"]},
+    when=lambda backend, layout, how: how == "tma" and (layout == "swizzled" or backend == "tilelang-cutedsl"),
+    outcome="crashed",
+)
 fault(
     "partial_loop",
     "a loop over part of a fragment shrinks the whole fragment",
@@ -347,7 +377,7 @@ fault(
 fault(
     "pipeline",
     "a pipelined loop whose body is under a guard loses its barriers",
-    params={"guarded": True, "steps": [3, 7]},
+    params={"guarded": True, "steps": [3, 8]},
     # Only Hopper has the warp specialisation that avoids it.
     when=lambda specialised, stages, arch: stages > 0 and (not specialised or arch != "sm_90"),
     outcome="unstable",

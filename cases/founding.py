@@ -127,15 +127,12 @@ CONTROLS = {
     "eq": operator.eq,
     "and": operator.and_,
     "or": operator.or_,
-    "shr": operator.rshift,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
 }
+BY_LITERAL = {"shr": operator.rshift, "floordiv": operator.floordiv, "mod": operator.mod}
 
 
-def operands(src, op):
-    kind = {operator.rshift: "shift", operator.floordiv: "divide", operator.mod: "divide"}.get(op, "any")
-    return padded(*inputs.pairs(src, op=kind))
+def operands(src):
+    return padded(*inputs.pairs(src))
 
 
 @elementwise(params=WIDER, inputs=lambda src: values_of(src), is_cast=True, allow_refusal=False)
@@ -160,6 +157,12 @@ def unsigned_min_max(m, a, b, op):
 def control_arithmetic(m, a, b, src, op):
     """Operations that the report found right."""
     return m.cast(op(a, b), src)
+
+
+@elementwise(params={"src": UNSIGNED, "op": BY_LITERAL}, inputs=lambda src: values_of(src), allow_refusal=False)
+def control_by_literal(m, a, src, op):
+    """Right with an unsigned literal. With a loaded operand they were wrong too: see `shift` and `runtime_divisor`."""
+    return m.cast(op(a, m.const(3, src)), src)
 
 
 @elementwise(

@@ -1,5 +1,6 @@
 """GEMM. Operands are whole numbers, so every sum is exact and every tiling gives the same bits."""
 
+import numpy as np
 from _elementwise import TILELANG_GPU
 
 from harness import case, inputs, numerics
@@ -90,3 +91,126 @@ def gemm_dtypes(inputs, transposed, scopes):
 def gemm_tiles(inputs, policy, threads):
     """Tiles that the warps divide unevenly, under each warp policy."""
     return gemm(inputs, policy=policy, threads=threads)
+
+
+@case(
+    params={"dtype": ["float16", "int8"], "transposed": ["none", "B"], "along": ["k", "m", "n", "stack"]},
+    variants={"threads": [32, 128]},
+    inputs=lambda dtype, transposed: operands((128, 128, 128), dtype),
+    reference=lambda a, b, c, transposed: product(a, b, c, transposed),
+    backends=TILELANG_GPU,
+    when=lambda along, threads: threads == 128 or along == "k",
+    allow_refusal=True,
+)
+def gemm_slices(inputs, dtype, transposed, along, threads):
+    """Operands that are halves of a shared buffer start inside it, and keep its pitch and swizzle."""
+    import tilelang.language as T
+
+    A, B, C = (T.Tensor(each.shape, each.dtype.name) for each in inputs)
+
+    def parts(half):
+        m, n, k = (np.s_[half * 64 : half * 64 + 64] if along == axis else np.s_[0:128] for axis in "mnk")
+        return (m, k), (n, k) if transposed == "B" else (k, n), (m, n)
+
+    @T.macro
+    def step(a, b, C, half):
+        c = T.alloc_fragment((64 if along == "m" else 128, 64 if along == "n" else 128), C.dtype)
+        T.copy(C[parts(half)[2]], c)
+        T.gemm(a[1, :, :] if along == "stack" else a[parts(half)[0]], b[parts(half)[1]], c, False, transposed == "B")
+        T.copy(c, C[parts(half)[2]])
+        T.sync_threads()
+
+    @T.prim_func
+    def main(A: A, B: B, C: C):
+        with T.Kernel(1, threads=threads):
+            a = T.alloc_shared((2, 128, 128) if along == "stack" else (128, 128), dtype)
+            b = T.alloc_shared((128, 128), dtype)
+            T.copy(A, a[1, :, :] if along == "stack" else a)
+            T.copy(B, b)
+            step(a, b, C, 0)
+            if along != "stack":
+                step(a, b, C, 1)
+
+    return main
+
+
+@case(
+    params={"shape": [(64, 64, 32), (64, 64, 160), (72, 40, 88)], "clear": ["before", "first_step"]},
+    variants={"stages": [0, 2, 3]},
+    inputs=lambda shape: operands(shape),
+    reference=lambda a, b, c: product(a, b, c, clear=True),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def gemm_loop(inputs, shape, clear, stages):
+    """The usual loop over K, with fewer steps than stages, ragged edges, and a clear that is decided at run time."""
+    import tilelang.language as T
+
+    A, B, C = (T.Tensor(each.shape, each.dtype.name) for each in inputs)
+
+    @T.prim_func
+    def main(A: A, B: B, C: C):
+        with T.Kernel(T.ceildiv(shape[0], 64), threads=128) as block:
+            a = T.alloc_shared((64, 32), A.dtype)
+            b = T.alloc_shared((32, 64), B.dtype)
+            c = T.alloc_fragment((64, 64), C.dtype)
+            T.fill(c, 0 if clear == "before" else 7)
+            for k in T.Pipelined(T.ceildiv(shape[2], 32), num_stages=stages):
+                T.copy(A[block * 64, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, c, clear_accum=False if clear == "before" else k == 0)
+            T.copy(c, C[block * 64, 0])
+
+    return main
+
+
+EPILOGUES = {
+    "through_shared": lambda c, b: c,
+    "transposed": lambda c, b: c.T,
+    "row_max": lambda c, b: c - c.max(1, keepdims=True),
+    "column_sum": lambda c, b: c - c.sum(0),
+    "second_gemm": lambda c, b: c @ b,
+}
+
+
+@case(
+    params={"then": list(EPILOGUES), "size": [32, 64]},
+    variants={"policy": ["FullRow", "FullCol", "Square"]},
+    inputs=lambda size: [inputs.integers((size, size), "float16", -4, 4, seed=seed) for seed in (0, 1)],
+    reference=lambda a, b, then: EPILOGUES[then](numerics.widen(a) @ numerics.widen(b), numerics.widen(b)),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def gemm_epilogue(then, size, policy):
+    """What follows must know which thread holds which element of the accumulator."""
+    import tilelang.language as T
+
+    shape, warps = (size, size), getattr(T.GemmWarpPolicy, policy)
+
+    @T.prim_func
+    def main(A: T.Tensor(shape, "float16"), B: T.Tensor(shape, "float16"), C: T.Tensor(shape, "float32")):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared(shape, "float16")
+            b = T.alloc_shared(shape, "float16")
+            c = T.alloc_fragment(shape, "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, policy=warps, clear_accum=True)
+            if then in ("row_max", "column_sum"):
+                line = T.alloc_fragment((size,), "float32")
+                (T.reduce_max if then == "row_max" else T.reduce_sum)(c, line, dim=int(then == "row_max"))
+                for i, j in T.Parallel(size, size):
+                    C[i, j] = c[i, j] - line[i if then == "row_max" else j]
+            elif then == "second_gemm":
+                narrow = T.alloc_fragment(shape, "float16")
+                d = T.alloc_fragment(shape, "float32")
+                T.copy(c, narrow)
+                T.gemm(narrow, b, d, policy=warps, clear_accum=True)
+                T.copy(d, C)
+            else:
+                staged = T.alloc_shared(shape, "float16")
+                T.copy(c, staged)
+                for i, j in T.Parallel(size, size):
+                    C[i, j] = staged[j, i] if then == "transposed" else staged[i, j]
+
+    return main

@@ -5,7 +5,7 @@ import operator
 import numpy as np
 from _elementwise import INTEGERS, SIGNED, bits, elementwise, padded, values_of
 
-from harness import inputs
+from harness import case, inputs, numerics
 
 PLACES = [{"lanes": [1, 4], "scope": ["global"]}, {"lanes": [1], "scope": ["register"]}]
 ARITHMETIC = {
@@ -134,3 +134,71 @@ def chain(m, a, b, dtype, op):
 def narrow_and_back(m, a, src, via_dtype):
     """Two casts that must not cancel."""
     return m.cast(m.cast(a, via_dtype), src)
+
+
+@elementwise(
+    params={
+        "types": [("int8", "int32"), ("uint8", "int32"), ("uint16", "int64"), ("int32", "int64"), ("uint32", "int64")],
+        "op": {"xor": ARITHMETIC["xor"], "max": ARITHMETIC["max"], "lt": FROM_SHARED["lt"]},
+    },
+    variants={"lanes": [1, 4]},
+    inputs=lambda types: padded(*(each.ravel() for each in np.meshgrid(*map(inputs.edges, types)))),
+    dsls=(),
+)
+def mixed_widths(m, a, b, op):
+    """The narrower operand is widened by its own sign, though no cast is written."""
+    return op(m, a, b)
+
+
+@elementwise(
+    params={
+        "dtype": ["uint8", "int16", "uint32", "int64", "uint64"],
+        "op": {name: FROM_SHARED.get(name) or ARITHMETIC[name] for name in ("and", "xor", "max", "lt")},
+    },
+    variants={"lanes": [1, 4]},
+    inputs=lambda dtype: values_of(dtype),
+    dsls=(),
+)
+def large_literal(m, a, dtype, op):
+    """A literal that needs the whole width of its type, and for an unsigned one the top bit."""
+    return op(m, a, m.const(np.iinfo(dtype).max // 4 * 3, dtype))
+
+
+@elementwise(
+    params={"dtype": ["int32", "uint32", "int64", "uint64"]},
+    inputs=lambda dtype: values_of(dtype),
+    reference=lambda a, dtype: np.int32([bits(dtype) - int(each).bit_length() for each in numerics.codes(a)]),
+    dsls=(),
+)
+def leading_zeros(m, a):
+    """Counted over the width of the type."""
+    return m.clz(a)
+
+
+def ends(dtype):
+    form = numerics.format_of(dtype)
+    # Above 2^63, a launcher that takes Python's integers has none to pass.
+    return np.array([form.min, form.max if form.is_float else min(form.max, 2**63 - 1)], dtype)
+
+
+@case(
+    params={"dtype": [*INTEGERS, "bool", "float32", "float64"]},
+    inputs=lambda dtype: [inputs.inout(np.zeros(2, dtype)), *ends(dtype)],
+    reference=lambda c, low, high: np.array([low, high], c.dtype),
+    # Its launcher would hand one byte to a parameter of four.
+    when=lambda backend, dtype: (backend, dtype) != ("tilelang-cutedsl", "bool"),
+    allow_refusal=True,
+)
+def scalar_argument(dtype):
+    """Both ends of each type's range arrive whole."""
+    import tilelang.language as T
+
+    kind = getattr(T, dtype)
+
+    @T.prim_func
+    def main(C: T.Tensor((2,), dtype), low: kind, high: kind):
+        with T.Kernel(1, threads=1):
+            C[0] = low
+            C[1] = high
+
+    return main

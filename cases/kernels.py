@@ -276,11 +276,10 @@ def host_wrapper():
     backends=GPU,
 )
 def atomic_sum():
-    """Float atomics land in any order, so the bits are free and the tolerance judges. Tracing asks the GPU."""
+    """Float atomics land in any order, so the bits are free and the tolerance judges."""
     import tilelang.language as T
-    import torch
 
-    threads = 4 * torch.cuda.get_device_properties(0).warp_size
+    threads = 128
 
     @T.prim_func
     def main(X: T.Tensor((4096,), "float32"), Total: T.Tensor((1,), "float32")):

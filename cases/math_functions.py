@@ -27,10 +27,13 @@ FUNCTIONS = [
     "sinh",
     "cosh",
     "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
     "erf",
     "sigmoid",
 ]
-MISSING = {"torch": {"exp10"}, "cute": {"exp10", "log1p", "sinh", "cosh", "sigmoid"}}
+MISSING = {"torch": {"exp10"}, "cute": {"exp10", "log1p", "sinh", "cosh", "asinh", "acosh", "atanh", "sigmoid"}}
 MODES = {"rn": "nearest-even", "rz": "toward-zero", "ru": "up", "rd": "down"}
 
 
@@ -169,3 +172,35 @@ def clamp(m, a, dtype, unknown):
     """min(max(x, low), high), with NaN in each operand."""
     known = {"value": m.const(0.25, dtype), "low": m.const(-1, dtype), "high": m.const(1, dtype)}
     return m.clamp(*(known | {unknown: a}).values())
+
+
+def stepped(a, b, dtype):
+    """The neighbour of `a` on the side of `b`."""
+    x, y, code = numerics.widen(a), numerics.widen(b), numerics.codes(a)
+    moved = np.where((y > x) == (x > 0), code + 1, code - 1)
+    from_zero = numerics.codes(numerics.convert(np.copysign(0, y), dtype)) + 1
+    result = numerics.from_codes(np.where(x == 0, from_zero, moved), dtype)
+    return np.where(np.isnan(x), a, np.where(np.isnan(y) | (x == y), b, result))
+
+
+@elementwise(params={"dtype": FLOATS}, inputs=special_pairs, reference=stepped, tolerance=tolerance(ulps=0), dsls=())
+def next_after(m, a, b):
+    """One step of the operand's own type, which a detour through a wider type rounds away."""
+    return m.nextafter(a, b)
+
+
+@elementwise(
+    params={"dtype": ["float16", "bfloat16", "float64"], "function": list(IEEE)},
+    inputs=lambda dtype, function: [inputs.uniform(128, dtype, 0.5, 4, seed=seed) for seed in range(IEEE[function][0])],
+    reference=lambda *operands, dtype, function: numerics.convert(
+        [float(IEEE[function][1](*map(Fraction, each))) for each in zip(*map(numerics.widen, operands), strict=True)],
+        dtype,
+    ),
+    # The half types have only approximate roots and reciprocals.
+    tolerance=lambda dtype, function: tolerance(ulps=1) if bits(dtype) == 16 and IEEE[function][0] == 1 else None,
+    dsls=(),
+    archs=["gpu"],
+)
+def ieee_dtypes(m, *operands, function):
+    """In the precision of the operands, and not that of float32."""
+    return getattr(m, function)(*operands, "rn")

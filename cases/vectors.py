@@ -172,3 +172,57 @@ def guarded(dtype, limit, lanes, guard):
                     C[first + lane] = A[first + lane]
 
     return main
+
+
+PAIRED = {
+    "add2": np.add,
+    "sub2": np.subtract,
+    "mul2": np.multiply,
+    "max2": np.maximum,
+    "min2": np.minimum,
+    "abs2": np.abs,
+    "fma2": lambda a, b, c: a * b + c,
+}
+
+
+@case(
+    params={"dtype": ["float16", "bfloat16", "float32"], "op": list(PAIRED)},
+    inputs=lambda dtype: [inputs.integers((3, SIZE), dtype, -11, 11)],
+    reference=lambda a, op: PAIRED[op](*numerics.widen(a)[: {"abs2": 1, "fma2": 3}.get(op, 2)]),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def paired(dtype, op):
+    """The explicit two-lane instructions."""
+    import tilelang.language as T
+
+    def value(A, pair):
+        return getattr(T, op)(*(A[row, pair] for row in range({"abs2": 1, "fma2": 3}.get(op, 2))))
+
+    @T.prim_func
+    def main(A: T.Tensor((3, SIZE), dtype), C: T.Tensor((SIZE,), dtype)):
+        with T.Kernel(1, threads=SIZE // 2):
+            first = T.get_thread_binding() * 2
+            C[T.Ramp(first, 1, 2)] = value(A, T.Ramp(first, 1, 2))
+
+    return main
+
+
+@case(
+    params={"dtype": ["int8", "uint8"]},
+    inputs=lambda dtype: [distinct(dtype), distinct(dtype, 1), inputs.inout(distinct("int32", size=SIZE // 4))],
+    reference=lambda a, b, c: c + (a.astype(np.int32) * b).reshape(-1, 4).sum(1),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def dot_of_four(dtype):
+    """Each byte counts with its own sign."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((SIZE,), dtype), B: T.Tensor((SIZE,), dtype), C: T.Tensor((SIZE // 4,), "int32")):
+        with T.Kernel(1, threads=SIZE // 4):
+            thread = T.get_thread_binding()
+            T.dp4a(A[thread * 4], B[thread * 4], C[thread])
+
+    return main

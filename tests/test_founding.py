@@ -100,7 +100,7 @@ def test_repro_stands_alone_and_shows_the_fault(corpus):
 
 
 def test_an_undefined_quotient_is_unchecked_and_not_unwritten(corpus):
-    corpus.edit("cases/founding.py", "padded(*inputs.pairs(src, op=kind))", "padded(*inputs.pairs(src, op='any'))")
+    corpus.edit("cases/founding.py", '"or": operator.or_,', '"floordiv": operator.floordiv,')
     run = corpus.pytest("-k", "control_arithmetic and uint32-floordiv", "--golden-backend=cute", arch="sm_90")
     (row,) = run.rows.values()
     assert row["verdict"] == "unchecked" and "PTX leaves undefined" in row["summary"], run
