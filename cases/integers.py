@@ -178,19 +178,19 @@ def leading_zeros(m, a):
 def ends(dtype):
     form = numerics.format_of(dtype)
     # Above 2^63, a launcher that takes Python's integers has none to pass.
-    return np.array([form.min, form.max if form.is_float else min(form.max, 2**63 - 1)], dtype)
+    return np.array([-0.1, 1 / 3] if form.is_float else [form.min, min(form.max, 2**63 - 1)], dtype)
 
 
 @case(
     params={"dtype": [*INTEGERS, "bool", "float32", "float64"]},
     inputs=lambda dtype: [inputs.inout(np.zeros(2, dtype)), *ends(dtype)],
     reference=lambda c, low, high: np.array([low, high], c.dtype),
-    # Its launcher would hand one byte to a parameter of four.
-    when=lambda backend, dtype: (backend, dtype) != ("tilelang-cutedsl", "bool"),
+    # TileLang's launchers for the GPU take no others.
+    when=lambda backend, dtype: backend == "tilelang-c" or (bits(dtype) >= 32 and dtype != "uint64"),
     allow_refusal=True,
 )
 def scalar_argument(dtype):
-    """Both ends of each type's range arrive whole."""
+    """Both ends of an integer's range, and every digit of a float, arrive."""
     import tilelang.language as T
 
     kind = getattr(T, dtype)

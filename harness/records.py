@@ -78,6 +78,10 @@ class Plan(Record, frozen=True):
     buffers: tuple[Buffer, ...]
     launches: tuple[Launch, ...]
 
+    @property
+    def scalar_dtypes(self) -> set[str]:
+        return {each.dtype for launch in self.launches for each in launch.arguments if isinstance(each, Scalar)}
+
 
 class Code(Record, frozen=True):
     """Compiled kernels. `binary` and `ptx` name blobs, which the kernels of one batch share."""

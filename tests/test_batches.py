@@ -109,3 +109,9 @@ def test_launch_plans_describe_production_kernels(corpus):
         1,
         1,
     ]
+
+
+def test_a_scalar_that_tilelang_cannot_pass_is_left_to_its_launcher(corpus):
+    corpus.edit("cases/integers.py", "bits(dtype) >= 32", "bits(dtype) >= 16")
+    run = corpus.golden("build", "--arch=sm_90", "--backend=tilelang-cuda", "-k", "scalar_argument and [int", "-o", "b")
+    assert "launcher may refuse a scalar of int16" in run.text and "3 cells, 2 programs" in run.text, run

@@ -16,7 +16,7 @@ from harness.backends.refusals import compiling, tool_failure
 from harness.backends.tilelang_shared.backend import Kernel, TileLangBackend, host_compiler
 from harness.blobs import Blobs
 from harness.errors import NoPlanError, UncheckedError
-from harness.records import Code, Plan, Scalar, digest
+from harness.records import Code, Plan, digest
 from harness.targets import HOST, Target
 
 
@@ -41,9 +41,8 @@ class TileLangC(TileLangBackend):
     def finish(
         self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
     ) -> Lowered:
-        scalars = {each.dtype for launch in plan.launches for each in launch.arguments if isinstance(each, Scalar)}
         if kernel.pass_configs.get("tl.cpu_parallel") or any(
-            "float" in each for each in scalars - {"float32", "float64"}
+            "float" in each for each in plan.scalar_dtypes - {"float32", "float64"}
         ):
             raise NoPlanError("it needs OpenMP, or takes a narrow float by value")
         options = msgspec.json.encode([word for flag in kernel.flags for word in flag.split()]).decode()

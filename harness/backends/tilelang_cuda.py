@@ -18,6 +18,8 @@ from harness.errors import NoPlanError, UncheckedError
 from harness.records import Plan
 from harness.targets import Target
 
+_PASSED_SCALARS = {"int32", "uint32", "int64", "float32", "float64"}
+
 
 def _compile_callback() -> Any:
     from tilelang import tvm
@@ -57,6 +59,8 @@ class TileLangCuda(TileLangBackend):
     ) -> Lowered:
         if kernel.configs.get("tl.cuda_compiler", "nvcc") != "nvcc":
             raise NoPlanError("it asks for another compiler than nvcc")
+        if odd := plan.scalar_dtypes - _PASSED_SCALARS:
+            raise NoPlanError(f"TileLang's launcher may refuse a scalar of {min(odd)}")
         options = msgspec.json.encode(kernel.configs, order="deterministic", enc_hook=lambda each: each.value).decode()
         return Lowered(plan, units.split(artifact.kernel_source, r'^extern "C" __global__', names, options))
 
