@@ -41,7 +41,7 @@ class Blobs:
     def put_tensors(self, arrays: Mapping[str, Array]) -> str:
         name = tensors.content_digest(arrays)
         if not self.path(name).exists():
-            write_atomically(self.path(name), tensors.encode(arrays, thorough=False))
+            write_atomically(self.path(name), tensors.encode(arrays))
         return name
 
     def get_tensors(self, name: str) -> tensors.Tensors:

@@ -23,6 +23,8 @@ MAX_BYTES = 2 << 30
 _METADATA_KEY = "kernel-golden"
 _PLAIN_UP_TO = 1024
 _SAMPLE = 1 << 20
+# Level 17 saves 4% of the corpus, and takes over ten times as long.
+_LEVEL = 6
 
 
 class _Layout(Record, frozen=True):
@@ -83,11 +85,11 @@ def check_size(size: int, what: str) -> None:
         raise GoldenError(f"{what} would take {size:,} bytes, over the limit of {MAX_BYTES:,}: split it by params")
 
 
-def encode(tensors: Mapping[str, Array], *, thorough: bool) -> bytes:
-    """The bytes of a file. `thorough` spends more time on packing, for files that are kept."""
+def encode(tensors: Mapping[str, Array]) -> bytes:
+    """The bytes of a file."""
     stored, layouts = {}, {}
     for name, array in tensors.items():
-        packed = _pack(_words(array), thorough) if array.nbytes > _PLAIN_UP_TO else None
+        packed = _pack(_words(array)) if array.nbytes > _PLAIN_UP_TO else None
         layouts[name] = _Layout(array.dtype.name, array.shape, packed is not None)
         if packed is not None:
             stored[name] = np.frombuffer(packed, np.uint8)
@@ -100,15 +102,15 @@ def encode(tensors: Mapping[str, Array], *, thorough: bool) -> bytes:
     return safetensors.numpy.save(stored, {_METADATA_KEY: header.decode()})
 
 
-def _pack(words: Array, thorough: bool) -> bytes | None:
-    def compress(part: Array, level: int) -> bytes:
-        return zstandard.compress(np.diff(part, prepend=part.dtype.type(0)).tobytes(), level)
+def _pack(words: Array) -> bytes | None:
+    def compress(part: Array) -> bytes:
+        return zstandard.compress(np.diff(part, prepend=part.dtype.type(0)).tobytes(), _LEVEL)
 
     sample = words[:_SAMPLE]
-    packed = compress(sample, 17 if thorough and words.nbytes <= _SAMPLE else 3)
+    packed = compress(sample)
     if len(packed) > sample.nbytes * 0.8:
         return None
-    return packed if sample.size == words.size else compress(words, 3)
+    return packed if sample.size == words.size else compress(words)
 
 
 def read(path: Path, expected: str) -> Tensors:

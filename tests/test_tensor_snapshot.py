@@ -57,7 +57,7 @@ def test_the_plugin_imports_nothing_in_a_project_without_cases(empty):
 @pytest.mark.parametrize("shape", [(), (0,), (3, 2), (70, 90)])
 def test_files_round_trip_and_open_in_any_reader(tmp_path, dtype, shape):
     arrays = {"out0": inputs.integers(shape, dtype, 0, 1).T}
-    (path := tmp_path / "file").write_bytes(tensors.encode(arrays, thorough=True))
+    (path := tmp_path / "file").write_bytes(tensors.encode(arrays))
     loaded = tensors.read(path, tensors.content_digest(arrays))["out0"]
     assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (
         arrays["out0"].dtype,
@@ -69,6 +69,4 @@ def test_files_round_trip_and_open_in_any_reader(tmp_path, dtype, shape):
 
 
 def test_a_regular_tensor_packs_small():
-    assert (
-        len(tensors.encode({"out0": numerics.convert(inputs.every("float16"), np.dtype("f4"))}, thorough=True)) < 1024
-    )
+    assert len(tensors.encode({"out0": numerics.convert(inputs.every("float16"), np.dtype("f4"))})) < 1024

@@ -74,6 +74,10 @@ class Hearing:
     def own(self) -> Golden | None:
         return self.shelf.golden(self.target, self.point)
 
+    @cached_property
+    def _goldens(self) -> list[Golden]:
+        return self.shelf.goldens(self.point)
+
     def _judge(self) -> Judgement:
         outcomes = self.result.outcomes
         for outcome in outcomes.values():
@@ -174,9 +178,7 @@ class Hearing:
         """Equal bits that the same backend gave on another arch."""
         if self.result.evidence == "model":
             return None
-        siblings = [
-            each for each in self.shelf.goldens(self.point) if each.target.startswith(f"{self.cell.target.backend}:")
-        ]
+        siblings = [each for each in self._goldens if each.target.startswith(f"{self.cell.target.backend}:")]
         return next(
             (each for each in siblings if entry.same_as(each.entry) and not self.shelf.damage(self.point, each.entry)),
             None,
@@ -321,7 +323,7 @@ class Hearing:
     def _company(self, entry: Entry) -> list[str]:
         """Which other targets' records hold these bits, and which hold others."""
         try:
-            others = [each for each in self.shelf.goldens(self.point) if each.target != self.target]
+            others = [each for each in self._goldens if each.target != self.target]
         except (DamagedError, GoldenError):
             return []
         others = [each for each in others if each.entry.inputs == entry.inputs and each.entry.files and entry.files]

@@ -95,7 +95,7 @@ class Shelf:
         with locked(self.root, shared=True), locked(self.folder):
             for path, name in self._files(point, entry):
                 if _damage(path, name):
-                    write_atomically(path, tensors.encode(load(name), thorough=True))
+                    write_atomically(path, tensors.encode(load(name)))
             _at_rest.clear()  # What is written back rests on no clock.
             entries, proofs = self.entries(target), self.proofs(target)
             if entries.get(point) != entry:
