@@ -216,3 +216,8 @@ def test_a_case_can_name_a_narrow_dtype_to_numpy(project):
     )
     run = project.update("cases/narrow.py")
     assert run.status == 0 and "1 snapshot generated" in run.text, run
+
+
+def test_a_dtype_that_the_native_launcher_lacks_is_unchecked(corpus):
+    run = corpus.pytest("-k", "integer_cast and [uint8- and int32-tilelang-c", "--golden-native")
+    assert run.verdicts == {"integer_cast[uint8-int32]": "pass", "integer_cast[uint8-uint32]": "unchecked"}, run

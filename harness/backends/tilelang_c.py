@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,11 +12,11 @@ import msgspec
 from packaging.version import Version
 
 from harness.backends import units
-from harness.backends.base import Compiled, Lowered, Source, Toolchain
+from harness.backends.base import Compiled, Launcher, Lowered, Request, Source, Toolchain
 from harness.backends.refusals import compiling, tool_failure
 from harness.backends.tilelang_shared.backend import Kernel, TileLangBackend, host_compiler
 from harness.blobs import Blobs
-from harness.errors import NoPlanError, UncheckedError
+from harness.errors import NoPlanError, RefusedError, UncheckedError
 from harness.records import Code, Plan, digest
 from harness.targets import HOST, Target
 
@@ -47,6 +48,15 @@ class TileLangC(TileLangBackend):
             raise NoPlanError("it needs OpenMP, or takes a narrow float by value")
         options = msgspec.json.encode([word for flag in kernel.flags for word in flag.split()]).decode()
         return Lowered(plan, units.split(artifact.kernel_source, r'^#ifdef __cplusplus\nextern "C"\n', names, options))
+
+    def launcher(self, request: Request) -> Launcher:
+        try:
+            return super().launcher(request)
+        except RefusedError as refusal:
+            # A limit of the Cython wrapper, which says nothing of the compiler's code.
+            if found := re.match(r"Unsupported dtype (\w+)$", str(refusal)):
+                raise UncheckedError(f"TileLang's own launcher takes no {found[1]}") from None
+            raise
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from tilelang.env import TILELANG_TEMPLATE_PATH
