@@ -32,7 +32,8 @@ def test_kernel(snapshot, index):
 
 
 def history(folder, family):
-    keyword, ours = f"{family}.py", Scratch(folder / "ours", CORPUS)
+    # Both sides get the same work: the stock launcher gives up on uint32 before it compiles anything.
+    keyword, ours = f"{family}.py and not uint32 and not scalar_argument", Scratch(folder / "ours", CORPUS)
     stock = Scratch(folder / "stock", {"test_family.py": STOCK.format(project=str(ours.root), keyword=keyword)})
     command = ["harness", "history", "-k", keyword, "--backend=tilelang-c", "--old=0.1.12", "--new=0.1.16"]
     cold, warm = ours.run(*command).seconds, ours.run(*command).seconds
@@ -41,7 +42,8 @@ def history(folder, family):
         # Generous to the stock way: torch and pytest come from this environment, and are not installed again.
         environment = folder / release.name
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        next(environment.glob("lib/*/site-packages")).joinpath("base.pth").write_text(site.getsitepackages()[0])
+        shared = f"{site.getsitepackages()[0]}\n{REPOSITORY}"
+        next(environment.glob("lib/*/site-packages")).joinpath("base.pth").write_text(shared)
         python = str(environment / "bin/python")
         pins = [f"tilelang=={release.name}", *["apache-tvm-ffi==0.1.11"] * (release.name == "0.1.12")]
         stock.run("pip", "install", "-q", "--ignore-installed", "--no-deps", *pins, python=python)
