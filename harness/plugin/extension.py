@@ -12,8 +12,6 @@ from syrupy.extensions.base import AbstractSyrupyExtension
 from harness.errors import GoldenError
 from harness.store.ledger import Entry
 
-_APART = pytest.StashKey[set[Path]]()
-
 
 @dataclass
 class _Handle:
@@ -96,12 +94,10 @@ def assert_entry(
 
 def check_apart(config: pytest.Config, store: Path, folders: set[Path]) -> None:
     """syrupy deletes what it does not know from its own folder beside each test file."""
-    checked = config.stash.setdefault(_APART, set())
-    for folder in folders - checked:
+    for folder in folders:
         theirs, ours = (folder / config.option.snapshot_dirname).resolve(), store.resolve()
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
             raise GoldenError(
                 f"syrupy cleans up {theirs}, which would delete goldens: "
                 "keep golden_snapshots and --snapshot-dirname apart"
             )
-        checked.add(folder)
