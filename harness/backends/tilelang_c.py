@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -54,8 +53,8 @@ class TileLangC(TileLangBackend):
             return super().launcher(request)
         except RefusedError as refusal:
             # A limit of the Cython wrapper, which says nothing of the compiler's code.
-            if found := re.match(r"Unsupported dtype (\w+)$", str(refusal)):
-                raise UncheckedError(f"TileLang's own launcher takes no {found[1]}") from None
+            if str(refusal) == "Unsupported dtype uint32":
+                raise UncheckedError("TileLang's own launcher takes no uint32") from None
             raise
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
