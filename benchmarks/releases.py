@@ -25,21 +25,24 @@ def test_kernel(snapshot, index):
     cell, variant = kernels[index]
     with tilelang.tvm.target.Target("c"):
         function = cell.kernel(variant)
-    kernel = tilelang.compile(function, [-1], target="c", execution_backend="cython", pass_configs=cell.pass_configs)
-    result = kernel(*(torch.from_numpy(each.copy()) for each in cell.inputs.values))
+    arguments = [torch.from_numpy(each.copy()) if each.ndim else each.item() for each in cell.inputs.values]
+    outputs = [-1] if len(function.params) > len(arguments) else None
+    kernel = tilelang.compile(function, outputs, target="c", execution_backend="cython", pass_configs=cell.pass_configs)
+    returned = kernel(*arguments)
+    result = returned if outputs else arguments[0]
     assert result.numpy().tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)
 """
 
 
 def history(folder, family):
-    # Both sides get the same work: the stock launcher gives up on uint32 before it compiles anything.
-    keyword, ours = f"{family}.py and not uint32 and not scalar_argument", Scratch(folder / "ours", CORPUS)
+    # Generous to the stock way: its launcher gives up on uint32 before it compiles anything.
+    keyword, ours = f"{family}.py", Scratch(folder / "ours", CORPUS)
     stock = Scratch(folder / "stock", {"test_family.py": STOCK.format(project=str(ours.root), keyword=keyword)})
     command = ["harness", "history", "-k", keyword, "--backend=tilelang-c", "--old=0.1.12", "--new=0.1.16"]
     cold, warm = ours.run(*command).seconds, ours.run(*command).seconds
     start = time.perf_counter()
     for release in between("tilelang", "0.1.12", "0.1.16", None):
-        # Generous to the stock way: torch and pytest come from this environment, and are not installed again.
+        # Generous again: torch and pytest come from this environment, and are not installed again.
         environment = folder / release.name
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         shared = f"{site.getsitepackages()[0]}\n{REPOSITORY}"

@@ -18,7 +18,7 @@ from harness.workspace import Workspace
 def tasks_for(
     cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
 ) -> list[Task]:
-    missing = {name: backends.get(name).missing() for name in {cell.target.backend for cell in cells}}
+    missing = {name: backends.get(name).missing(workspace.front) for name in {cell.target.backend for cell in cells}}
 
     def shortcut(cell: Cell) -> Native | Outcome | None:
         backend, is_here = backends.get(cell.target.backend), machine().executes(cell.target.arch)

@@ -6,13 +6,13 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
-from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 from typing import Any
 
@@ -20,41 +20,33 @@ import pebble
 from tqdm import tqdm
 
 from harness import backends
-from harness.backends.base import Toolchain
+from harness.backends.base import Toolchain, locate
 from harness.backends.refusals import gist
 from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain, is_skip
 from harness.files import write_atomically
+from harness.processes import LEFT, context_for
 from harness.records import Outcome
 from harness.targets import Target
 
-_RETIRED, _LEFT = 75, 256
+_RETIRED = 75
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
 _retired = False
+_front: Sequence[Path] = ()
 # Its threads notice a death or a stop only this often.
 pebble.CONSTS.sleep_unit = 0.01
-
-
-class _Worker(SpawnProcess):
-    """Pebble overlooks an exit with status 0, and would wait for that worker's job for ever."""
-
-    @property
-    def exitcode(self) -> int | None:
-        return _LEFT if super().exitcode == 0 else super().exitcode
 
 
 class Pool:
     """Jobs are submitted with a tag. `finished` yields each tag with the job's value, or an Outcome if it failed."""
 
-    def __init__(self, scratch: Path, *, echo: bool = False) -> None:
-        """It has one worker until `working` asks for more."""
+    def __init__(self, scratch: Path, *, echo: bool = False, front: Sequence[Path] = ()) -> None:
+        """It has one worker until `working` asks for more. Workers import from `front` before anywhere else."""
         self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._done: queue.SimpleQueue[tuple[Any, tuple[Any, ...], Future[Any]]] = queue.SimpleQueue()
         self._waiting = 0
-        # Spawned, since neither CUDA nor the threads of a test run survive a fork.
-        context: Any = SpawnContext()
-        context.Process = _Worker
-        self._pool = pebble.ProcessPool(1, initializer=_enter, initargs=[scratch, echo], context=context)
+        context: Any = context_for(front)
+        self._pool = pebble.ProcessPool(1, initializer=_enter, initargs=[scratch, echo, front], context=context)
 
     @property
     def is_whole(self) -> bool:
@@ -122,12 +114,16 @@ class Pool:
         how = (
             f"was killed by {signal.Signals(number).name}"
             if number > 0
-            else f"exited with status {death.exitcode % _LEFT}"
+            else f"exited with status {death.exitcode % LEFT}"
         )
         return Outcome("error", f"the worker {how}{last_words}")
 
 
-def _enter(scratch: Path, echo: bool) -> None:
+def _enter(scratch: Path, echo: bool, front: Sequence[Path]) -> None:
+    global _front
+    if _front := front:
+        sys.path[:0] = map(str, front)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     for name in backends.names():
         os.environ.update(backends.get(name).environment)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
@@ -135,6 +131,7 @@ def _enter(scratch: Path, echo: bool) -> None:
     # Compilers free and retake memory all the time, and faulting it in again took a fifth of a build.
     for option, size in ((_M_TRIM_THRESHOLD, 1 << 29), (_M_MMAP_THRESHOLD, 1 << 25), (_M_TOP_PAD, 1 << 26)):
         ctypes.CDLL(None).mallopt(option, size)
+    gc.freeze()
     gc.set_threshold(50_000)
     # TileLang logs through tqdm, whose default lock is a semaphore that a killed worker would leak.
     tqdm.set_lock(threading.RLock())
@@ -197,7 +194,12 @@ def started(target: Target) -> Toolchain | Outcome:
         return Outcome("error", broken.read_text())
     (starting := scratch / f"{os.getpid()}.starting").write_text(target.backend)
     try:
-        return backends.get(target.backend).start(target)
+        backend = backends.get(target.backend)
+        # The finder of an editable install can come before sys.path.
+        for package in backend.packages if _front else ():
+            if (found := locate(package)) != locate(package, _front):
+                raise GoldenError(f"Python finds {package} at {found and found[1]}, and not in {_front[0]}")
+        return backend.start(target)
     except (UncheckedError, GoldenError) as error:
         return outcome_of(error)
     except Exception as error:

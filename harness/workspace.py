@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,19 @@ _early: dict[tuple[Path, str], Pool] = {}
 
 @dataclass(frozen=True)
 class Workspace:
-    """`folder` is temporary. With `echo`, workers print to the terminal. With `block`, sweeps fetch that one."""
+    """`folder` is temporary. With `echo`, workers print to the terminal. With `block`, sweeps fetch that one.
+
+    Workers import from `front` before anywhere else, and `label` names what it holds.
+    """
 
     folder: Path
     timeout: float
     settings: Settings | None = None
     echo: bool = False
     block: int | None = None
+    front: tuple[Path, ...] = ()
+    label: str = ""
+    cores: int = field(default_factory=cores)
 
     @property
     def blobs(self) -> Blobs:
@@ -40,13 +46,16 @@ class Workspace:
 
     def pool(self, title: str, wanted: float) -> AbstractContextManager[Pool]:
         early = _early.get((self.folder, title))
-        pool = _early.pop((self.folder, title)) if early and early.is_whole else Pool(self.folder, echo=self.echo)
-        return pool.working(min(cores(), round(wanted)), title)
+        pool = _early.pop((self.folder, title)) if early and early.is_whole else self._new_pool()
+        return pool.working(min(self.cores, round(wanted)), f"{title} {self.label}".strip())
+
+    def _new_pool(self) -> Pool:
+        return Pool(self.folder, echo=self.echo, front=self.front)
 
     @contextmanager
     def head_start(self, title: str, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
         """Start a worker for the next pool of this title now, so that it warms up while this process is busy."""
-        _early[self.folder, title] = pool = Pool(self.folder, echo=self.echo)
+        _early[self.folder, title] = pool = self._new_pool()
         pool.warm_up(function, *arguments)
         try:
             yield

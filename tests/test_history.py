@@ -1,7 +1,14 @@
 """Across releases and commits."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
 
 from harness.history.releases import between
 
@@ -102,3 +109,87 @@ def test_git_bisect_lands_on_the_planted_commit(project):
     project.git("bisect", "start", commits[-1], commits[0])
     text = project.git("bisect", "run", "golden", "probe", "--build", "sh build.sh")
     assert f"{commits[19]} is the first bad commit" in text and "skip: the build command failed" in text
+
+
+@pytest.fixture
+def two_releases(project, tilelang_copy):
+    """The options for a history over two copies of the installed release, in which STEP is 1 and then 0."""
+    for version, step in (("1.0", 1), ("1.1", 0)):
+        folder = project.root / "releases" / version
+        folder.parent.mkdir(exist_ok=True)
+        project.run("cp", "-al", tilelang_copy.parent, folder)
+        text = (start := folder / "tilelang/__init__.py").read_text()
+        start.unlink()
+        start.write_text(f"{text}\nSTEP = {step}\n")
+    return ["--arch=cpu", "--releases=releases", "--old=1.0", "--new=1.1"]
+
+
+@pytest.mark.parametrize("temporary", ["", "t" * 120], ids=["forked", "tmpdir-too-long-for-a-socket"])
+def test_each_release_has_its_own_compiler_and_its_own_crashes(project, two_releases, temporary):
+    project.write("pickletools.py", "raise SystemExit('a file in the working folder hid a module')")
+    project.cases("""
+    import tilelang
+
+    @case(inputs=counting, reference=lambda a: a + 1)
+    def plus():
+        return mapped(lambda x: x + tilelang.STEP)
+
+    @case(inputs=counting, reference=lambda a: a)
+    def aborts():
+        import os
+        return mapped(lambda x: x) if tilelang.STEP else os.abort()
+
+    @case(inputs=counting, reference=lambda a: a + 1)
+    def wrapper():
+        return lambda a: a + tilelang.STEP
+    """)
+    if temporary:
+        project.env["TMPDIR"] = str(project.write(f"{temporary}/.keep", "").parent)
+    text, cells = answer(project, "history", *two_releases)
+    assert {name: list(cell["releases"].values()) for name, cell in cells.items()} == {
+        name: ["right", "wrong"] for name in ("plus", "aborts", "wrapper")
+    }, text
+    assert "SIGABRT" in cells["aborts"]["details"][0]
+
+
+def test_a_release_that_python_would_not_import_is_untestable(project, two_releases):
+    """The finder of an editable install comes before any folder."""
+    finder = f"""
+    import importlib.machinery, sys
+
+    class Editable:
+        def find_spec(name, path=None, target=None):
+            if name == "tilelang":
+                return importlib.machinery.PathFinder.find_spec(name, [{str(project.root / "releases/1.0")!r}])
+
+    sys.meta_path.insert(0, Editable)
+    """
+    project.env["PYTHONPATH"] = str(project.write("hook/sitecustomize.py", finder).parent)
+    project.cases("@case(inputs=counting, reference=lambda a: a)\ndef same():\n    return mapped(lambda x: x)")
+    text, cells = answer(project, "history", *two_releases)
+    assert cells["same"]["releases"] == {"1.0": "right", "1.1": "untestable"} and "Python finds tilelang at" in text
+
+
+def test_ctrl_c_stops_a_history_and_its_workers(project, two_releases):
+    project.cases("""
+    @case(inputs=counting)
+    def slow():
+        import os, time
+        open(f"{os.getpid()}.pid", "w").close()
+        time.sleep(600)
+    """)
+    process = subprocess.Popen(
+        ["golden", "history", *two_releases],
+        cwd=project.root,
+        env=project.env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    while len(workers := list(project.root.glob("*.pid"))) < 2:
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.1)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.communicate(timeout=120)[0].split() == ["Aborted!"]
+    assert not any(Path("/proc", each.stem, "exe").exists() for each in workers)

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import machinery, metadata
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -111,9 +111,9 @@ class Backend:
     # Set in each worker before the DSL is imported.
     environment: ClassVar[dict[str, str]] = {}
 
-    def missing(self) -> str | None:
+    def missing(self, front: Sequence[Path] = ()) -> str | None:
         """What to install, found without importing anything."""
-        absent = [package for package in self.packages if locate(package) is None]
+        absent = [package for package in self.packages if locate(package, front) is None]
         return f"not installed: pip install {' '.join(absent)}" if absent else None
 
     def start(self, target: Target) -> Toolchain:
@@ -138,9 +138,11 @@ class Backend:
         raise NotImplementedError
 
 
-def locate(package: str) -> tuple[str, Path] | None:
-    """The version and folder of the copy that `import` would find."""
-    spec = importlib.util.find_spec(_MODULES.get(package, package.replace("-", "_")))
+def locate(package: str, front: Sequence[Path] = ()) -> tuple[str, Path] | None:
+    """The version and folder of the copy in `front`, or else of the one that `import` would find."""
+    name = _MODULES.get(package, package.replace("-", "_"))
+    ahead = machinery.PathFinder.find_spec(name, list(map(str, front)))
+    spec = ahead if ahead and ahead.origin else importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
         return None
     folder = Path(spec.origin).parent
@@ -154,8 +156,8 @@ def locate(package: str) -> tuple[str, Path] | None:
     return f"{release}+{CHECKOUT}", folder
 
 
-def installed(*packages: str) -> Toolchain:
-    found = {package: place for package in packages if (place := locate(package))}
+def installed(*packages: str, front: Sequence[Path] = ()) -> Toolchain:
+    found = {package: place for package in packages if (place := locate(package, front))}
     return Toolchain({name: version for name, (version, _) in found.items()}, [path for _, path in found.values()])
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Compiled, Source, installed
@@ -13,7 +14,6 @@ from harness.declare.cell import Cell
 from harness.declare.project import address
 from harness.declare.sources import stamp
 from harness.records import Native, Outcome, Program, Task
-from harness.settings import cores
 from harness.targets import Target
 from harness.workers import Pool
 from harness.workspace import Workspace
@@ -78,14 +78,14 @@ def _task(
     whole = [reply for reply in replies.values() if isinstance(reply, Prepared)]
     if len({reply.inputs for reply in whole}) > 1:
         return unbuilt(cell, Outcome("error", f"{cell.case.place}: {NOT_REPEATABLE}"), workspace)
-    inputs, toolchain = (whole[0].inputs, whole[0].toolchain) if whole else ("", _versions(cell.target.backend))
-    return Task(task.id, task.target, task.stamp, inputs, toolchain, variants)
+    toolchain = whole[0].toolchain if whole else _versions(cell.target.backend, workspace.front)
+    return Task(task.id, task.target, task.stamp, whole[0].inputs if whole else "", toolchain, variants)
 
 
 @functools.cache
-def _versions(backend: str) -> dict[str, str]:
+def _versions(backend: str, front: tuple[Path, ...]) -> dict[str, str]:
     """For cells whose every worker died, so that a fault's version range can still cover them."""
-    return installed(*backends.get(backend).packages).versions
+    return installed(*backends.get(backend).packages, front=front).versions
 
 
 def _compile(pending: list[tuple[Target, Pending]], pool: Pool, workspace: Workspace) -> dict[str, Compiled | Outcome]:
@@ -99,7 +99,7 @@ def _compile(pending: list[tuple[Target, Pending]], pool: Pool, workspace: Works
         if batch:
             pool.submit((target, batch), compile_batch, workspace, target, batch)
 
-    share = max(_SMALLEST_SHARE, sum(map(_size, groups.values())) / cores())
+    share = max(_SMALLEST_SHARE, sum(map(_size, groups.values())) / workspace.cores)
     batches = [(key[0], batch) for key, group in groups.items() for batch in _split(group, share)]  # type: ignore[index]
     for target, batch in sorted(batches, key=lambda pair: -_size(pair[1])):
         submit(target, batch)

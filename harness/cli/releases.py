@@ -1,5 +1,6 @@
 """`golden history`, `golden bisect` and `golden probe`: the same cells across releases or commits."""
 
+import functools
 import subprocess
 from collections import defaultdict
 from collections.abc import Callable
@@ -44,7 +45,18 @@ def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
     ]
     for option in reversed(options):
         command = option(command)
-    return selecting(command)
+    with_cells = selecting(command)
+
+    @functools.wraps(with_cells)
+    def with_head_start(**given: Any) -> Any:
+        from harness.processes import share_imports
+
+        # Every release of TileLang imports the same torch, which can load while the cases do.
+        if given["package"] == "tilelang" and not given["results"]:
+            share_imports()
+        return with_cells(**given)
+
+    return with_head_start
 
 
 @click.command()

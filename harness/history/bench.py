@@ -1,11 +1,8 @@
 """Tries cells under releases and remembers what they gave. Equal programs are run once."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
-from tqdm import tqdm
 
 from harness import engine
 from harness.declare.cell import Cell
@@ -14,13 +11,10 @@ from harness.errors import GoldenError
 from harness.files import write_atomically
 from harness.history.observation import Observation, observe
 from harness.history.releases import Release
-from harness.history.trial import Built, build_under
+from harness.history.trial import Built, Wanted, build_under
 from harness.records import Outcome, Program, Result, Task, digest
 from harness.run import bundle, runner
-from harness.settings import cores
 from harness.workspace import Workspace
-
-Wanted = Mapping[Release, Sequence[Cell]]
 
 
 def _label(release: Release, cell: Cell) -> str:
@@ -39,19 +33,9 @@ class Bench:
         self._given = {pair[0].id: pair for pair in bundle.read_results(given)} if given else None
 
     def build(self, wanted: Wanted) -> dict[tuple[Release, Cell], Built]:
-        """Releases side by side, since each spends seconds on one core importing its compiler.
-
-        More than there are cores, or the last of an odd number would leave a core idle.
-        """
-        at_once = min(len(wanted), 3 * cores())
-        with ThreadPoolExecutor(at_once) as threads:
-            work = threads.map(
-                lambda release: build_under(release, wanted[release], self.workspace, -(-cores() // at_once)), wanted
-            )
-            built = list(tqdm(work, total=len(wanted), desc="releases", leave=False, disable=None))
         return {
             (release, cell): replace(self._shared(each) if isinstance(each, Task) else each, id=_label(release, cell))
-            for release, some in zip(wanted, built, strict=True)
+            for release, some in build_under(wanted, self.workspace).items()
             for cell, each in zip(wanted[release], some, strict=True)
         }
 

@@ -82,7 +82,9 @@ def _conclude(bench: Bench, releases: Sequence[Release], cell: Cell) -> Finding:
         f"{release.name} is untestable: {each.note}" for release, each in seen.items() if each.status == "untestable"
     ]
     answers = _answers(bench, releases, cell)
-    if seen[releases[0]].status == "untestable":
+    if len(untestable) == len(releases):
+        finding.summary = "no release could be tested"
+    elif seen[releases[0]].status == "untestable":
         finding.summary = "the old end is untestable, so there is nothing to compare with: choose a later --old"
     elif bracket := _bracket(answers):
         old, new = (releases[index] for index in bracket)

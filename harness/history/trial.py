@@ -1,73 +1,67 @@
-"""Builds cells under one release, in a process that has the release in front of its path."""
+"""Builds cells under releases, each in workers that have it in front of their path."""
 
-import os
-import pickle
-import subprocess
-import sys
-from collections.abc import Sequence
-
-import msgspec
+from collections.abc import Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from dataclasses import replace
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
 
 from harness import backends, engine
 from harness.backends.base import locate
-from harness.backends.refusals import gist
 from harness.build.builder import unbuilt
 from harness.declare.cell import Cell
-from harness.declare.project import Address, address
-from harness.errors import GoldenError
+from harness.declare.project import address
+from harness.errors import GoldenError, explain
 from harness.history.overlays import search_path
 from harness.history.releases import Release
 from harness.records import Native, Outcome, Result, Task
 from harness.run import runner
-from harness.workers import attempt
 from harness.workspace import Workspace
 
 # Programs are left for the caller to run, once for all the releases that share them. Native kernels cannot be.
 Built = Task | Result
-_START = "import sys; sys.path[:0] = sys.argv[1:]; from harness.history.trial import serve; serve()"
+Wanted = Mapping[Release, Sequence[Cell]]
 
 
-def build_under(release: Release, cells: Sequence[Cell], workspace: Workspace, jobs: int) -> list[Built]:
-    try:
-        front = search_path(
-            release, with_cute=any(len(backends.get(cell.target.backend).packages) > 1 for cell in cells)
-        )
-        path = [*map(str, front), *filter(None, sys.path)]
-        done = subprocess.run(
-            [sys.executable, "-c", _START, *path],
-            input=pickle.dumps((workspace, release.package, front, [address(cell) for cell in cells])),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(path), "GOLDEN_JOBS": str(jobs)},
-            capture_output=True,
-            check=False,
-        )
-        if done.returncode:
-            raise GoldenError(
-                f"it does not start: {gist(done.stderr.decode(errors='replace').strip().rpartition(chr(10))[2])}"
-            )
-    except GoldenError as error:
-        return [unbuilt(cell, Outcome("error", str(error)), workspace) for cell in cells]
-    tasks, results, failures = msgspec.json.decode(
-        done.stdout, type=tuple[list[Task], list[Result], dict[int, Outcome]]
-    )
-    by_id: dict[str, Built] = {each.id: each for each in tasks}
-    by_id |= {each.id: each for each in results}
-    return [
-        unbuilt(cell, failures[index], workspace) if index in failures else by_id[cell.id]
-        for index, cell in enumerate(cells)
-    ]
+def build_under(wanted: Wanted, workspace: Workspace) -> dict[Release, list[Built]]:
+    """Releases side by side, since each spends seconds on one core importing its compiler.
+
+    More than there are cores, or the last of an odd number would leave a core idle.
+    """
+    at_once = min(len(wanted), 3 * workspace.cores)
+    share = replace(workspace, cores=-(-workspace.cores // at_once))
+
+    def install(release: Release) -> Workspace | GoldenError:
+        try:
+            return replace(share, front=_installed(release, wanted[release]), label=release.name)
+        except GoldenError as error:
+            return error
+
+    def build(cells: Sequence[Cell], under: Workspace | Exception) -> list[Built]:
+        try:
+            if isinstance(under, Exception):
+                raise under
+            return _build(cells, under)
+        except (GoldenError, BrokenExecutor, EOFError, ConnectionError) as error:
+            return [unbuilt(cell, Outcome("error", explain(error)), workspace) for cell in cells]
+
+    # Its threads are daemons, so Ctrl-C does not wait for them.
+    with ThreadPool(at_once) as threads:
+        # All installs first: uv links the files that releases share, which a worker would take for an edit.
+        workspaces = threads.map(install, wanted, chunksize=1)
+        built = threads.starmap(build, zip(wanted.values(), workspaces, strict=True), chunksize=1)
+    return dict(zip(wanted, built, strict=True))
 
 
-def serve() -> None:
-    answer = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    workspace: Workspace
-    addresses: list[Address]
-    workspace, package, front, addresses = pickle.load(sys.stdin.buffer)
-    found = locate(package)
+def _installed(release: Release, cells: Sequence[Cell]) -> tuple[Path, ...]:
+    front = search_path(release, with_cute=any(len(backends.get(cell.target.backend).packages) > 1 for cell in cells))
+    found = locate(release.package, front)
     if found is None or not any(found[1].is_relative_to(folder) for folder in front):
-        raise SystemExit(f"Python finds {package} at {found and found[1]}, and not in {front[0]}")
-    loaded = [attempt(workspace.cell, each) for each in addresses]
-    cells = [each for each in loaded if isinstance(each, Cell)]
+        raise GoldenError(f"there is no {release.package} in {front[0]}")
+    return tuple(front)
+
+
+def _build(cells: Sequence[Cell], workspace: Workspace) -> list[Built]:
     tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
     native = [
         (task, runner.way_to_run(cell.target))
@@ -75,6 +69,5 @@ def serve() -> None:
         if any(isinstance(value, Native) for value in task.variants.values())
     ]
     results = runner.run(native, workspace.blobs, workspace, {cell.id: address(cell) for cell in cells})
-    failures = {index: each for index, each in enumerate(loaded) if isinstance(each, Outcome)}
-    with answer:
-        answer.write(msgspec.json.encode((tasks, results, failures)))
+    ran = {each.id: each for each in results}
+    return [ran.get(task.id, task) for task in tasks]

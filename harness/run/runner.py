@@ -17,7 +17,6 @@ from harness.declare.project import Address
 from harness.errors import UncheckedError
 from harness.records import Evidence, Native, Outcome, Program, Result, Task, digest
 from harness.run import arena, host
-from harness.settings import cores
 from harness.targets import Target, machine
 from harness.workers import attempt, retire, started, time_limit
 from harness.workspace import Workspace, request_for
@@ -94,10 +93,10 @@ def run(
         for backend, jobs in pools.items()
     }
     # Side by side, since each pool starts with seconds of imports. Where they want more than all cores, they share.
-    share = min(1, 1.25 * cores() / (sum(min(size, cores()) for size in sizes.values()) or 1))
+    share = min(1, 1.25 * workspace.cores / (sum(min(size, workspace.cores) for size in sizes.values()) or 1))
     with ExitStack() as stack:
         running = [
-            stack.enter_context(workspace.pool(f"{_TITLE} {backend or ''}".strip(), min(size, cores()) * share))
+            stack.enter_context(workspace.pool(f"{_TITLE} {backend or ''}".strip(), min(size, workspace.cores) * share))
             for backend, size in sizes.items()
         ]
         for pool, jobs in zip(running, pools.values(), strict=True):
