@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness import tensors
-from harness.declare.cell import Cell
 from harness.errors import DamagedError
 from harness.files import locked, write_atomically
 from harness.records import digest
 from harness.store.ledger import Entry, Proof, format_evidence, format_ledger, parse_evidence, parse_ledger
+
+if TYPE_CHECKING:
+    from harness.declare.cell import Cell
 
 INPUTS, TESTS = "_inputs", "_tests"
 LEDGER, EVIDENCE, TENSORS = ".ledger", ".evidence", ".safetensors"
@@ -40,11 +42,11 @@ class Shelf:
     folder: Path
 
     @classmethod
-    def of(cls, root: Path, cell: Cell) -> "Shelf":
+    def of(cls, root: Path, cell: "Cell") -> "Shelf":
         return _shelf(root, cell.file.name, cell.case.name)
 
     def ledger_path(self, target: str) -> Path:
-        return self.folder / (target.replace(":", ".") + LEDGER)
+        return _ledger_path(self.folder, target)
 
     def output_path(self, point: str, bits: str) -> Path:
         return self.folder / f"{point}.{bits}{TENSORS}"
@@ -134,6 +136,12 @@ def case_ledgers(root: Path) -> list[Path]:
 @lru_cache(64)
 def _shelf(root: Path, file: str, case: str) -> Shelf:
     return Shelf(root, root / file / case)
+
+
+@lru_cache(256)
+def _ledger_path(folder: Path, target: str) -> Path:
+    """Kept, since making and hashing a path costs more than looking up an entry."""
+    return folder / (target.replace(":", ".") + LEDGER)
 
 
 _T = TypeVar("_T")
