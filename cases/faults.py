@@ -178,6 +178,12 @@ fault(
     backends="tilelang-cutedsl",
     params={"dtype": ["int64", "float64"]},
 )
+fault(
+    "largest_scalar",
+    "a scalar's text goes into a function's name, where the + of 1e+16 does not parse",
+    backends="tilelang-cutedsl",
+    outcome="refused",
+)
 
 # Literals and folding.
 

@@ -175,6 +175,20 @@ def leading_zeros(m, a):
     return m.clz(a)
 
 
+def stores_scalars(dtype):
+    import tilelang.language as T
+
+    kind = getattr(T, dtype)
+
+    @T.prim_func
+    def main(C: T.Tensor((2,), dtype), low: kind, high: kind):
+        with T.Kernel(1, threads=1):
+            C[0] = low
+            C[1] = high
+
+    return main
+
+
 def ends(dtype):
     form = numerics.format_of(dtype)
     # Above 2^63, a launcher that takes Python's integers has none to pass.
@@ -191,14 +205,13 @@ def ends(dtype):
 )
 def scalar_argument(dtype):
     """Both ends of an integer's range, and every digit of a float, arrive."""
-    import tilelang.language as T
+    return stores_scalars(dtype)
 
-    kind = getattr(T, dtype)
 
-    @T.prim_func
-    def main(C: T.Tensor((2,), dtype), low: kind, high: kind):
-        with T.Kernel(1, threads=1):
-            C[0] = low
-            C[1] = high
-
-    return main
+@case(
+    inputs=lambda: [inputs.inout(np.zeros(2, np.float32)), np.finfo(np.float32).min, np.finfo(np.float32).max],
+    reference=lambda c, low, high: np.float32([low, high]),
+)
+def largest_scalar():
+    """A scalar's value must not decide whether the kernel compiles."""
+    return stores_scalars("float32")

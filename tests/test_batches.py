@@ -115,3 +115,8 @@ def test_a_scalar_that_tilelang_cannot_pass_is_left_to_its_launcher(corpus):
     corpus.edit("cases/integers.py", "bits(dtype) >= 32", "bits(dtype) >= 16")
     run = corpus.golden("build", "--arch=sm_90", "--backend=tilelang-cuda", "-k", "scalar_argument and [int", "-o", "b")
     assert "launcher may refuse a scalar of int16" in run.text and "3 cells, 2 programs" in run.text, run
+
+
+def test_a_refusal_in_the_host_code_of_cute_dsl_is_not_passed_over(corpus):
+    run = corpus.pytest("--golden-backend=tilelang-cutedsl", "-k", "largest_scalar", arch="sm_90")
+    assert [(row["verdict"], row["evidence"]) for row in run.rows.values()] == [("known", "build")], run

@@ -167,13 +167,13 @@ class Cute(Backend):
         )
 
 
-def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs) -> "Module":
+def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs, flags: str = "") -> "Module":
     from cutlass import cute
 
     from harness.backends.cubin import Module
 
     with tempfile.TemporaryDirectory() as scratch:
-        options = f"--gpu-arch {target.compiled_arch} --keep-ptx --keep-cubin --dump-dir {scratch}"
+        options = f"--gpu-arch {target.compiled_arch} --keep-ptx --keep-cubin --dump-dir {scratch} {flags}"
         compiled = cute.compile(function, *arguments, options=options)
         if not compiled.__cubin__:
             raise NoPlanError("it launches no kernel")

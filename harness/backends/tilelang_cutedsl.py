@@ -20,6 +20,8 @@ from harness.numerics import format_of
 from harness.records import Argument, Plan, Scalar
 from harness.targets import Target
 
+_FFI = "--enable-tvm-ffi"
+
 
 class _InterceptedError(BaseException):
     """Carries the arguments of `cute.compile` out of the generated wrapper."""
@@ -47,8 +49,8 @@ class TileLangCuteDsl(TileLangBackend):
     ) -> Lowered:
         import cutlass.cute
 
-        def intercept(*arguments: Any, **options: Any) -> NoReturn:
-            raise _InterceptedError(*arguments)
+        def intercept(function: Any, *arguments: Any, options: str = "", **_: Any) -> NoReturn:
+            raise _InterceptedError(function, arguments, options)
 
         with tempfile.TemporaryDirectory() as scratch, compiling():
             wrapper = Path(scratch, "wrapper.py")
@@ -62,7 +64,9 @@ class TileLangCuteDsl(TileLangBackend):
                     generate(*values)
                 raise NoPlanError("its CuTe DSL wrapper has an unknown form")
             except _InterceptedError as intercepted:
-                module = compile_module(intercepted.args[0], intercepted.args[1:], target, blobs)
+                function, arguments, options = intercepted.args
+                # The flag only adds host code, but that can be refused where the kernel is not.
+                module = compile_module(function, arguments, target, blobs, _FFI * (_FFI in options))
         # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
         owners = {
             entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)
