@@ -1,8 +1,8 @@
 """Expendable worker processes. A job that kills its worker fails alone."""
 
+import atexit
 import ctypes
 import gc
-import multiprocessing
 import os
 import queue
 import signal
@@ -10,31 +10,26 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pebble
 from tqdm import tqdm
 
 from harness import backends
-from harness.backends.base import Toolchain, locate
+from harness.backends.base import Toolchain, is_within, locate
 from harness.backends.refusals import gist
 from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain, is_skip
 from harness.files import write_atomically
-from harness.processes import LEFT, context_for
-from harness.records import Outcome
+from harness.processes import DiedError, Job, Worker
+from harness.records import Outcome, digest
 from harness.targets import Target
 
-_RETIRED = 75
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
 _retired = False
 _front: Sequence[Path] = ()
-# Its threads notice a death or a stop only this often.
-pebble.CONSTS.sleep_unit = 0.01
 
 
 class Pool:
@@ -42,88 +37,110 @@ class Pool:
 
     def __init__(self, scratch: Path, *, echo: bool = False, front: Sequence[Path] = ()) -> None:
         """It has one worker until `working` asks for more. Workers import from `front` before anywhere else."""
-        self._scratch = scratch = Path(tempfile.mkdtemp(dir=scratch))
-        self._done: queue.SimpleQueue[tuple[Any, tuple[Any, ...], Future[Any]]] = queue.SimpleQueue()
+        self._scratch, self._echo, self._front = Path(tempfile.mkdtemp(dir=scratch)), echo, front
+        self._jobs: queue.SimpleQueue[tuple[Job, Callable[[Any], None]] | None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._waiting = 0
-        context: Any = context_for(front)
-        self._pool = pebble.ProcessPool(1, initializer=_enter, initargs=[scratch, echo, front], context=context)
+        self._threads: list[threading.Thread] = []
+        self._workers: set[Worker] = set()
+        self._hiring, self._is_closed = threading.Lock(), False
+        # After Ctrl-C, the thread that owns a pool may never get to close it.
+        atexit.register(self.close)
+        self._grow(1)
 
-    @property
-    def is_whole(self) -> bool:
-        """Pebble gives up a pool whose worker dies between jobs."""
-        return self._pool.active
-
-    def warm_up(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def warm_up(self, *job: Any) -> None:
         """A job whose answer nobody awaits. Its failure shows again, and is reported, in the first real job."""
-        self._pool.schedule(attempt, [function, *arguments])
+        self._jobs.put((job, lambda _: None))
 
     @contextmanager
     def working(self, size: int, title: str) -> Iterator["Pool"]:
-        self._pool._pool_manager.worker_manager.workers_number = max(size, 1)
         try:
+            self._grow(size)
             with tqdm(total=0, desc=title, unit="job", delay=2, leave=False, disable=None) as self._bar:
                 yield self
         finally:
             self.close()
 
     def close(self) -> None:
-        self._pool.stop()  # type: ignore[no-untyped-call]
-        # All at once: Pebble would wait for each in turn, and a CUDA context takes a while to go.
-        for worker in list(self._pool._pool_manager.worker_manager.workers.values()):
-            worker.kill()
-        self._pool.join()
-        # Its semaphores go now, and not in whichever thread collects garbage as Python exits.
-        del self._pool
+        atexit.unregister(self.close)
+        with self._hiring:
+            self._is_closed = True
+            # All at once, since a CUDA context takes a while to go.
+            for worker in self._workers:
+                worker.kill()
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
 
-    def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
+    def submit(self, tag: Any, *job: Any) -> None:
         self._waiting += 1
         self._bar.total = (self._bar.total or 0) + 1
-        job = (function, *arguments)
-        self._pool.schedule(_work, list(job)).add_done_callback(lambda future: self._done.put((tag, job, future)))
+        self._jobs.put((job, lambda value: self._done.put((tag, value))))
 
     def finished(self) -> Iterator[tuple[Any, Any]]:
         """Jobs may be submitted meanwhile."""
         while self._waiting:
-            tag, job, future = self._done.get()
+            reply = self._done.get()
             self._waiting -= 1
             self._bar.update()
-            try:
-                value = future.result()
-            except pebble.ProcessExpired as death:
-                if death.exitcode == _RETIRED:
-                    self.submit(tag, *job)
-                    continue
-                value = self._cause_of(death)
-            yield tag, value
+            yield reply
 
-    def _cause_of(self, death: pebble.ProcessExpired) -> Outcome:
-        number = -death.exitcode
+    def _grow(self, size: int) -> None:
+        while len(self._threads) < size:
+            thread = threading.Thread(target=self._feed, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _feed(self) -> None:
+        """Give one worker a job at a time, and replace it when it is gone."""
+        worker = None
+        while (item := self._jobs.get()) and not self._is_closed:
+            job, answer = item
+            try:
+                if worker is None or worker.status is not None:
+                    worker = self._replacement(worker)
+                value, is_retired = worker.ask((_work, *job))
+                if is_retired:
+                    worker.kill()
+                    worker.join()
+            except DiedError as death:
+                value = attempt(self._cause_of, death)
+            except Exception as error:
+                value = Outcome("error", f"no worker could take it: {explain(error)}")
+            answer(value)
+        if worker:
+            worker.join()
+
+    def _replacement(self, old: Worker | None) -> Worker:
+        with self._hiring:
+            if self._is_closed:
+                raise GoldenError("the pool is closed")
+            new = Worker((_enter, self._scratch, self._echo, self._front), self._front)
+            self._workers = self._workers - {old} | {new}
+            return new
+
+    def _cause_of(self, death: DiedError) -> Outcome:
+        number = -death.status
         if number == signal.SIGALRM:
             return Outcome("timed-out", "it ran past its time limit (the ini option golden_timeout)")
         log = self._scratch / f"{death.pid}.log"
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
         last_words = f": {gist(lines[-1])}" if lines else ""
-        starting = self._scratch / f"{death.pid}.starting"
-        if starting.exists():
+        if (marker := self._scratch / f"{death.pid}.importing").exists():
             # Told to the other workers, each of which would take seconds to die of it too.
-            text = f"{starting.read_text()} is installed but dies as it starts{last_words}"
-            write_atomically(self._scratch / f"{starting.read_text()}.broken", text.encode())
+            text = os.fsdecode(marker.read_bytes()) + last_words
+            write_atomically(self._scratch / f"{digest(marker.read_bytes())}.broken", os.fsencode(text))
             return Outcome("error", text)
         if number in _OWN_FAULT:
             return Outcome("crashed", signal.Signals(number).name + last_words * (number == signal.SIGABRT))
-        how = (
-            f"was killed by {signal.Signals(number).name}"
-            if number > 0
-            else f"exited with status {death.exitcode % LEFT}"
-        )
+        how = f"was killed by {signal.Signals(number).name}" if number > 0 else f"exited with status {death.status}"
         return Outcome("error", f"the worker {how}{last_words}")
 
 
 def _enter(scratch: Path, echo: bool, front: Sequence[Path]) -> None:
-    global _front
-    if _front := front:
-        sys.path[:0] = map(str, front)
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    if front:
+        _put_in_front(front)
     for name in backends.names():
         os.environ.update(backends.get(name).environment)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
@@ -139,18 +156,24 @@ def _enter(scratch: Path, echo: bool, front: Sequence[Path]) -> None:
         log = os.open(scratch / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
-    threading.Thread(target=_follow_parent, daemon=True).start()
 
 
-def _follow_parent() -> None:
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os._exit(1)
+def _put_in_front(folders: Sequence[Path]) -> None:
+    global _front
+    _front = folders
+    sys.path[:0] = map(str, folders)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    for backend in map(backends.get, backends.names()):
+        if any(is_within(package, folders) for package in backend.packages[:1]):
+            for name in backend.locators:
+                os.environ.pop(name, None)
+    # The harness has imported this environment's copy, which may be too old for the release.
+    if any((folder / "typing_extensions.py").exists() for folder in folders):
+        sys.modules.pop("typing_extensions", None)
 
 
-def _work(function: Callable[..., Any], *arguments: Any) -> Any:
-    if _retired:
-        os._exit(_RETIRED)
-    return attempt(function, *arguments)
+def _work(*job: Any) -> tuple[Any, bool]:
+    return attempt(*job), _retired
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -186,23 +209,31 @@ def time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+@contextmanager
+def importing(if_it_dies: str) -> Iterator[None]:
+    """A worker's death inside is an error with these words, and no kernel's outcome."""
+    scratch, words = Path(tempfile.gettempdir()), os.fsencode(if_it_dies)
+    if (broken := scratch / f"{digest(words)}.broken").exists():
+        raise GoldenError(os.fsdecode(broken.read_bytes()))
+    (marker := scratch / f"{os.getpid()}.importing").write_bytes(words)
+    try:
+        yield
+    finally:
+        marker.unlink()
+
+
 @cache
 def started(target: Target) -> Toolchain | Outcome:
     """Import a backend, once for each worker."""
-    scratch = Path(tempfile.gettempdir())
-    if (broken := scratch / f"{target.backend}.broken").exists():
-        return Outcome("error", broken.read_text())
-    (starting := scratch / f"{os.getpid()}.starting").write_text(target.backend)
     try:
         backend = backends.get(target.backend)
         # The finder of an editable install can come before sys.path.
         for package in backend.packages if _front else ():
             if (found := locate(package)) != locate(package, _front):
                 raise GoldenError(f"Python finds {package} at {found and found[1]}, and not in {_front[0]}")
-        return backend.start(target)
+        with importing(f"{target.backend} is installed but dies as it starts"):
+            return backend.start(target)
     except (UncheckedError, GoldenError) as error:
         return outcome_of(error)
     except Exception as error:
         return Outcome("error", f"{target.backend} is installed but does not start: {explain(error)}")
-    finally:
-        starting.unlink()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from harness.declare.cell import Cell
 from harness.declare.project import Address, project_of
 from harness.numerics import Array
 from harness.settings import Settings, cores
-from harness.workers import Pool
+from harness.workers import Pool, importing
 
 # Not a field, since a workspace is sent to its workers.
 _early: dict[tuple[Path, str], Pool] = {}
@@ -45,8 +46,7 @@ class Workspace:
         return max(600, 10 * self.timeout)
 
     def pool(self, title: str, wanted: float) -> AbstractContextManager[Pool]:
-        early = _early.get((self.folder, title))
-        pool = _early.pop((self.folder, title)) if early and early.is_whole else self._new_pool()
+        pool = _early.pop((self.folder, title), None) or self._new_pool()
         return pool.working(min(self.cores, round(wanted)), f"{title} {self.label}".strip())
 
     def _new_pool(self) -> Pool:
@@ -64,8 +64,16 @@ class Workspace:
                 unused.close()
 
     def cell(self, address: Address) -> Cell:
+        """For workers."""
         assert self.settings is not None
+        _load(self.settings, address[0])
         return project_of(self.settings).cell_at(address)
+
+
+@cache
+def _load(settings: Settings, path: Path) -> None:
+    with importing(f"{path} dies as it is imported"):
+        project_of(settings).load(path)
 
 
 def request_for(cell: Cell, variant: str) -> Request:

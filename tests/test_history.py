@@ -1,5 +1,6 @@
 """Across releases and commits."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -120,7 +121,8 @@ def two_releases(project, tilelang_copy):
         project.run("cp", "-al", tilelang_copy.parent, folder)
         text = (start := folder / "tilelang/__init__.py").read_text()
         start.unlink()
-        start.write_text(f"{text}\nSTEP = {step}\n")
+        start.write_text(f"{text}\nimport os\nSTEP, SAW_THE_SETTING = {step}, 'SET_BY_THE_CASES' in os.environ\n")
+        shutil.copy(importlib.util.find_spec("typing_extensions").origin, folder)
     return ["--arch=cpu", "--releases=releases", "--old=1.0", "--new=1.1"]
 
 
@@ -128,15 +130,19 @@ def two_releases(project, tilelang_copy):
 def test_each_release_has_its_own_compiler_and_its_own_crashes(project, two_releases, temporary):
     project.write("pickletools.py", "raise SystemExit('a file in the working folder hid a module')")
     project.cases("""
-    import tilelang
+    import os, tilelang
+
+    os.environ["SET_BY_THE_CASES"] = "1"
 
     @case(inputs=counting, reference=lambda a: a + 1)
     def plus():
+        import typing_extensions
+        assert tilelang.SAW_THE_SETTING and "/releases/" in typing_extensions.__file__
+        assert "/releases/" in os.environ["TVM_LIBRARY_PATH"] and "/releases/" in os.environ["TL_TEMPLATE_PATH"]
         return mapped(lambda x: x + tilelang.STEP)
 
     @case(inputs=counting, reference=lambda a: a)
     def aborts():
-        import os
         return mapped(lambda x: x) if tilelang.STEP else os.abort()
 
     @case(inputs=counting, reference=lambda a: a + 1)
@@ -150,6 +156,23 @@ def test_each_release_has_its_own_compiler_and_its_own_crashes(project, two_rele
         name: ["right", "wrong"] for name in ("plus", "aborts", "wrapper")
     }, text
     assert "SIGABRT" in cells["aborts"]["details"][0]
+
+
+def test_a_release_is_not_blamed_for_a_case_file_that_dies_on_import(project, two_releases):
+    same = "@case(inputs=counting, reference=lambda a: a)\ndef {}():\n    return mapped(lambda x: x)"
+    project.cases("import os, tilelang\ngetattr(tilelang, 'STEP', 1) or os.abort()\n" + same.format("dying"))
+    project.cases(same.format("neighbour"), "other")
+    text, cells = answer(project, "history", *two_releases)
+    assert list(cells["dying"]["releases"].values()) == ["right", "untestable"] and "dies as it is imported" in text
+    assert list(cells["neighbour"]["releases"].values()) == ["right", "right"]
+
+
+def test_a_torch_that_does_not_load_is_named(project, two_releases):
+    project.env["PYTHONPATH"] = str(project.write("broken/torch.py", "raise OSError('no libtorch.so')").parent)
+    project.cases("@case(inputs=counting)\ndef same():\n    return mapped(lambda x: x)")
+    run = project.golden("history", *two_releases)
+    assert run.status == 1 and "no release could be tested" in run.text and "Traceback" not in run.text
+    assert "1.0 is untestable" in run.text and "no libtorch.so" in run.text
 
 
 def test_a_release_that_python_would_not_import_is_untestable(project, two_releases):

@@ -110,6 +110,8 @@ class Backend:
     on_gpu: ClassVar[bool] = True
     # Set in each worker before the DSL is imported.
     environment: ClassVar[dict[str, str]] = {}
+    # Variables that say where the first package's parts lie. A worker for another release of it drops them.
+    locators: ClassVar[tuple[str, ...]] = ()
 
     def missing(self, front: Sequence[Path] = ()) -> str | None:
         """What to install, found without importing anything."""
@@ -154,6 +156,11 @@ def locate(package: str, front: Sequence[Path] = ()) -> tuple[str, Path] | None:
         return f"{stated.read_text().strip().partition('+')[0]}+{CHECKOUT}", folder
     release = next((each.version.partition("+")[0] for each in metadata.distributions(name=package)), "0")
     return f"{release}+{CHECKOUT}", folder
+
+
+def is_within(package: str, folders: Sequence[Path]) -> bool:
+    found = locate(package, folders)
+    return found is not None and any(found[1].is_relative_to(folder) for folder in folders)
 
 
 def installed(*packages: str, front: Sequence[Path] = ()) -> Toolchain:

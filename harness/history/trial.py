@@ -1,17 +1,16 @@
 """Builds cells under releases, each in workers that have it in front of their path."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from harness import backends, engine
-from harness.backends.base import locate
+from harness.backends.base import is_within
 from harness.build.builder import unbuilt
 from harness.declare.cell import Cell
 from harness.declare.project import address
-from harness.errors import GoldenError, explain
+from harness.errors import GoldenError
 from harness.history.overlays import search_path
 from harness.history.releases import Release
 from harness.records import Native, Outcome, Result, Task
@@ -37,13 +36,10 @@ def build_under(wanted: Wanted, workspace: Workspace) -> dict[Release, list[Buil
         except GoldenError as error:
             return error
 
-    def build(cells: Sequence[Cell], under: Workspace | Exception) -> list[Built]:
-        try:
-            if isinstance(under, Exception):
-                raise under
-            return _build(cells, under)
-        except (GoldenError, BrokenExecutor, EOFError, ConnectionError) as error:
-            return [unbuilt(cell, Outcome("error", explain(error)), workspace) for cell in cells]
+    def build(cells: Sequence[Cell], under: Workspace | GoldenError) -> list[Built]:
+        if isinstance(under, GoldenError):
+            return [unbuilt(cell, Outcome("error", str(under)), workspace) for cell in cells]
+        return _build(cells, under)
 
     # Its threads are daemons, so Ctrl-C does not wait for them.
     with ThreadPool(at_once) as threads:
@@ -55,8 +51,7 @@ def build_under(wanted: Wanted, workspace: Workspace) -> dict[Release, list[Buil
 
 def _installed(release: Release, cells: Sequence[Cell]) -> tuple[Path, ...]:
     front = search_path(release, with_cute=any(len(backends.get(cell.target.backend).packages) > 1 for cell in cells))
-    found = locate(release.package, front)
-    if found is None or not any(found[1].is_relative_to(folder) for folder in front):
+    if not is_within(release.package, front):
         raise GoldenError(f"there is no {release.package} in {front[0]}")
     return tuple(front)
 

@@ -56,6 +56,8 @@ class TileLangBackend(Backend):
     execution_backend: ClassVar[str]
     # Its own cache misses header edits. Spans would put line numbers into our cache keys.
     environment: ClassVar[dict[str, str]] = {"TILELANG_DISABLE_CACHE": "1", "TILELANG_ENABLE_IR_SPAN": "0"}
+    # Its import exports most of these, and takes them on trust.
+    locators = ("TVM_IMPORT_PYTHON_PATH", "TVM_LIBRARY_PATH", "TL_TEMPLATE_PATH", "TL_CUTLASS_PATH")
 
     def target_config(self, target: Target) -> dict[str, Any]:
         raise NotImplementedError

@@ -1,0 +1,38 @@
+"""Workers that die, in numbers."""
+
+JOBS = """
+import ctypes, os, pathlib, threading
+from collections import Counter
+from harness.workers import Pool, retire
+
+def job(number):
+    kind = number % 100
+    if kind == 1:
+        retire()
+    elif kind == 2:
+        ctypes.string_at(0)
+    elif kind == 3:
+        os._exit(0)
+    return number
+
+def spin(stop):
+    while not stop.is_set():
+        pass
+
+if __name__ == "__main__":
+    # A parent that is short of time hears of a death before it has read what the worker sent.
+    stop = threading.Event()
+    threading.Thread(target=spin, args=[stop], daemon=True).start()
+    with Pool(pathlib.Path.cwd()).working(2, "") as pool:
+        for number in range(600):
+            pool.submit(number, job, number)
+        replies = list(pool.finished())
+    stop.set()
+    assert sorted(tag for tag, _ in replies) == list(range(600))
+    print(sorted(Counter((tag % 100, value.kind) for tag, value in replies if value != tag).items()))
+"""
+
+
+def test_every_job_gets_its_own_answer_however_fast_workers_die(empty):
+    run = empty.run("timeout", "120", "python", empty.write("jobs.py", JOBS))
+    assert (run.status, run.text.strip()) == (0, "[((2, 'crashed'), 6), ((3, 'error'), 6)]")
