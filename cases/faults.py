@@ -180,7 +180,7 @@ fault(
 )
 fault(
     "largest_scalar",
-    "a scalar's text goes into a function's name, where the + of 1e+16 does not parse",
+    "a scalar's text goes into a function's name, where + does not parse",
     backends="tilelang-cutedsl",
     outcome="refused",
 )
