@@ -139,6 +139,8 @@ class Pool:
 
 
 def _enter(scratch: Path, echo: bool, front: Sequence[Path]) -> None:
+    if not scratch.exists():  # Ctrl-C came while this worker started.
+        raise SystemExit(1)
     if front:
         _put_in_front(front)
     for name in backends.names():
