@@ -1,4 +1,4 @@
-"""Reductions and scans. Operands are small whole numbers, so sums are exact in any order."""
+"""Values that cross threads: reductions, scans, shuffles and votes. Sums are of whole numbers, exact in any order."""
 
 import numpy as np
 from _elementwise import TILELANG_GPU

@@ -7,11 +7,12 @@ that dies as it takes a job can lose that job, and hang the run.
 import contextlib
 import multiprocessing.connection
 import multiprocessing.forkserver
+import operator
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,14 +75,10 @@ def _serve(pipe: multiprocessing.connection.Connection, environment: dict[str, s
     # The server's own is from before the case files could change it.
     os.environ.clear()
     os.environ.update(environment)
-    _call(*first)
+    operator.call(*first)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(_call(*pipe.recv()))
-
-
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+            pipe.send(operator.call(*pipe.recv()))
 
 
 def _follow_parent() -> None:

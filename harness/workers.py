@@ -166,7 +166,7 @@ def _put_in_front(folders: Sequence[Path]) -> None:
     sys.path[:0] = map(str, folders)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     for backend in map(backends.get, backends.names()):
-        if any(is_within(package, folders) for package in backend.packages[:1]):
+        if backend.locators and is_within(backend.packages[0], folders):
             for name in backend.locators:
                 os.environ.pop(name, None)
     # The harness has imported this environment's copy, which may be too old for the release.

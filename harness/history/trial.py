@@ -5,6 +5,8 @@ from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
+from tqdm import tqdm
+
 from harness import backends, engine
 from harness.backends.base import is_within
 from harness.build.builder import unbuilt
@@ -44,7 +46,8 @@ def build_under(wanted: Wanted, workspace: Workspace) -> dict[Release, list[Buil
     # Its threads are daemons, so Ctrl-C does not wait for them.
     with ThreadPool(at_once) as threads:
         # All installs first: uv links the files that releases share, which a worker would take for an edit.
-        workspaces = threads.map(install, wanted, chunksize=1)
+        installs = threads.imap(install, wanted)
+        workspaces = list(tqdm(installs, total=len(wanted), desc="installing", leave=False, disable=None))
         built = threads.starmap(build, zip(wanted.values(), workspaces, strict=True), chunksize=1)
     return dict(zip(wanted, built, strict=True))
 
