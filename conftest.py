@@ -1,3 +1,3 @@
 """Lets a bare checkout run its cases where the package is not installed."""
 
-pytest_plugins = ["harness.plugin"]
+pytest_plugins = ["pytest_kernel_golden"]

@@ -22,7 +22,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # pytest imports this package in every project, so NumPy must wait until a case asks for it.
+    # NumPy waits until a case asks for it, so that `golden --help` is instant.
     if name in _HOMES:
         return getattr(import_module(f"harness.declare.{_HOMES[name]}"), name)
     if name in __all__:

@@ -47,7 +47,7 @@ def test_record_check_and_explain(empty):
 def test_the_plugin_imports_nothing_in_a_project_without_cases(empty):
     empty.write(
         "test_plain.py",
-        "import sys\ndef test_plain():\n    assert [name for name in sys.modules if name.startswith(('harness.', 'numpy'))] == ['harness.plugin']",
+        "import sys\ndef test_plain():\n    assert [name for name in sys.modules if name.startswith(('harness', 'numpy'))] == []",
     )
     run = empty.run("pytest")
     assert run.status == 0 and "kernel-golden:" not in run.text, run

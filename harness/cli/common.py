@@ -44,7 +44,7 @@ def current_project(folder: Path | None = None) -> "Project":
 # A project's addopts may belong to plugins that are not loaded here.
 _NO_ADDOPTS = [
     "-p",
-    "harness.plugin",
+    "pytest_kernel_golden",
     "-o",
     "addopts=",
     "-o",

@@ -11,11 +11,12 @@ from harness.declare.cell import Cell
 from harness.errors import GoldenError, explain
 from harness.judge.row import Row
 from harness.judge.verdict import Hearing, Judgement
-from harness.plugin import REQUIREMENTS
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.supply import Supply
 from harness.records import Result
 from harness.store.shelf import Shelf
+
+REQUIREMENTS = ("ran", "same-code", "jit", "model")
 
 
 class Checker:
