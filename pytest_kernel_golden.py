@@ -4,27 +4,30 @@ pytest loads this module in every project, and some have a `harness` of their ow
 project sets `golden_cases` or a test asks for `tensor_snapshot`.
 """
 
+import contextlib
 import importlib
+import json
+import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pytest
 
-REQUIREMENTS = ("ran", "same-code", "jit", "model")
-_PASSED = pytest.StashKey[bool]()
 _PATH_OPTIONS = ("--golden-results", "--golden-emit", "--golden-json")
+_UNFINISHED = {"failed": True, "errors": ["the run did not finish: see pytest's output"], "cells": []}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("golden_cases", "folders of kernel-golden case files", type="paths")
     parser.addini("golden_snapshots", "the folder of goldens and ledgers", default="snapshots")
     parser.addini("golden_timeout", "seconds that one kernel may run", default="60")
-    add = parser.getgroup("kernel-golden").addoption
+    add, evidence = parser.getgroup("kernel-golden").addoption, ("ran", "same-code", "jit", "model")
     add("--golden-backend", action="append", default=[], metavar="NAMES", help="backends, comma-separated, or all")
     add("--golden-arch", action="append", default=[], metavar="ARCHS", help="archs, comma-separated, or all")
-    add("--golden-require", choices=REQUIREMENTS, help="fail cells that are unchecked or have weaker evidence")
+    add("--golden-require", choices=evidence, help="fail cells that are unchecked or have weaker evidence")
     add("--golden-native", action="store_true", help="run everything through its toolchain's own launcher")
     add("--golden-results", action="append", default=[], type=Path, metavar="DIR", help="judge these results")
     add("--golden-emit", type=Path, metavar="DIR", help="also write the results, for --golden-results")
@@ -41,9 +44,27 @@ def _ours(name: str) -> ModuleType:
         raise pytest.UsageError(f"{sys.modules['harness']} hides kernel-golden's `harness`: rename it") from None
 
 
+def _forget_earlier_run(option: Any, *, is_worker: bool) -> None:
+    """A run can stop anywhere, and what an earlier one wrote must not pass for its output."""
+    # xdist starts a worker anew after a crash, when this run's own output may be there already.
+    if option.help or option.version or option.collectonly or is_worker:
+        return
+    with contextlib.suppress(OSError):  # It shows again when the real output is written.
+        if (emit := option.golden_emit) and not option.golden_results:
+            (emit / "results.json").unlink(missing_ok=True)
+        if option.golden_json and (option.golden_json.is_file() or not option.golden_json.exists()):
+            option.golden_json.write_text(json.dumps(_UNFINISHED))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _forget_earlier_run(early_config.known_args_namespace, is_worker="PYTEST_XDIST_WORKER" in os.environ)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     """pytest seeks its ini file before it knows our options, and takes a path after one for a test to run."""
+    _forget_earlier_run(config.option, is_worker=hasattr(config, "workerinput"))
     given, joined = list(map(str, config.invocation_params.args)), list[str]()
     for argument in given:
         joined += [f"{joined.pop()}={argument}" if joined and joined[-1] in _PATH_OPTIONS else argument]
@@ -63,18 +84,25 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def tensor_snapshot(request: pytest.FixtureRequest, snapshot: object) -> Iterator[object]:
+def tensor_snapshot(request: pytest.FixtureRequest, snapshot: object) -> object:
     """`assert result == tensor_snapshot` for a tensor, an array, or a dict or tuple of them."""
-    yield (made := _ours("tensor_snapshot").TensorSnapshot(request, snapshot))
-    if request.node.stash.get(_PASSED, False):
-        for record in made.pending:
-            record()
+    return _ours("tensor_snapshot").TensorSnapshot(request, snapshot)
+
+
+def _fail_on_lost_declarations(config: pytest.Config, report: Any) -> Any:
+    if "harness.declare.module" in sys.modules and (lost := _ours("hooks").lost_declarations(config)):
+        report.outcome, report.longrepr = "failed", lost
+    return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    yield
-    item.stash[_PASSED] = True
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    return _fail_on_lost_declarations(collector.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    return _fail_on_lost_declarations(item.config, (yield))
 
 
 def pytest_assertrepr_compare(op: str, left: object, right: object) -> list[str] | None:

@@ -2,43 +2,78 @@
 
 from collections.abc import Callable, Sequence
 
-from harness import backends
+from msgspec.structs import replace
+
+from harness import backends, code_digests
 from harness.build.builder import build, unbuilt
+from harness.build.trial import Trials
 from harness.declare.cell import Cell
 from harness.declare.project import address
 from harness.errors import GoldenError
 from harness.records import Evidence, Native, Outcome, Program, Result, Task
 from harness.run import runner
-from harness.store.ledger import Proof
+from harness.store.ledger import plans_digest
 from harness.store.shelf import Golden, Shelf
 from harness.targets import machine
 from harness.workspace import Workspace
 
 
-def tasks_for(
-    cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
-) -> list[Task]:
-    missing = {name: backends.get(name).missing(workspace.front) for name in {cell.target.backend for cell in cells}}
+def tasks_for(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
+    """Builds each, whether or not this machine can run it."""
+    return _tasks(cells, _shortcuts(cells, workspace, native=False, wants_built=lambda _: True), workspace, [])[0]
 
-    def shortcut(cell: Cell) -> Native | Outcome | None:
+
+def _shortcuts(
+    cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
+) -> dict[Cell, Native | Outcome]:
+    """For the cells that are not built."""
+    missing = {name: backends.get(name).missing(workspace.front) for name in {cell.target.backend for cell in cells}}
+    found: dict[Cell, Native | Outcome] = {}
+    for cell in cells:
         backend, is_here = backends.get(cell.target.backend), machine().executes(cell.target.arch)
         if reason := missing[backend.name]:
-            return Outcome("unchecked", f"{backend.name} is {reason}")
-        if not is_here and (native or not backend.builds or not wants_built(cell)):
-            return runner.cannot_run(cell.target)
-        return Native("--golden-native asks for it") if native else None
+            found[cell] = Outcome("unchecked", f"{backend.name} is {reason}")
+        elif not is_here and (native or not backend.builds or not wants_built(cell)):
+            found[cell] = runner.cannot_run(cell.target)
+        elif native:
+            found[cell] = Native("--golden-native asks for it")
+    return found
 
-    shortcuts = {cell: shortcut(cell) for cell in cells}
-    built = iter(build([cell for cell in cells if shortcuts[cell] is None], workspace))
-    return [unbuilt(cell, value, workspace) if (value := shortcuts[cell]) else next(built) for cell in cells]
+
+def _tasks(
+    cells: Sequence[Cell], shortcuts: dict[Cell, Native | Outcome], workspace: Workspace, tried: Sequence[Cell]
+) -> tuple[list[Task], dict[Cell, dict[str, Outcome]]]:
+    tasks, failures = build([cell for cell in cells if cell not in shortcuts], workspace, tried)
+    built = iter(tasks)
+    return [unbuilt(cell, shortcuts[cell], workspace) if cell in shortcuts else next(built) for cell in cells], failures
 
 
 def produce(
     cells: Sequence[Cell], workspace: Workspace, *, native: bool, wants_built: Callable[[Cell], bool]
 ) -> list[Result]:
+    trials, shortcuts = Trials(workspace), _shortcuts(cells, workspace, native=native, wants_built=wants_built)
+    present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
+    tried = [
+        cell
+        for cell, value in shortcuts.items()
+        if isinstance(value, Outcome) and cell.target.backend in present and trials.is_due(cell)
+    ]
     with runner.get_ready([] if native else cells, workspace):
-        tasks = tasks_for(cells, workspace, native=native, wants_built=wants_built)
-        return _results(cells, tasks, workspace)
+        tasks, failures = _tasks(cells, shortcuts, workspace, tried)
+        results = {each.id: each for each in _results(cells, tasks, workspace)}
+    sound = []
+    for cell in cells:
+        result = results[cell.id]
+        has_no_values = all(each.kind in ("unchecked", "refused") for each in result.outcomes.values())
+        if has_no_values and cell.target.backend in present and trials.is_due(cell):
+            errors = failures.get(cell) or trials.try_reference(cell)
+            if errors:
+                result = replace(result, outcomes=result.outcomes | errors, evidence=None)
+            else:
+                sound.append(cell)
+        results[cell.id] = replace(result, is_native=native)
+    trials.remember(sound)
+    return list(results.values())
 
 
 def _results(cells: Sequence[Cell], tasks: Sequence[Task], workspace: Workspace) -> list[Result]:
@@ -81,14 +116,20 @@ def same_code(cell: Cell, task: Task, shelf: Shelf) -> Golden | None:
     if golden is None or golden.proof is None or golden.entry.inputs != task.inputs:
         return None
     built = {name: runner.with_code(Outcome("unchecked"), each) for name, each in task.variants.items()}
-    now = Proof.of(golden.entry, golden.proof.evidence, task.toolchain, built)
-    return golden if (now.code, now.plans) == (golden.proof.code, golden.proof.plans) else None
+    is_same = built.keys() == golden.code.keys() and all(
+        code_digests.same(golden.code[name], each.code) for name, each in built.items()
+    )
+    return golden if is_same and plans_digest(built) == golden.proof.plans else None
 
 
 def is_settled(cell: Cell, task: Task, shelf: Shelf) -> bool:
     """Whether a run could add nothing to the record."""
-    if same_code(cell, task, shelf):
-        return True
     golden = shelf.golden(task.target, cell.point.name)
-    built = {name: (each.kind, None) if isinstance(each, Outcome) else None for name, each in task.variants.items()}
-    return golden is not None and golden.entry.inputs == task.inputs and golden.entry.outcomes == built
+    if golden is None or golden.entry.inputs != task.inputs:
+        return False
+    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome)}
+    if any(golden.entry.outcomes.get(name) != (each.kind, None) for name, each in built.items()):
+        return False
+    if any(golden.entry.reasons.get(name, each.detail) != each.detail for name, each in built.items()):
+        return False
+    return built.keys() == golden.entry.outcomes.keys() == task.variants.keys() or bool(same_code(cell, task, shelf))

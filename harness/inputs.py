@@ -9,16 +9,18 @@ import numpy as np
 
 from harness.declare.given import Given
 from harness.numerics import FORMATS, Array, Format, codes, convert, format_of, from_codes, is_nan, widen
-from harness.tensors import as_array
+from harness.tensors import as_array, check_size
 
 __all__ = ["edges", "every", "inout", "integers", "normal", "out", "pairs", "sweep", "uniform"]
 
 Shape = int | Sequence[int]
 
+_CHUNK = 1 << 14
+
 
 def inout(array: Any) -> Given:
     """A buffer that the kernel updates: it starts as `array`, and counts as an output."""
-    return Given("inout", as_array(array))
+    return Given("inout", as_array(array, "the inputs"))
 
 
 def out(shape: Shape | None = None, dtype: str | None = None) -> Given:
@@ -90,17 +92,17 @@ def pairs(dtype: str, *, op: Literal["any", "divide", "shift"] = "any") -> tuple
 
 def uniform(shape: Shape, dtype: str = "float32", low: float = 0.0, high: float = 1.0, *, seed: int = 0) -> Array:
     """Evenly spread from `low` to `high`, rounded to `dtype`."""
-    return _drawn(shape, dtype, lambda count: low + (high - low) * _fractions(count, seed))
+    return _drawn(shape, dtype, seed, lambda raw: low + (high - low) * _fractions(raw))
 
 
 def normal(shape: Shape, dtype: str = "float32", scale: float = 1.0, *, seed: int = 0) -> Array:
     """Bell-shaped around zero. A sum of twelve uniform draws, since logarithms differ between machines."""
-    return _drawn(shape, dtype, lambda count: scale * (_fractions(12 * count, seed).reshape(count, 12).sum(1) - 6))
+    return _drawn(shape, dtype, seed, lambda raw: scale * (_fractions(raw).reshape(-1, 12).sum(1) - 6), draws=12)
 
 
 def integers(shape: Shape, dtype: str, low: int, high: int, *, seed: int = 0) -> Array:
     """Whole numbers from `low` to `high`, both included, in any format. Small ones keep float sums exact."""
-    return _drawn(shape, dtype, lambda count: _span(np.random.PCG64(seed).random_raw(count), low, high))
+    return _drawn(shape, dtype, seed, lambda raw: _span(raw, low, high))
 
 
 def _span(raw: Array, low: int, high: int) -> Array:
@@ -108,13 +110,21 @@ def _span(raw: Array, low: int, high: int) -> Array:
     return (offsets + np.uint64(low % 2**64)).view(np.int64 if low < 0 else np.uint64)
 
 
-def _drawn(shape: Shape, dtype: str, draw: Callable[[int], Array]) -> Array:
-    return convert(draw(math.prod(np.atleast_1d(shape).tolist())), dtype, overflow="saturate").reshape(shape)
+def _drawn(shape: Shape, dtype: str, seed: int, shaped: Callable[[Array], Array], draws: int = 1) -> Array:
+    """`shaped` makes an element of every `draws` random words. A chunk at a time, since the words are far larger."""
+    form, count = format_of(dtype), math.prod(np.atleast_1d(shape).tolist())
+    check_size(count * form.dtype.itemsize, "the inputs")
+    # NumPy promises a stable raw stream, but not stable distributions.
+    values, stream = np.empty(count, form.dtype), np.random.PCG64(seed)
+    for start in range(0, count, _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        chunk[...] = convert(shaped(stream.random_raw(draws * chunk.size)), form, overflow="saturate")
+    return values.reshape(shape)
 
 
-def _fractions(count: int, seed: int) -> Array:
-    # NumPy promises a stable raw stream, but not stable distributions. With 48 bits, sums are exact in any order.
-    return np.asarray(np.random.PCG64(seed).random_raw(count) >> np.uint64(16)) * 2.0**-48
+def _fractions(raw: Array) -> Array:
+    # With 48 bits, sums are exact in any order.
+    return np.asarray(raw >> np.uint64(16)) * 2.0**-48
 
 
 def _frozen(values: Array) -> Array:

@@ -11,6 +11,8 @@ Role = Literal["in", "inout", "out", "scratch", "sweep"]
 Kind = Literal[
     "bits", "varies", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", "error", "unchecked"
 ]
+# In place of a plan's digest, for a kernel that was built, has no plan and could not run.
+NO_PLAN = "none"
 
 
 def digest(*parts: object) -> str:
@@ -83,6 +85,13 @@ class Plan(Record, frozen=True):
         return {each.dtype for launch in self.launches for each in launch.arguments if isinstance(each, Scalar)}
 
 
+class Resources(Record, frozen=True, array_like=True):
+    """What a compiled kernel brings to a launch, and the largest block that its bounds and registers allow."""
+
+    static_shared_bytes: int
+    most_threads: int
+
+
 class Code(Record, frozen=True):
     """Compiled kernels. `binary` and `ptx` name blobs, which the kernels of one batch share."""
 
@@ -90,6 +99,7 @@ class Code(Record, frozen=True):
     entries: tuple[str, ...]
     binary: str
     ptx: str | None = None
+    resources: tuple[Resources, ...] = ()
 
 
 class Program(Record, frozen=True, tag=True):
@@ -126,6 +136,8 @@ class Task(Record, frozen=True):
 
 
 class Result(Record, frozen=True):
+    """`is_native` says that --golden-native made it."""
+
     id: str
     target: str
     stamp: str
@@ -133,3 +145,8 @@ class Result(Record, frozen=True):
     toolchain: dict[str, str]
     outcomes: dict[str, Outcome]
     evidence: Evidence | None = None
+    is_native: bool = False
+
+    @property
+    def is_refused(self) -> bool:
+        return all(each.kind == "refused" for each in self.outcomes.values())

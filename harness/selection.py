@@ -1,7 +1,7 @@
 """Which targets and cells a command is about."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from _pytest.mark.expression import Expression
@@ -24,13 +24,17 @@ def _listed(values: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Selection:
-    """`backends` and `archs` are None where the user chose none. `given` are the targets of results handed in."""
+    """`backends` and `archs` are None where the user chose none. `given` are the targets of results handed in.
+
+    `owed` are those that must have results too, so that a lost job's cells are there to fail.
+    """
 
     project: Project
     backends: list[str] | None = None
     archs: list[str] | None = None
     all_archs: bool = False
     given: frozenset[Target] = frozenset()
+    owed: frozenset[Target] = frozenset()
 
     @classmethod
     def parse(
@@ -54,6 +58,12 @@ class Selection:
     def recorded(self) -> set[str]:
         return set(map(target_of, case_ledgers(self.project.settings.snapshots)))
 
+    def owing_all_recorded(self) -> "Selection":
+        recorded = [each for each in self.recorded if self.backends is None or each.partition(":")[0] in self.backends]
+        if unknown := sorted(each for each in recorded if each.partition(":")[0] not in backends.names()):
+            raise GoldenError(f"--golden-require is not met: the backend of {' '.join(unknown)} is not installed here")
+        return replace(self, owed=frozenset(map(Target.parse, recorded)))
+
     @cached_property
     def _gpu(self) -> str:
         """With no GPU, the newest recorded arch stands in, so that a run shows what it could not check."""
@@ -65,7 +75,7 @@ class Selection:
     def targets(self, case: Case) -> list[Target]:
         names = self.backends or backends.names()
         if self.given and self.archs is None:
-            return sorted(target for target in self.given if target.backend in names)
+            return sorted(target for target in self.given | self.owed if target.backend in names)
         own = _own_archs(case) if self.archs is None or self.all_archs else []
         chosen = backends.targets(names, list(dict.fromkeys([*(self.archs or [HOST, self._gpu]), *own])))
         return chosen + sorted(target for target in self.given if target.backend in names and target not in chosen)
@@ -81,6 +91,7 @@ class Selection:
 
     def cells(self, keyword: str | None = None, *, exhaustive: bool = False) -> list[Cell]:
         """For commands other than pytest, which have no way to report one file and go on."""
+        self.project.check_test_modules()
         for error in self.project.failures.values():
             if isinstance(error, GoldenError):
                 raise error

@@ -27,16 +27,24 @@ class Settings:
             if not folder.is_dir():
                 raise GoldenError(f"{config.inipath}: golden_cases names {folder}, which is no folder")
         return cls(
-            root=config.rootpath,
+            root=project_root(config),
             case_folders=tuple(Path(os.path.normpath(folder)) for folder in folders),
             snapshots=snapshot_folder(config),
             timeout=_positive("golden_timeout", config.getini("golden_timeout")),
         )
 
 
+def project_root(config: "pytest.Config") -> Path:
+    """The folder from which pytest finds `golden_cases`. Unlike pytest's own root, --rootdir does not move it."""
+    if config.inipath and config.inipath.is_file():
+        return config.inipath.parent
+    return config.invocation_params.dir if config.getini("golden_cases") else config.rootpath
+
+
 def snapshot_folder(config: "pytest.Config") -> Path:
-    folder = Path(os.path.normpath(config.rootpath / config.getini("golden_snapshots")))
-    if config.rootpath.is_relative_to(folder):
+    root = project_root(config)
+    folder = Path(os.path.normpath(root / config.getini("golden_snapshots")))
+    if root.is_relative_to(folder):
         raise GoldenError(f"{config.inipath}: golden_snapshots must name a folder of its own, not {folder}")
     return folder
 

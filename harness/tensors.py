@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 2 << 30
 _METADATA_KEY = "kernel-golden"
 _PLAIN_UP_TO = 1024
+_X87_MANTISSA = 63
 _SAMPLE = 1 << 20
 # Level 17 saves 4% of the corpus, and takes over ten times as long.
 _LEVEL = 6
@@ -43,15 +44,29 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
-def as_array(value: Any) -> Array:
-    """The same elements as a NumPy array, from a torch tensor of any dtype, layout or device, or an array-like."""
+def as_array(value: Any, limited_as: str | None = None) -> Array:
+    """The same elements as a NumPy array, from a torch tensor of any dtype, layout or device, or an array-like.
+
+    `limited_as` names it in the error if it is too large, which a sparse tensor or one on a GPU is before any copy.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
+        if limited_as:
+            check_size(dense_size(value), limited_as)
         return _from_torch(torch, value)
     array = np.asarray(value)
     if array.dtype.kind in "OSUMm" or array.dtype.names:
         raise GoldenError(f"expected a numeric array, tensor or scalar, not {type(value).__name__} of {array.dtype}")
-    return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
+    array = array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
+    if array.dtype.char in "gG" and np.finfo(array.dtype).nmant == _X87_MANTISSA:
+        # Six of its sixteen bytes are padding, and hold whatever was there before.
+        array = array.copy(order="C")
+        array.reshape(-1).view(np.uint8).reshape(-1, 16)[:, 10:] = 0
+    return array
+
+
+def dense_size(value: Any) -> int:
+    return int(math.prod(value.shape) * value.itemsize) if is_tensor(value) else 0
 
 
 def _from_torch(torch: Any, tensor: Any) -> Array:
@@ -93,7 +108,7 @@ def encode(tensors: Mapping[str, Array]) -> bytes:
         layouts[name] = _Layout(array.dtype.name, array.shape, packed is not None)
         if packed is not None:
             stored[name] = np.frombuffer(packed, np.uint8)
-        elif array.dtype.isbuiltin == 1 and array.dtype.kind != "c":
+        elif array.dtype.isbuiltin == 1 and array.dtype.kind != "c" and array.itemsize <= 8:
             stored[name] = np.asarray(array, order="C")
         else:
             stored[name] = _words(array).reshape(array.shape if array.itemsize <= 8 else -1)

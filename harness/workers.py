@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from harness.backends.base import Toolchain, is_within, locate
 from harness.backends.refusals import gist
 from harness.errors import CrashedError, GoldenError, RefusedError, UncheckedError, explain, is_skip
 from harness.files import write_atomically
+from harness.patches import watch
 from harness.processes import DiedError, Job, Worker
 from harness.records import Outcome, digest
 from harness.targets import Target
@@ -30,6 +31,12 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
 _retired = False
 _front: Sequence[Path] = ()
+_closers: list[Callable[[], None]] = []
+_CLOSING_SECONDS = 30
+
+
+class UnfitError(BaseException):
+    """This worker's past bars it from the job, which goes to a fresh one."""
 
 
 class Pool:
@@ -43,6 +50,7 @@ class Pool:
         self._waiting = 0
         self._threads: list[threading.Thread] = []
         self._workers: set[Worker] = set()
+        self._with_closers: set[Worker] = set()
         self._hiring, self._is_closed = threading.Lock(), False
         # After Ctrl-C, the thread that owns a pool may never get to close it.
         atexit.register(self.close)
@@ -58,8 +66,15 @@ class Pool:
             self._grow(size)
             with tqdm(total=0, desc=title, unit="job", delay=2, leave=False, disable=None) as self._bar:
                 yield self
+            self._dismiss()
         finally:
             self.close()
+
+    def _dismiss(self) -> None:
+        """Lets idle workers clean up after the project's fixtures."""
+        for worker in list(self._with_closers) if not self._waiting else ():
+            with suppress(DiedError):
+                worker.ask((_close,))
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -98,12 +113,16 @@ class Pool:
         while (item := self._jobs.get()) and not self._is_closed:
             job, answer = item
             try:
-                if worker is None or worker.status is not None:
-                    worker = self._replacement(worker)
-                value, is_retired = worker.ask((_work, *job))
-                if is_retired:
-                    worker.kill()
-                    worker.join()
+                value: Any = UnfitError
+                while value is UnfitError:
+                    if worker is None or worker.status is not None:
+                        worker = self._replacement(worker)
+                    value, is_retired, has_closers = worker.ask((_work, *job))
+                    if is_retired:
+                        worker.kill()
+                        worker.join()
+                    elif has_closers:
+                        self._with_closers.add(worker)
             except DiedError as death:
                 value = attempt(self._cause_of, death)
             except Exception as error:
@@ -154,6 +173,7 @@ def _enter(scratch: Path, echo: bool, front: Sequence[Path]) -> None:
     gc.set_threshold(50_000)
     # TileLang logs through tqdm, whose default lock is a semaphore that a killed worker would leak.
     tqdm.set_lock(threading.RLock())
+    watch.start(preloaded=["torch"] * ("harness.preloaded" in sys.modules))
     if not echo:
         log = os.open(scratch / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
@@ -174,14 +194,33 @@ def _put_in_front(folders: Sequence[Path]) -> None:
         sys.modules.pop("typing_extensions", None)
 
 
-def _work(*job: Any) -> tuple[Any, bool]:
-    return attempt(*job), _retired
+def _work(*job: Any) -> tuple[Any, bool, bool]:
+    try:
+        value = attempt(*job)
+    except UnfitError:
+        value = UnfitError
+        retire()
+    if _retired:
+        _close()
+    return value, _retired, bool(_closers)
+
+
+def at_close(closer: Callable[[], None]) -> None:
+    _closers.append(closer)
+
+
+def _close() -> None:
+    with time_limit(_CLOSING_SECONDS):
+        while _closers:
+            attempt(_closers.pop())
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     """The function's value, or the Outcome that its exception stands for."""
     try:
         return function(*arguments)
+    except UnfitError:
+        raise
     except BaseException as error:  # Workers ignore Ctrl-C, so this is an exit or one of pytest's outcomes.
         return outcome_of(error)
 
@@ -233,7 +272,7 @@ def started(target: Target) -> Toolchain | Outcome:
         for package in backend.packages if _front else ():
             if (found := locate(package)) != locate(package, _front):
                 raise GoldenError(f"Python finds {package} at {found and found[1]}, and not in {_front[0]}")
-        with importing(f"{target.backend} is installed but dies as it starts"):
+        with importing(f"{target.backend} is installed but dies as it starts"), watch.trusting():
             return backend.start(target)
     except (UncheckedError, GoldenError) as error:
         return outcome_of(error)

@@ -1,9 +1,9 @@
 """What the stages of one run share."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ import numpy as np
 from harness.backends.base import Request
 from harness.blobs import Blobs
 from harness.declare.cell import Cell
-from harness.declare.project import Address, project_of
 from harness.numerics import Array
 from harness.settings import Settings, cores
-from harness.workers import Pool, importing
+from harness.workers import Pool
 
 # Not a field, since a workspace is sent to its workers.
 _early: dict[tuple[Path, str], Pool] = {}
@@ -63,17 +62,13 @@ class Workspace:
             if unused := _early.pop((self.folder, title), None):
                 unused.close()
 
-    def cell(self, address: Address) -> Cell:
-        """For workers."""
-        assert self.settings is not None
-        _load(self.settings, address[0])
-        return project_of(self.settings).cell_at(address)
+    @property
+    def pytest_arguments(self) -> Path:
+        """A file, which exists if workers must be set up as pytest is. Thousands of ids would slow down each job."""
+        return self.folder / "pytest-arguments"
 
-
-@cache
-def _load(settings: Settings, path: Path) -> None:
-    with importing(f"{path} dies as it is imported"):
-        project_of(settings).load(path)
+    def share_setup(self, arguments: Sequence[str]) -> None:
+        self.pytest_arguments.write_bytes(os.fsencode("".join(f"{each}\0" for each in arguments)))
 
 
 def request_for(cell: Cell, variant: str) -> Request:

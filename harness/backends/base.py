@@ -1,6 +1,8 @@
 """The interface that a backend implements. A backend's module imports its DSL only inside functions."""
 
 import importlib.util
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import machinery, metadata
@@ -49,7 +51,7 @@ class Source(Record, frozen=True, tag=True):
 
 
 class Compiled(Record, frozen=True, tag=True):
-    """`includes` names a blob that maps each file the compiler read to the digest of its content."""
+    """`includes` names a blob that lists the files which the compiler read or looked for."""
 
     code: Code
     includes: str | None = None
@@ -112,6 +114,13 @@ class Backend:
     environment: ClassVar[dict[str, str]] = {}
     # Variables that say where the first package's parts lie. A worker for another release of it drops them.
     locators: ClassVar[tuple[str, ...]] = ()
+    # The patches, as a pattern of dotted paths, under which `trace` still gives what the launcher would run.
+    traced_patches: ClassVar[str] = "(?!)"
+
+    @property
+    def modules(self) -> list[str]:
+        """The top-level packages in which a patch can change a kernel."""
+        return [_import_name(package) for package in self.packages]
 
     def missing(self, front: Sequence[Path] = ()) -> str | None:
         """What to install, found without importing anything."""
@@ -135,14 +144,32 @@ class Backend:
     def trace(self, request: Request) -> Traced:
         raise NoPlanError(f"{self.name} kernels run through their own launcher")
 
+    def try_builder(self, request: Request) -> None:
+        """Run the case's own code and nothing more, where the kernel will not run."""
+        if self.builds:
+            self.trace(request)
+        else:
+            request.kernel()
+
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         """Compile in one call. A refusal's text names the keys at fault, and a key left out is retried alone."""
         raise NotImplementedError
 
 
+def _import_name(package: str) -> str:
+    return _MODULES.get(package, package.replace("-", "_"))
+
+
+def check_environment(prefix: str, known: str) -> None:
+    """Of the variables whose names match `prefix`, a plan may ignore only those that go on with `known`."""
+    for name in os.environ:
+        if re.match(prefix, name) and not re.fullmatch(f"(?:{prefix})(?:{known})", name):
+            raise NoPlanError(f"the environment sets {name}")
+
+
 def locate(package: str, front: Sequence[Path] = ()) -> tuple[str, Path] | None:
     """The version and folder of the copy in `front`, or else of the one that `import` would find."""
-    name = _MODULES.get(package, package.replace("-", "_"))
+    name = _import_name(package)
     ahead = machinery.PathFinder.find_spec(name, list(map(str, front)))
     spec = ahead if ahead and ahead.origin else importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
@@ -168,6 +195,14 @@ def installed(*packages: str, front: Sequence[Path] = ()) -> Toolchain:
     return Toolchain({name: version for name, (version, _) in found.items()}, [path for _, path in found.values()])
 
 
+def strides_of(array: Array) -> tuple[int, ...] | None:
+    """In elements. None for a dense array, and for a layout that no tensor can have."""
+    can_keep = format_of(array).bits >= 8 and all(each >= 0 and each % array.itemsize == 0 for each in array.strides)
+    return (
+        tuple(each // array.itemsize for each in array.strides) if can_keep and not array.flags.c_contiguous else None
+    )
+
+
 def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Buffer, ...], list[Any]]:
     """The buffers and arguments of a kernel that declares no signature. A buffer argument is a `Slot`.
 
@@ -178,7 +213,11 @@ def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Bu
 
     def add(role: Any, like: Array, source: int | None) -> None:
         arguments.append(Slot(len(buffers)))
-        buffers.append(Buffer(role, format_of(like).name, like.shape, source))
+        buffers.append(
+            Buffer(
+                role, format_of(like).name, like.shape, source, strides_of(like) if role in ("in", "inout") else None
+            )
+        )
 
     given = request.inputs.arguments
     marked = [each for each in given if each.role == "out"]

@@ -1,23 +1,41 @@
 """Code digests: all that decides a kernel's result, and no names or debug sections."""
 
 import io
+import math
 import re
-from collections.abc import Sequence
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
+from harness import code_digests
 from harness.blobs import Blobs
 from harness.errors import NoPlanError
 from harness.numerics import format_of
 from harness.ptx.text import PtxText
-from harness.records import Code, Plan, Pointer, Scalar, digest
+from harness.records import Code, Plan, Pointer, Resources, Scalar, digest
 
 _OWN_SECTIONS = (".text.", ".nv.constant2.")
 _MODULE_SECTIONS = re.compile(r"\.nv\.(constant\d+|global(\.init)?)$|\.text\.")
 _LAUNCH_DIRECTIVE = re.compile(r"^\.(?:maxntid|reqntid|reqnctapercluster|explicitcluster|maxclusterrank).*", re.M)
 _TENSOR_MAP_BYTES = 128
+# Sections that cannot matter: names, debug data, the tools' notes, and Mercury's copy of the code, which only a GPU
+# of another arch would read. Relocations and `.nv.info` are read with the sections that they are about.
+_IGNORED = re.compile(
+    r"$|\.(sh)?strtab$|\.symtab|\.(nv_)?debug_|\.note\.|\.rela?\.|\.nv\.(info$|compat$|callgraph$|rel\.action$|(cap)?merc\.)"
+)
+# Attributes of `.nv.info`.
+_PARAMETER_BANK, _EXTERNAL_SYMBOLS, _REGISTERS = 0x0A, 0x0F, 0x2F
+_TOOL_VERSIONS = (0x37, 0x5F)
+_WITH_LENGTH = 4
+# Integers and float64 are exact, or a chain of IEEE operations.
+_INEXACT_MMA = re.compile(r"\b(?:mma|wmma\.mma|wgmma\.mma_async|tcgen05\.mma)\.(?![\w.:]*\.(?:s32|f64)\b)")
+_THREAD_BOUND = re.compile(r"^\.(?:maxntid|reqntid)\s+([\d, ]+)", re.M)
+_REGISTERS_OF_A_BLOCK = 65536
+_RESERVED_SHARED_BYTES = 1024
 
 
 class Module:
@@ -31,12 +49,74 @@ class Module:
 
     def code(self, entries: Sequence[str]) -> Code:
         """For a kernel that reaches module-wide data, the digest holds only if it was compiled alone."""
+        is_alone = any(map(self.ptx.reaches_module, entries))
         names = [prefix + entry for entry in entries for prefix in _OWN_SECTIONS]
-        if any(map(self.ptx.reaches_module, entries)):
+        if is_alone:
             names += [name for name in self._sections if _MODULE_SECTIONS.match(name) and name not in names]
-        parts = [part for name in names for part in self._content(name)]
         bounds = [_LAUNCH_DIRECTIVE.findall(self.ptx.entries[entry]) for entry in entries]
-        return Code(digest(bounds, *parts), tuple(entries), self._binary_name, self._ptx_name)
+        instructions = digest(bounds, *(part for name in names for part in self._content(name)))
+
+        owners = [*entries, *[None] * is_alone]
+        rest = digest(*(part for owner in owners for part in self._everything_of(owner)))
+        resources = tuple(map(self._resources, entries))
+        text = self.ptx.text if is_alone else "".join(self.ptx.entries[entry] for entry in entries)
+        marks = {
+            code_digests.SIZED: any(each.static_shared_bytes for each in resources) or "setmaxnreg" in text,
+            code_digests.TENSOR_CORES: _INEXACT_MMA.search(text),
+        }
+        whole = code_digests.join(instructions, rest, [mark for mark, applies in marks.items() if applies])
+        return Code(whole, tuple(entries), self._binary_name, self._ptx_name, resources)
+
+    @cached_property
+    def _owned(self) -> dict[str | None, list[str]]:
+        """The names of the sections that can matter, by kernel. Those of the whole module are under None."""
+        owned = defaultdict(list)
+        for name in (each for each in self._sections if not _IGNORED.match(each)):
+            last = name.rpartition(".")[2]
+            owned[last if last in self.ptx.entries else None].append(name)
+        return owned
+
+    def _everything_of(self, owner: str | None) -> Iterator[Any]:
+        yield sorted(self._kernel_attributes[owner].items()) if owner else None
+        for name in sorted(self._owned[owner]) if owner else self._owned[owner]:
+            yield _kind(name), self._sections[name]["sh_flags"]
+            yield from map(self._portable, self._attributes(name)) if _kind(name) == ".nv.info" else self._content(name)
+
+    def _attributes(self, section: str) -> Iterator[tuple[int, bytes]]:
+        data, position = self._sections[section].data(), 0
+        while position < len(data):
+            form, attribute, length = struct.unpack_from("<BBH", data, position)
+            start, position = position + 2, position + 4 + (length if form == _WITH_LENGTH else 0)
+            if attribute not in _TOOL_VERSIONS:
+                yield attribute, data[start + 2 * (form == _WITH_LENGTH) : position]
+
+    def _portable(self, pair: tuple[int, bytes]) -> Any:
+        """Without the numbers of symbols, which depend on a kernel's neighbours."""
+        attribute, value = pair
+        if attribute == _EXTERNAL_SYMBOLS:
+            return attribute, [self._symbol(index) for (index,) in struct.iter_unpack("<I", value)]
+        return attribute, (value[4:] if attribute == _PARAMETER_BANK else value).hex()
+
+    @cached_property
+    def _kernel_attributes(self) -> dict[str, dict[int, int]]:
+        """The module's table of each kernel's registers and stack."""
+        found: dict[str, dict[int, int]] = defaultdict(dict)
+        symbols = self._sections[".symtab"]
+        for attribute, value in self._attributes(".nv.info"):
+            if len(value) == 8 and (pair := struct.unpack("<II", value))[0] < symbols.num_symbols():
+                found[symbols.get_symbol(pair[0]).name][attribute] = pair[1]
+        return found
+
+    def _resources(self, entry: str) -> Resources:
+        section = self._sections.get(f".nv.shared.{entry}")
+        shared = 0 if section is None else section["sh_size"]
+        # From sm_90 on, the section starts with the driver's own part, which no limit counts.
+        if ".nv.shared.reserved.0" in self._sections:
+            shared = max(0, shared - _RESERVED_SHARED_BYTES)
+        # Registers are handed out in eights, to four warps at a time.
+        registers = 8 * math.ceil(self._kernel_attributes[entry].get(_REGISTERS, 1) / 8)
+        bounds = [math.prod(map(int, each.split(","))) for each in _THREAD_BOUND.findall(self.ptx.entries[entry])]
+        return Resources(shared, min([_REGISTERS_OF_A_BLOCK // registers // 128 * 128, *bounds]))
 
     def _content(self, name: str) -> list[Any]:
         section = self._sections.get(name)
@@ -59,7 +139,7 @@ class Module:
 
     @cached_property
     def _section_kinds(self) -> list[str]:
-        return [re.sub(r"^(\.text|\.nv\.\w+)\.(?!init$).*", r"\1", each.name) for each in self._elf.iter_sections()]
+        return [_kind(each.name) for each in self._elf.iter_sections()]
 
     def check(self, plan: Plan, entries: Sequence[str]) -> None:
         """A plan read from a compiler's host code must agree with the parameters of its kernels."""
@@ -72,3 +152,8 @@ class Module:
             ]  # fmt: skip
             if sizes != self.ptx.parameter_sizes(entries[launch.entry]):
                 raise NoPlanError("its kernel takes parameters that a launch plan cannot describe")
+
+
+def _kind(section: str) -> str:
+    """Its name without that of its kernel."""
+    return re.sub(r"^(\.text|\.nv\.\w+)\.(?!init$).*", r"\1", section)

@@ -18,6 +18,7 @@ from harness.backends.base import (
     Slot,
     Toolchain,
     Traced,
+    check_environment,
     installed,
     locate,
     untyped_arguments,
@@ -50,6 +51,15 @@ for index, element_type in enumerate([{types}]):
         tensors[index] = from_dlpack(arguments[index].view(holder), assumed_align=16)
         tensors[index].element_type = element_type
 {function}(*tensors{stream})"""
+# These act on the compile, which both ways share, or on logs.
+_KNOWN_SETTINGS = (
+    r"ARCH|CACHE_DIR|COMPILER_OPT|DISABLE_FILE_CACHING|DUMP_DIR|ENABLE_(ASSERTIONS|OPTIMIZATION_WARNINGS)|KEEP\w*|LIBS"
+    r"|LINEINFO|LOG_\w+|NO_CACHE|PRINT_\w+|REMARKS|\w+_STACKTRACE|WARNINGS_\w+"
+)
+
+
+def check_cute_environment() -> None:
+    check_environment("CUTE_DSL_", _KNOWN_SETTINGS)
 
 
 class _TracedError(BaseException):
@@ -68,6 +78,10 @@ class Cute(Backend):
     dsl = "cute"
     packages = ("nvidia-cutlass-dsl",)
     environment: ClassVar[dict[str, str]] = {"CUTE_DSL_DISABLE_FILE_CACHING": "1"}
+    traced_patches = (
+        r"cutlass\.(_mlir\w*|cute|cutlass_dsl|utils|pipeline|base_dsl\.(ast_\w+|compiler|dsl|typing))\."
+        r"(?!runtime|.*tvm_ffi)"
+    )
 
     def start(self, target: Target) -> Toolchain:
         import cutlass.cute  # noqa: F401
@@ -83,6 +97,7 @@ class Cute(Backend):
         from cutlass.base_dsl.dsl import BaseDSL
 
         function, buffers, arguments, fakes = self._build(request)
+        check_cute_environment()
         generate = BaseDSL.generate_original_ir
 
         def stop_after(*args: Any, **kwargs: Any) -> NoReturn:
@@ -107,7 +122,7 @@ class Cute(Backend):
         return Traced(digest(text, buffers, repr(arguments)), lower)
 
     def _build(self, request: Request) -> tuple[Any, tuple[Buffer, ...], list[Any], list[Any]]:
-        from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
+        from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream, make_fake_tensor
 
         with compiling(self._toolchain.paths):
             function = request.kernel()
@@ -116,6 +131,8 @@ class Cute(Backend):
         buffers, arguments = untyped_arguments(request, with_outputs=True)
 
         def fake(buffer: Buffer) -> Any:
+            if buffer.strides:
+                return make_fake_tensor(element_type(buffer.dtype), buffer.shape, buffer.strides, assumed_align=16)
             order = tuple(reversed(range(len(buffer.shape))))
             return make_fake_compact_tensor(
                 element_type(buffer.dtype), buffer.shape, stride_order=order, assumed_align=16

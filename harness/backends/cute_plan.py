@@ -17,6 +17,7 @@ _OPERATION = re.compile(r'^( *)(?:(%\S+) = )?"([\w.]+)"\(([^)]*)\)(.*)', re.M)
 _CONSTANT = re.compile(r"value = (-?\d+(?:\.\d+(?:e[+-]\d+)?)?) : (\w+)", re.I)
 _SCALARS = {"i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64", "f32": "float32", "f64": "float64"}
 _PURE = re.compile(r"arith\.|cute\.(get_|make_|memref\.load|local_tile)")
+_SWITCHES = ("cuda.launch_cfg.cooperative", "cuda.launch_cfg.programmatic_stream_serialization_allowed")
 # Operations that a plan can leave out: they work on static layouts, size shared memory or check a status.
 _INERT = re.compile(
     r"arith\.|cute\.(get_|make_|size|static|to_int_tuple|ceil_div|kernel_smem_size|print$)|scf\.(if|yield)$|func\.return"
@@ -44,10 +45,16 @@ def read_launches(
         return values[name]
 
     configs, launches, entries = {}, [], []
+    # Sizes of shared memory. A kernel that allocates any itself has no plan.
+    sizes: dict[str, int] = {}
     for indent, result, name, listed, rest in _OPERATION.findall(body):
         operands = listed.split(", ")
         if name == "arith.constant" and (constant := _CONSTANT.search(rest)):
             values[result] = (float if "." in constant[1] else int)(constant[1]), constant[2]
+        elif name == "arith.extsi" and operands[0] in values and values[operands[0]][1] == "i32":
+            sizes[result] = values[operands[0]][0]
+        elif name == "cute.kernel_smem_size":
+            sizes[result] = 0
         elif name == "cuda.launch_cfg.create":
             configs[result] = operands
         elif name == "cuda.launch_ex" and len(indent) == 4 and operands[0] in configs:
@@ -57,13 +64,12 @@ def read_launches(
             passed = operands[1:]
             if count_of(entry) < len(passed):
                 passed = list(itertools.compress(passed, _parameters_read(_folded(module), entry)))
-            launches.append(
-                Launch(entries.index(entry), tuple(_argument(*known(each)) for each in passed), grid, block)
-            )
-        elif not _INERT.match(name):
-            is_switch = name.startswith("cuda.launch_cfg.") and len(operands) == 2
-            if not is_switch or known(operands[1])[0] != 0:
-                raise NoPlanError(f"its launcher uses {name}")
+            size = configs[operands[0]][3]
+            shared_bytes = sizes[size] if size in sizes else known(size)[0]
+            taken = tuple(_argument(*known(each)) for each in passed)
+            launches.append(Launch(entries.index(entry), taken, grid, block, shared_bytes))
+        elif not _INERT.match(name) and (name not in _SWITCHES or known(operands[1])[0] != 0):
+            raise NoPlanError(f"its launcher uses {name}")
     return tuple(launches), entries
 
 

@@ -28,6 +28,14 @@ _DIED = re.compile(
 )
 _DIAGNOSTIC = re.compile(r"(?:\berror|\bfatal)(?: #[\w-]+)?\s*: (.+)", re.IGNORECASE)
 _API_MISUSE = re.compile(r"module '[\w.]+' has no attribute|unexpected keyword argument|required positional argument")
+_INCIDENTAL = re.compile(
+    r"""(?:"\w+"\()?"[^"]*":\d+:\d+\)?:?| \(\S+, line \d+\)|\[\d\d:\d\d:\d\d\]"""  # Places and times.
+    r"""|(?<![\w.)/])/(?:[^\s/'"`:,][^/'"`:,\n]*/)+|(?<=\.cc):\d+|(?<=\.h):\d+|\bline \d+"""  # Folders and lines.
+    r"|\b0x[0-9a-f]{9,}\b|k?[0-9a-f]{16}(?:_\d+)?|\btmp\w{8}\b"  # Addresses and generated names.
+    r"|; did you mean .*"  # It depends on the other kernels of a batch, and on the headers.
+)
+# GCC's follow the locale.
+_QUOTES = str.maketrans("\u2018\u2019`", "'''")
 _OURS = (GoldenError, RefusedError, CrashedError, UncheckedError, NoPlanError)
 
 
@@ -47,7 +55,7 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         text = re.sub(r"\x1b\[[\d;]*m", "", text).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
         if found := _TOO_OLD.search(text):
             raise UncheckedError(f"the toolchain is too old for this arch: {found[0]}") from error
-        if _NEEDS_GPU.search(text) and machine().gpu is None:
+        if needs_gpu(text):
             raise UncheckedError("its builder needs a GPU") from error
         if isinstance(cause, OSError | MemoryError | ImportError) or _MACHINE.search(text):
             raise GoldenError(f"the compiler could not do its work: {gist(text)}") from error
@@ -58,6 +66,11 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         if compiler is not None and (_API_MISUSE.search(text) or not _raised_within(cause, compiler)):
             raise cause from None
         raise RefusedError(text or type(cause).__name__) from error
+
+
+def needs_gpu(text: str) -> bool:
+    """Whether an error says no more than that this machine has none."""
+    return bool(_NEEDS_GPU.search(text)) and machine().gpu is None
 
 
 def tool_failure(output: str) -> Exception:
@@ -73,7 +86,7 @@ def _raised_within(error: BaseException, compiler: Sequence[Path]) -> bool:
 
 
 def gist(text: str) -> str:
-    """The telling line of a compiler's message, without paths and addresses that differ from run to run."""
+    """The telling line of a compiler's message, without what differs between runs, machines and edits nearby."""
     found = re.search("(undefined reference.*)", text) or _DIAGNOSTIC.search(text)
     line = found[1] if found else next((line for line in text.splitlines() if line.strip()), "no message")
-    return re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+|\b0x[0-9a-f]{9,}\b|k?[0-9a-f]{16}(?:_\d+)?", "", line).strip()[:240]
+    return " ".join(_INCIDENTAL.sub("", line).translate(_QUOTES).split())[:240].strip()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,16 +14,19 @@ from packaging.version import Version
 from harness.backends import units
 from harness.backends.base import Compiled, Launcher, Lowered, Request, Source, Toolchain
 from harness.backends.refusals import compiling, tool_failure
-from harness.backends.tilelang_shared.backend import Kernel, TileLangBackend, host_compiler
+from harness.backends.tilelang_shared.backend import Kernel, Lowering, TileLangBackend, host_compiler
+from harness.backends.tilelang_shared.host_plan import HostCode
 from harness.blobs import Blobs
+from harness.build import headers
 from harness.errors import NoPlanError, RefusedError, UncheckedError
-from harness.records import Code, Plan, digest
+from harness.records import Code, digest
 from harness.targets import HOST, Target
 
 
 class TileLangC(TileLangBackend):
     name = "tilelang-c"
-    execution_backend = "cython"
+    execution_backends = ("cython", "tvm_ffi")
+    scalar_dtypes = (*TileLangBackend.scalar_dtypes, "bool", "int8", "int16", "uint64")
     on_cpu = True
     on_gpu = False
 
@@ -38,15 +42,17 @@ class TileLangC(TileLangBackend):
         self._compiler, self._host = host_compiler()
         return Toolchain(tilelang.versions | self._host.versions, [*tilelang.paths, *self._host.paths])
 
-    def finish(
-        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
-    ) -> Lowered:
-        if kernel.pass_configs.get("tl.cpu_parallel") or any(
-            "float" in each for each in plan.scalar_dtypes - {"float32", "float64"}
-        ):
-            raise NoPlanError("it needs OpenMP, or takes a narrow float by value")
+    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
+        if lowering.configs.get("tl.cpu_parallel"):
+            raise NoPlanError("it needs OpenMP")
+        text = lowering.artifact.kernel_source
+        # TileLang's wrapper leaves the host code out. It calls the kernel once, and finds its arguments by name.
+        declared = re.search(rf"\b{host.kernels[0]}\(([^)]*)\);", text) if host.kernels else None
+        names = declared and re.findall(r"(\w+)(?:,|$)", declared[1])
+        if not host.is_straight or host.passed != [names] or not _wrapper_names(kernel).issuperset(names or ()):
+            raise NoPlanError("its host code does more than pass the arguments on")
         options = msgspec.json.encode([word for flag in kernel.flags for word in flag.split()]).decode()
-        return Lowered(plan, units.split(artifact.kernel_source, r'^#ifdef __cplusplus\nextern "C"\n', names, options))
+        return Lowered(host.plan, units.split(text, r'^#ifdef __cplusplus\nextern "C"\n', host.kernels, options))
 
     def launcher(self, request: Request) -> Launcher:
         try:
@@ -63,14 +69,13 @@ class TileLangC(TileLangBackend):
         flags = msgspec.json.decode(next(iter(sources.values())).options)
         with tempfile.TemporaryDirectory() as scratch:
             unit, library, makefile = (Path(scratch, name) for name in ("unit.cpp", "unit.so", "includes"))
-            unit.write_text(units.join(sources))
+            unit.write_text(text := units.join(sources))
             # With -z defs, a call of an unknown function fails here and not when its neighbours are loaded.
             command = [
                 self._compiler,
                 "-std=c++17",
                 "-fPIC",
                 "-shared",
-                "-w",
                 "-Wl,-z,defs",
                 "-MD",
                 "-MF",
@@ -86,16 +91,24 @@ class TileLangC(TileLangBackend):
             if done.returncode:
                 with compiling():
                     raise tool_failure(done.stderr)
-            binary, includes = blobs.put(library.read_bytes()), units.record_includes(makefile, blobs)
+            binary = blobs.put(library.read_bytes())
+            includes = headers.record(makefile, text, [TILELANG_TEMPLATE_PATH, *flags], self._compiler, blobs)
         # Host code is always run, so its digest may be that of what went in, which no batch can move.
-        headers = sorted(msgspec.json.decode(blobs.get(includes)).values())
+        read = sorted(headers.load(includes, blobs).read.values())
         return {
             key: Compiled(
-                Code(digest(source, headers, self._host.versions), tuple(units.entries_of(key, source)), binary),
+                Code(digest(source, read, self._host.versions), tuple(units.entries_of(key, source)), binary),
                 includes,
             )
             for key, source in sources.items()
         }
+
+
+def _wrapper_names(kernel: Kernel) -> set[str]:
+    """Parameters and symbolic extents, and no strides."""
+    declared = [kernel.function.buffer_map.get(each, each) for each in kernel.function.params]
+    extents = [extent for each in declared for extent in getattr(each, "shape", ())]
+    return {each.name for each in (*declared, *extents) if hasattr(each, "name")}
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 import runpy
 import tempfile
 from pathlib import Path
@@ -10,14 +11,15 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from harness.backends.base import Compiled, Lowered, Slot, Toolchain
-from harness.backends.cute import Cute, compile_module
+from harness.backends.base import Compiled, Lowered, Request, Slot, Toolchain, Traced
+from harness.backends.cute import Cute, check_cute_environment, compile_module
 from harness.backends.refusals import compiling
-from harness.backends.tilelang_shared.backend import Kernel, TileLangBackend
+from harness.backends.tilelang_shared.backend import Kernel, Lowering, TileLangBackend
+from harness.backends.tilelang_shared.host_plan import HostCode
 from harness.blobs import Blobs
 from harness.errors import NoPlanError
 from harness.numerics import format_of
-from harness.records import Argument, Plan, Scalar
+from harness.records import Argument, Plan, Scalar, TensorMap
 from harness.targets import Target
 
 _FFI = "--enable-tvm-ffi"
@@ -30,7 +32,8 @@ class _InterceptedError(BaseException):
 class TileLangCuteDsl(TileLangBackend):
     name = "tilelang-cutedsl"
     packages = ("tilelang", "nvidia-cutlass-dsl")
-    execution_backend = "cutedsl"
+    execution_backends = ("cutedsl",)
+    traced_patches = rf"{TileLangBackend.traced_patches}|{Cute.traced_patches}|tilelang\.contrib\.cutedsl\."
     environment: ClassVar[dict[str, str]] = TileLangBackend.environment | Cute.environment
 
     def target_config(self, target: Target) -> dict[str, Any]:
@@ -44,17 +47,23 @@ class TileLangCuteDsl(TileLangBackend):
         Cute().start(target)
         return toolchain
 
-    def finish(
-        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
-    ) -> Lowered:
+    def trace(self, request: Request) -> Traced:
+        traced = super().trace(request)
+        check_cute_environment()
+        return traced
+
+    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
         import cutlass.cute
+
+        _check_host_code(host)
+        artifact, plan, names = lowering.artifact, host.plan, host.kernels
 
         def intercept(function: Any, *arguments: Any, options: str = "", **_: Any) -> NoReturn:
             raise _InterceptedError(function, arguments, options)
 
         with tempfile.TemporaryDirectory() as scratch, compiling():
             wrapper = Path(scratch, "wrapper.py")
-            wrapper.write_text(self._wrap(kernel, artifact, target))
+            wrapper.write_text(self._wrap(lowering))
             generate = runpy.run_path(str(wrapper))["_generate_cubin_if_needed"]
             values = _stand_ins(kernel, artifact, plan)
             # Symbolic extents follow. They stay run-time arguments, so any integer will do here.
@@ -83,16 +92,33 @@ class TileLangCuteDsl(TileLangBackend):
         module.check(plan, entries)
         return Lowered(plan, Compiled(module.code(entries)))
 
-    def _wrap(self, kernel: Kernel, artifact: Any, target: Target) -> str:
+    def _wrap(self, lowering: Lowering) -> str:
         from tilelang import tvm
         from tilelang.jit.adapter.wrapper import TLPyWrapper
 
-        wrapper = TLPyWrapper(self.tvm_target(target))
-        wrapper.assign_optimized_module(tvm.IRModule({kernel.function.attrs["global_symbol"]: kernel.function}))
-        wrapper.assign_pass_configs(kernel.pass_configs)
+        wrapper, artifact = TLPyWrapper(lowering.target), lowering.artifact
+        wrapper.assign_optimized_module(tvm.IRModule({lowering.function.attrs["global_symbol"]: lowering.function}))
+        wrapper.assign_pass_configs(lowering.configs)
         wrapper.assign_host_module(artifact.host_mod)
         wrapper.assign_device_module(artifact.device_mod)
         return str(wrapper.wrap(artifact.kernel_source)["host_func"])
+
+
+def _check_host_code(host: HostCode) -> None:
+    """TileLang's launcher runs each call site once, and finds kernels and tensor maps by their names."""
+    if not host.is_straight or len(host.plan.launches) != len(host.kernels):
+        raise NoPlanError("its host code does more than launch each kernel once")
+    maps = {
+        (name, each)
+        for names, launch in zip(host.passed, host.plan.launches, strict=True)
+        for name, each in zip(names, launch.arguments, strict=True)
+        if isinstance(each, TensorMap)
+    }
+    if len(maps) != len(dict(maps)):
+        raise NoPlanError("two of its tensor maps share a name")
+    for name, other in itertools.permutations(host.kernels, 2):
+        if re.search(rf"{re.escape(name)}(?!_\d)", other):
+            raise NoPlanError(f"its launcher cannot tell {name} from {other}")
 
 
 def _as_read(argument: Argument, size: int) -> Argument:

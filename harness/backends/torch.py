@@ -23,14 +23,22 @@ class Torch(Backend):
     dsl = "torch"
     packages: ClassVar[tuple[str, ...]] = ("torch",)
     on_cpu = True
-    # Otherwise torch and MKL pick kernels by the CPU's vector width, and goldens would not travel.
-    environment: ClassVar[dict[str, str]] = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
+    # Otherwise torch, MKL and oneDNN pick kernels by the CPU's vector width, and goldens would not travel.
+    environment: ClassVar[dict[str, str]] = {
+        "ATEN_CPU_CAPABILITY": "default",
+        "MKL_CBWR": "COMPATIBLE",
+        "ONEDNN_MAX_CPU_ISA": "SSE41",
+        "ONEDNN_DEFAULT_FPMATH_MODE": "STRICT",
+    }
 
     def start(self, target: Target) -> Toolchain:
         import torch
 
         if target.is_gpu and torch.version.cuda is None:
             raise UncheckedError("this torch is a CPU build: install a CUDA build")
+        # The number of threads decides the order of a sum, and NNPACK runs only where there is AVX2.
+        torch.set_num_threads(1)
+        torch.backends.nnpack.set_flags(False)
         return Toolchain(installed(*self.packages).versions)
 
     def launcher(self, request: Request) -> Launcher:

@@ -1,21 +1,23 @@
 """Runs a function of torch tensors on guarded memory. Importing this module imports torch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.backends.base import Launcher, Slot
+from harness.backends.base import Launcher, Slot, strides_of
 from harness.backends.refusals import compiling
 from harness.errors import GoldenError, UncheckedError
 from harness.numerics import Array, codes, format_of
 from harness.records import Buffer
 from harness.run.arena import byte_span
 from harness.targets import Target
-from harness.tensors import as_array, is_tensor
+from harness.tensors import as_array, check_size, dense_size, is_tensor
 
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 
@@ -26,11 +28,9 @@ def to_torch(array: Array) -> Any:
     if dtype is None or format_of(array).bits < 8:
         raise GoldenError(f"torch has no dtype for {array.dtype.name}")
     tensor = torch.from_numpy(codes(array).copy()).view(dtype)
-    if array.flags.c_contiguous or min(array.strides) <= 0:
+    if (strides := strides_of(array)) is None or 0 in strides:
         return tensor
-    return torch.empty_strided(array.shape, [each // array.itemsize for each in array.strides], dtype=dtype).copy_(
-        tensor
-    )
+    return torch.empty_strided(array.shape, strides, dtype=dtype).copy_(tensor)
 
 
 class _Poisoned(TorchFunctionMode):  # type: ignore[misc]
@@ -42,8 +42,36 @@ class _Poisoned(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function in _ALLOCATORS and not result.is_meta:
+        # A view is one of our own buffers, lent by _NativeAllocations.
+        if function in _ALLOCATORS and not result.is_meta and not result.storage_offset():
             result.untyped_storage().fill_(self._poison)
+        return result
+
+
+class _NativeAllocations(TorchDispatchMode):  # type: ignore[misc]
+    """Reaches the outputs that a launcher allocates from native code: each gets one of `spare`, or else poison."""
+
+    def __init__(self, poison: int, spare: Sequence[Any] = ()) -> None:
+        super().__init__()
+        self._poison, self._spare = poison, list(spare)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Or the first call would import torch's compiler, which takes seconds.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function is not torch.ops.aten.empty.memory_format or result.is_meta:
+            return result
+        for index, each in enumerate(self._spare):
+            if (each.shape, each.dtype, each.device) == (result.shape, result.dtype, result.device):
+                return self._spare.pop(index)
+        result.untyped_storage().fill_(self._poison)
         return result
 
 
@@ -53,8 +81,13 @@ def launcher(
     arguments: list[Any],
     target: Target,
     compiler: Sequence[Path] | None,
+    *,
+    allocated: Callable[..., Sequence[Any]] | None = None,
 ) -> Launcher:
-    """`compiler` is as for `compiling`: None says that `function` holds none of the case's own code."""
+    """`compiler` is as for `compiling`: None says that `function` holds none of the case's own code.
+
+    Give `allocated` if native code may allocate outputs. Of the arguments, it picks those that can stand for them.
+    """
 
     if target.is_gpu and torch.version.cuda is None:
         raise UncheckedError("this torch is a CPU build: install a CUDA build")
@@ -65,7 +98,8 @@ def launcher(
         tensors = [_view(block, buffer, offset) for buffer, offset in zip(buffers, offsets, strict=True)]
         values = [tensors[each.buffer] if isinstance(each, Slot) else np.asarray(each).item() for each in arguments]
         with compiling(compiler):
-            with _Poisoned(int(memory[0])):
+            poison = int(memory[0])
+            with _NativeAllocations(poison, allocated(*values)) if allocated else nullcontext(), _Poisoned(poison):
                 returned = function(*values)
             if target.is_gpu:
                 torch.cuda.synchronize()
@@ -73,6 +107,7 @@ def launcher(
         listed = [] if returned is None else returned if isinstance(returned, tuple | list) else [returned]
         if not all(map(is_tensor, listed)):
             raise GoldenError(f"the kernel returned {type(returned).__name__}: return a tensor or a tuple of them")
+        check_size(sum(map(dense_size, listed)), "the outputs")
         updated = [tensor for tensor, buffer in zip(tensors, buffers, strict=True) if buffer.role == "inout"]
         return [as_array(each).copy() for each in listed if not any(each is tensor for tensor in updated)]
 

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Compiled, Source, installed
-from harness.build import cache
+from harness.build import cache, limits
 from harness.build.lowering import Pending, Prepared, compile_batch, prepare
+from harness.build.trial import try_builder
 from harness.declare.cell import Cell
+from harness.declare.grid import keywords
 from harness.declare.project import address
 from harness.declare.sources import stamp
 from harness.records import Native, Outcome, Program, Task
@@ -24,18 +26,29 @@ _MOST_BYTES = 400_000
 _MOST_KERNELS = 300
 _VARIANTS_PER_WORKER = 6
 
+# A target, and the environment variables to compile under.
+_Compiler = tuple[Target, tuple[tuple[str, str], ...]]
+
 NOT_REPEATABLE = "the input generator gave different values on a second call: seed it, or use harness.inputs"
 
 
-def build(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
+def build(
+    cells: Sequence[Cell], workspace: Workspace, tried: Sequence[Cell] = ()
+) -> tuple[list[Task], dict[Cell, dict[str, Outcome]]]:
+    """And, by variant, how the builders of the `tried` cells failed. Those are only run, by the same workers."""
     compiled = [cell for cell in cells if backends.get(cell.target.backend).builds]
     prepared: dict[tuple[Cell, str], Prepared | Outcome] = {}
     codes: dict[str, Compiled | Outcome] = {}
-    if compiled:
-        with workspace.pool("building", sum(len(cell.variants) for cell in compiled) / _VARIANTS_PER_WORKER) as pool:
-            for cell in compiled:
-                for variant in cell.variants:
-                    pool.submit((cell, variant), prepare, workspace, address(cell), variant)
+    # Cells that would call a builder with the same arguments share one trial.
+    stand_ins = {(cell, name): _builder_call(cell, name) for cell in tried for name in cell.variants}
+    calls = {call: pair for pair, call in reversed(stand_ins.items())}
+    jobs = [(prepare, (cell, name)) for cell in compiled for name in cell.variants]
+    jobs += [(try_builder, pair) for pair in reversed(calls.values())]  # type: ignore[misc]
+    if jobs:
+        with workspace.pool("building", len(jobs) / _VARIANTS_PER_WORKER) as pool:
+            # File by file, since a worker that a file has patched must give way to a fresh one.
+            for function, (cell, variant) in sorted(jobs, key=lambda job: str(job[1][0].file.path)):
+                pool.submit((cell, variant), function, workspace, address(cell), variant)
             prepared = dict(pool.finished())
             pending = [
                 (cell.target, each.value)
@@ -43,9 +56,19 @@ def build(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
                 if isinstance(each, Prepared) and isinstance(each.value, Pending)
             ]
             codes = _compile(pending, pool, workspace)
-        if codes or not all(getattr(each, "was_cached", True) for each in prepared.values()):
+        if codes or tried or not all(getattr(each, "was_cached", True) for each in prepared.values()):
             cache.trim()
-    return [_task(cell, prepared, codes, workspace) for cell in cells]
+    failures: dict[Cell, dict[str, Outcome]] = defaultdict(dict)
+    for (cell, name), call in stand_ins.items():
+        if isinstance(failure := prepared[calls[call]], Outcome) and failure.kind == "error":
+            failures[cell][name] = failure
+    return [_task(cell, prepared, codes, workspace) for cell in cells], failures
+
+
+def _builder_call(cell: Cell, variant: str) -> object:
+    named = keywords(cell.case.builders[cell.dsl])[0]
+    where = [getattr(cell.target, name) for name in ("backend", "arch") if name in named]
+    return cell.point, cell.dsl, variant, *where
 
 
 def unbuilt(cell: Cell, value: Native | Outcome, workspace: Workspace) -> Task:
@@ -74,6 +97,8 @@ def _task(
         if isinstance(value, Pending):
             code = codes[value.key]
             value = Program(code.code, value.plan) if isinstance(code, Compiled) else code
+        if isinstance(value, Program) and cell.target.is_gpu and (reason := limits.breach(value, cell.target.arch)):
+            value = Outcome("crashed", reason)
         variants[name] = value
     whole = [reply for reply in replies.values() if isinstance(reply, Prepared)]
     if len({reply.inputs for reply in whole}) > 1:
@@ -90,30 +115,30 @@ def _versions(backend: str, front: tuple[Path, ...]) -> dict[str, str]:
 
 def _compile(pending: list[tuple[Target, Pending]], pool: Pool, workspace: Workspace) -> dict[str, Compiled | Outcome]:
     """A batch's failure is no kernel's outcome: suspects are retried alone, and with none the batch is halved."""
-    groups: dict[object, dict[str, Source]] = defaultdict(dict)
+    groups: dict[tuple[_Compiler, object], dict[str, Source]] = defaultdict(dict)
     for target, each in sorted(pending, key=lambda pair: pair[1].key):
         source = each.source
-        groups[target, source.preamble, source.options, source.alone and each.key][each.key] = source
+        groups[(target, each.settings), (source.preamble, source.options, source.alone and each.key)][each.key] = source
 
-    def submit(target: Target, batch: dict[str, Source]) -> None:
+    def submit(compiler: _Compiler, batch: dict[str, Source]) -> None:
         if batch:
-            pool.submit((target, batch), compile_batch, workspace, target, batch)
+            pool.submit((compiler, batch), compile_batch, workspace, *compiler, batch)
 
     share = max(_SMALLEST_SHARE, sum(map(_size, groups.values())) / workspace.cores)
-    batches = [(key[0], batch) for key, group in groups.items() for batch in _split(group, share)]  # type: ignore[index]
-    for target, batch in sorted(batches, key=lambda pair: -_size(pair[1])):
-        submit(target, batch)
+    batches = [(compiler, batch) for (compiler, _), group in groups.items() for batch in _split(group, share)]
+    for compiler, batch in sorted(batches, key=lambda pair: -_size(pair[1])):
+        submit(compiler, batch)
 
     codes: dict[str, Compiled | Outcome] = {}
-    for (target, batch), reply in pool.finished():
+    for (compiler, batch), reply in pool.finished():
         if isinstance(reply, Outcome):
             reply = dict.fromkeys(batch, reply) if len(batch) == 1 or reply.kind == "unchecked" else {}
         codes |= {key: value for key, value in reply.items() if value is not None}
         for key in reply.keys() - codes.keys():
-            submit(target, {key: batch[key]})
+            submit(compiler, {key: batch[key]})
         rest = {key: source for key, source in batch.items() if key not in reply}
         for part in [rest] if reply else _dealt(rest, 2):
-            submit(target, part)
+            submit(compiler, part)
     return codes
 
 

@@ -8,13 +8,13 @@ import msgspec
 
 from harness.backends.base import Compiled, Lowered
 from harness.blobs import Blobs
-from harness.build.fingerprint import file_digest
+from harness.build import headers
 from harness.errors import DamagedError
 from harness.files import write_atomically
-from harness.records import Outcome, digest
+from harness.records import Native, Outcome, digest
 from harness.settings import cache_folder, cache_limit
 
-Entry = Lowered | Compiled | Outcome
+Entry = Lowered | Compiled | Native | Outcome
 _DECODER = msgspec.json.Decoder(Entry)
 
 
@@ -38,7 +38,7 @@ def load(key: str, blobs: Blobs) -> Entry | None:
                 os.utime(_stored().path(name))
         os.utime(path)
         includes = getattr(entry, "includes", None)
-        return entry if includes is None or _unchanged(includes, blobs) else None
+        return entry if includes is None or headers.are_unchanged(includes, blobs) else None
     except (FileNotFoundError, DamagedError, msgspec.DecodeError):
         return None
 
@@ -74,11 +74,3 @@ def _stored() -> Blobs:
 def _keep(name: str, blobs: Blobs) -> None:
     # Always written, which mends a damaged copy.
     write_atomically(_stored().path(name), blobs.get(name))
-
-
-@cache
-def _unchanged(includes: str, blobs: Blobs) -> bool:
-    return all(_header_digest(path) == content for path, content in msgspec.json.decode(blobs.get(includes)).items())
-
-
-_header_digest = cache(file_digest)

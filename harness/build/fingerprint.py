@@ -1,6 +1,7 @@
 """Digests of a toolchain's content. Hashing is skipped only while every file's inode and change time stand still."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -13,21 +14,38 @@ from harness.files import write_atomically
 from harness.records import digest
 from harness.settings import cache_folder
 
-_SETTINGS = ("TILELANG_", "TL_", "TVM_", "CUTE_DSL_", "CUDA_HOME", "NVCC_", "PTXAS_", "CXX", "CPATH", "CPLUS_")
+_SETTINGS = re.compile(
+    r"TILELANG_|TL_|TVM_|CUTE_|CUTLASS_|CUDA_(HOME|PATH|TOOLKIT|INC)|NVCC_|PTXAS_|CUDAFE_|CICC_|NVVM|GCC_|COMPILER_PATH"
+    r"|(CXX|CC|CPATH|C_INCLUDE_PATH|CPLUS_INCLUDE_PATH|LIBRARY_PATH|(SYSTEM_)?INCLUDES|SOURCE_DATE_EPOCH)$"
+)
 # How the harness lowers and plans is part of the toolchain, too.
 _HARNESS = Path(__file__).parents[1]
 _OWN_PARTS = [
-    _HARNESS / name for name in ("backends", "build", "numerics/formats.py", "ptx/text.py", "records.py", "targets.py")
+    _HARNESS / name
+    for name in (
+        "backends",
+        "build",
+        "numerics/formats.py",
+        "ptx/text.py",
+        "code_digests.py",
+        "patches.py",
+        "records.py",
+        "targets.py",
+    )
 ]
 # A worker imports this module ahead of any compiler.
-_STARTED = time.time_ns()
+STARTED = time.time_ns()
 
 
 def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
     resolved = {path.resolve() for path in [*paths, *_OWN_PARTS] if path.exists()}
     roots = [path for path in resolved if resolved.isdisjoint(path.parents)]
-    environment = {key: value for key, value in os.environ.items() if key.startswith(_SETTINGS)}
-    return digest(sorted(map(_tree_digest, roots)), versions, environment)
+    return digest(sorted(map(_tree_digest, roots)), versions)
+
+
+def compiler_settings() -> dict[str, str]:
+    """The environment variables that a compiler may read."""
+    return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key)}
 
 
 def file_digest(path: Path | str) -> str:
@@ -42,7 +60,7 @@ def file_digest(path: Path | str) -> str:
 def _tree_digest(root: Path) -> str:
     files = sorted(_walk(str(root))) if root.is_dir() else [str(root)]
     stamps = [(name, each.st_size, each.st_ino, each.st_ctime_ns) for name in files for each in [os.stat(name)]]  # noqa: PTH116
-    if any(changed > _STARTED for *_, changed in stamps):
+    if any(changed > STARTED for *_, changed in stamps):
         # What was imported may be older than what is on disk now, so nothing that it builds may be found again.
         return uuid.uuid4().hex
     memo = cache_folder() / "trees" / digest(stamps)

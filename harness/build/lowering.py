@@ -1,31 +1,39 @@
 """The jobs of a build worker."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
+from unittest import mock
 
-from harness import backends
-from harness.backends.base import Compiled, Lowered, Source, Toolchain
+from harness import backends, isolation
+from harness.backends.base import Compiled, Lowered, Source, Toolchain, Traced
 from harness.blobs import Blobs
 from harness.build import cache as build_cache
-from harness.build.fingerprint import fingerprint
+from harness.build.fingerprint import compiler_settings, fingerprint
 from harness.declare.given import Inputs
 from harness.declare.project import Address
 from harness.errors import CrashedError, GoldenError, NoPlanError, RefusedError
+from harness.patches import watch
 from harness.records import Native, Outcome, Plan, Program, digest
 from harness.targets import Target
 from harness.workers import attempt, outcome_of, started, time_limit
 from harness.workspace import Workspace, request_for
 
+# They choose the tools, which a backend finds once, as it starts.
+_TOOL_SETTINGS = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "PATH", "TL_CUTLASS_PATH", "TL_TEMPLATE_PATH")
+_HEADER_SETTINGS = ("CPATH", "CPLUS_INCLUDE_PATH", "INCLUDES", "SYSTEM_INCLUDES")
+
 
 @dataclass(frozen=True)
 class Pending:
-    """A plan whose source, known as `key`, is still to be compiled."""
+    """A plan whose source, known as `key`, is still to be compiled, under the environment variables in `settings`."""
 
     plan: Plan
     key: str
     source: Source
+    settings: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -41,35 +49,54 @@ def prepare(workspace: Workspace, address: Address, variant: str) -> Prepared | 
     toolchain = started(address[3])
     if not isinstance(toolchain, Toolchain):
         return toolchain
-    cell, blobs = workspace.cell(address), workspace.blobs
-    inputs = _put(cell.inputs, blobs)
-    backend, identity = backends.get(cell.target.backend), _identity(cell.target)
-    was_cached = True
-
-    def build() -> Program | Pending | Native | Outcome:
-        nonlocal was_cached
-        try:
-            traced = backend.trace(request_for(cell, variant))
-            key = traced.key and digest(identity, traced.key)
-            lowered = build_cache.load(key, blobs) if key else None
-            if lowered is None:
-                was_cached = False
-                try:
-                    lowered = traced.lower(blobs)
-                except RefusedError as refusal:
-                    lowered = outcome_of(refusal)
-                if key:
-                    build_cache.save(key, lowered, blobs)
-        except NoPlanError as reason:
-            return Native(str(reason))
-        return _with_code(lowered, identity, blobs) if isinstance(lowered, Lowered) else lowered  # type: ignore[return-value]
-
-    with time_limit(workspace.compile_timeout):
-        value = attempt(build)
+    _identity(address[3])
+    with time_limit(workspace.compile_timeout), isolation.job_at(workspace, address) as job:
+        inputs = _put(job.cell.inputs, workspace.blobs)
+        built = attempt(_build, job, variant, workspace.blobs)
+    value, was_cached = (built, True) if isinstance(built, Outcome) else built
     return Prepared(inputs, toolchain.versions, value, was_cached)
 
 
-def _with_code(lowered: Lowered, identity: str, blobs: Blobs) -> Program | Pending | Outcome:
+def _build(job: isolation.Job, variant: str, blobs: Blobs) -> tuple[Program | Pending | Native | Outcome, bool]:
+    """And whether it came from the cache."""
+    target = job.cell.target
+    backend, (identity, tools) = backends.get(target.backend), _identity(target)
+    try:
+        traced = backend.trace(request_for(job.cell, variant))
+    except NoPlanError as reason:
+        return Native(str(reason)), True
+    patches = [path for path in job.look() if path.partition(".")[0] in backend.modules]
+    if unknown := [path for path in patches if not re.match(backend.traced_patches, path)]:
+        return Native(f"the project patches {min(unknown)}"), True
+    if moved := [name for name, value in tools.items() if os.environ.get(name) != value]:
+        return Native(f"its builder or a fixture sets {moved[0]}"), True
+
+    settings = compiler_settings()
+    identity = digest(identity, settings)
+    # What a patch does may rest on anything. Only the compile of the source that comes of it can be found again.
+    key = None if patches or traced.key is None else digest(identity, traced.key)
+    found = build_cache.load(key, blobs) if key else None
+    if (lowered := found) is None:
+        lowered = _lower(traced, blobs)
+        if not patches:
+            watch.accept(backend.modules, {})
+        if key:
+            build_cache.save(key, lowered, blobs)
+    assert not isinstance(lowered, Compiled)
+    value = _with_code(lowered, identity, settings, blobs) if isinstance(lowered, Lowered) else lowered
+    return value, found is not None
+
+
+def _lower(traced: Traced, blobs: Blobs) -> Lowered | Native | Outcome:
+    try:
+        return traced.lower(blobs)
+    except RefusedError as refusal:
+        return outcome_of(refusal)
+    except NoPlanError as reason:
+        return Native(str(reason))
+
+
+def _with_code(lowered: Lowered, identity: str, settings: dict[str, str], blobs: Blobs) -> Program | Pending | Outcome:
     if isinstance(lowered.unit, Compiled):
         return Program(lowered.unit.code, lowered.plan)
     # A user's own headers may be named relative to the working folder.
@@ -77,7 +104,9 @@ def _with_code(lowered: Lowered, identity: str, blobs: Blobs) -> Program | Pendi
     found = build_cache.load(key, blobs) if lowered.unit.cacheable else None
     if isinstance(found, Compiled):
         return Program(found.code, lowered.plan)
-    return found if isinstance(found, Outcome) else Pending(lowered.plan, key, lowered.unit)
+    if isinstance(found, Outcome):
+        return found
+    return Pending(lowered.plan, key, lowered.unit, tuple(sorted(settings.items())))
 
 
 @lru_cache(4)
@@ -86,17 +115,30 @@ def _put(inputs: Inputs, blobs: Blobs) -> str:
 
 
 @cache
-def _identity(target: Target) -> str:
+def _identity(target: Target) -> tuple[str, dict[str, str | None]]:
+    """A digest of the toolchain, and the settings under which it was found."""
     toolchain = started(target)
     assert isinstance(toolchain, Toolchain)
-    return digest(str(target), fingerprint(toolchain.paths, toolchain.versions))
+    tools = {name: os.environ.get(name) for name in _TOOL_SETTINGS if not name.startswith("TL_") or name in os.environ}
+    return digest(str(target), fingerprint(toolchain.paths, toolchain.versions)), tools
 
 
 def compile_batch(
-    workspace: Workspace, target: Target, sources: dict[str, Source]
+    workspace: Workspace, target: Target, settings: tuple[tuple[str, str], ...], sources: dict[str, Source]
 ) -> dict[str, Compiled | Outcome | None]:
     """None marks a kernel to compile alone. One that is left out is not at fault, as far as is known."""
+    isolation.need_scope(None)
     started(target)
+    with mock.patch.dict(os.environ):
+        for name in compiler_settings():
+            del os.environ[name]
+        os.environ.update(settings)
+        return _compile_batch(workspace, target, sources)
+
+
+def _compile_batch(
+    workspace: Workspace, target: Target, sources: dict[str, Source]
+) -> dict[str, Compiled | Outcome | None]:
     blobs = workspace.blobs
     try:
         with time_limit(workspace.compile_timeout):
@@ -120,5 +162,6 @@ def _blamed(message: str, sources: dict[str, Source]) -> list[str]:
 
 def _reads_toolchain_only(source: Source) -> bool:
     """A failed compile lists no headers, so a refusal that a user's own header may have caused is not kept."""
-    text = source.preamble + source.body
-    return "-I" not in source.options and "-include" not in source.options and not re.search(r'include\s*("|</)', text)
+    flags = " ".join([source.options, *(value for name, value in os.environ.items() if name.startswith("NVCC_"))])
+    names_files = re.search(r"-I|-i[a-z]|-include|/", flags) or any(map(os.environ.get, _HEADER_SETTINGS))
+    return not names_files and not re.search(r'include\s*\(?\s*("|</)', source.preamble + source.body)

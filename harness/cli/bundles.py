@@ -1,23 +1,32 @@
 """`golden build` and `golden run`: compile here, execute there."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import FOLDER, selecting, workspace_for
+from harness.cli.common import FOLDER, selecting, withdrawn, workspace_for
 from harness.errors import GoldenError, amount
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
-    from harness.records import Outcome
+    from harness.records import Outcome, Task
     from harness.selection import Selection
+    from harness.store.shelf import Shelf
 
 
 @click.command()
 @selecting
-@click.option("-o", "--output", type=FOLDER, required=True, metavar="BUNDLE", help="The folder to write.")
+@click.option(
+    "-o",
+    "--output",
+    type=FOLDER,
+    required=True,
+    callback=withdrawn("bundle.json"),
+    metavar="BUNDLE",
+    help="The folder to write.",
+)
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
 def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bool, shard: str | None) -> None:
@@ -28,13 +37,15 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     from harness.selection import Shard
     from harness.store.shelf import Shelf
 
-    bundle.check_destination(output, bundle.BUNDLE)
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     workspace = workspace_for(selection)
-    tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
-    kept, stuck = [], []
+    tasks = engine.tasks_for(cells, workspace)
+    kept, stuck, refusals, wrong = [], [], defaultdict(list), []
     for cell, task in zip(cells, tasks, strict=True):
         shelf = Shelf.of(selection.project.settings.snapshots, cell)
+        for reason in {each.detail for each in task.variants.values() if getattr(each, "kind", None) == "refused"}:  # type: ignore[union-attr]
+            refusals[reason].append(task.id)
+        wrong += [f"{task.id}: {each}" for each in _not_allowed(cell, task, shelf)]
         if changed and engine.is_settled(cell, task, shelf):
             continue
         kept.append(task)
@@ -47,15 +58,42 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     bundle.write_bundle(output, kept, workspace.blobs)
     for (name, reason), count in Counter(stuck).items():
         click.echo(f"cannot travel: {name}{f' ({count:,} cells)' * (count > 1)}: {reason}")
+    for reason, ids in sorted(refusals.items(), key=lambda pair: -len(pair[1])):
+        click.echo(f"refused: {ids[0]}{f' and {len(ids) - 1:,} more' * (len(ids) > 1)}: {reason}")
+    refused = len({each for ids in refusals.values() for each in ids})
     programs = sum(isinstance(value, Program) for task in kept for value in task.variants.values())
+    with_refusals = f"; refusals in {amount(refused, 'cell')}" if refused else ""
     unchanged = f"; {len(tasks) - len(kept):,} unchanged cells left out" if changed else ""
-    click.echo(f"{output}: {amount(len(kept), 'cell')}, {amount(programs, 'program')}{unchanged}")
+    click.echo(f"{output}: {amount(len(kept), 'cell')}, {amount(programs, 'program')}{with_refusals}{unchanged}")
     _fail_on_errors([value for task in kept for value in task.variants.values() if isinstance(value, Outcome)])
+    if wrong:
+        raise GoldenError("\n".join(["no allow_refusal or fault covers these:", *wrong]))
+
+
+def _not_allowed(cell: "Cell", task: "Task", shelf: "Shelf") -> list[str]:
+    """The refusals and crashes of a build that the judge would call wrong."""
+    from harness.judge.examine import Examiner
+    from harness.records import Outcome
+
+    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome) and each.kind != "error"}
+    if not built:
+        return []
+    golden = shelf.golden(task.target, cell.point.name)
+    old = {name: bits for name, (_, bits) in golden.entry.outcomes.items()} if golden else {}
+    return [each.text for each in Examiner(cell, task.toolchain, lambda _: {}, ()).examine(built, old).problems]
 
 
 @click.command()
 @click.argument("folder", type=FOLDER, metavar="BUNDLE")
-@click.option("-o", "--output", type=FOLDER, required=True, metavar="DIR", help="The folder to write results to.")
+@click.option(
+    "-o",
+    "--output",
+    type=FOLDER,
+    required=True,
+    callback=withdrawn("results.json"),
+    metavar="DIR",
+    help="The folder to write results to.",
+)
 @click.option(
     "--timeout", type=click.FloatRange(0, min_open=True), default=60.0, help="Seconds that one kernel may run."
 )
@@ -69,13 +107,13 @@ def run(folder: Path, output: Path, timeout: float) -> None:
     from harness.targets import Target
 
     tasks = bundle.read_bundle(folder)
-    bundle.check_destination(output, bundle.RESULTS)
     workspace = workspace_for(None, timeout)
     routed = [(task, runner.way_to_run(Target.parse(task.target))) for task in tasks]
     results = runner.run(routed, bundle.blobs_in(folder), workspace, {})
     bundle.write_results(output, results, workspace.blobs)
     for target in sorted({result.target for result in results}):
-        click.echo(f"{target}: {counted(each.evidence or 'not run' for each in results if each.target == target)}")
+        own = [each for each in results if each.target == target]
+        click.echo(f"{target}: {counted('refused' if each.is_refused else each.evidence or 'not run' for each in own)}")
     outcomes = [outcome for result in results for outcome in result.outcomes.values()]
     for detail, count in Counter(each.detail for each in outcomes if each.kind == "unchecked").items():
         click.echo(f"not run ({amount(count, 'variant')}): {detail}")

@@ -1,6 +1,8 @@
 """Options and set-up that several commands share."""
 
+import contextlib
 import functools
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,12 +20,14 @@ if TYPE_CHECKING:
 
 keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cells as pytest -k does.")
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
+_SETUP = "golden.pytest_arguments"
 
 
-def current_project(folder: Path | None = None) -> "Project":
-    """The project that `pytest` would see from here, or from that folder."""
+def current_project(folder: Path | None = None, *, with_setup: bool = True) -> "Project":
+    """The project that `pytest` would see from here, or from that folder, and with the same set-up."""
     import pytest
 
+    from harness import pytest_setup
     from harness.declare.project import project_of
     from harness.settings import Settings
 
@@ -38,6 +42,16 @@ def current_project(folder: Path | None = None) -> "Project":
         raise GoldenError(
             f"no pytest configuration at or above {folder or Path.cwd()} sets golden_cases; `golden init` starts one"
         )
+    if with_setup and (context := click.get_current_context(silent=True)):
+        # pytest takes `testpaths` only in its root, and the first conftest.py files from those.
+        here = (folder or Path.cwd()).absolute()
+        paths = [] if Path.cwd() == settings.root == here else [str(here)]
+        with contextlib.redirect_stdout(sys.stderr):
+            setup = pytest_setup.Setup(paths)
+        context.call_on_close(setup.close)
+        project_of(settings).before_import = lambda path: pytest_setup.load_conftests(setup.config, path.parent)
+        if pytest_setup.is_needed(setup.config, settings):
+            context.meta[_SETUP] = paths
     return project_of(settings)
 
 
@@ -95,7 +109,25 @@ def workspace_for(selection: "Selection | None", timeout: float = 60) -> "Worksp
     scratch = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
     folder = Path(click.get_current_context().with_resource(scratch))
     settings = selection.project.settings if selection else None
-    return Workspace(folder, settings.timeout if settings else timeout, settings)
+    workspace = Workspace(folder, settings.timeout if settings else timeout, settings)
+    if (arguments := click.get_current_context().meta.get(_SETUP)) is not None:
+        workspace.share_setup(arguments)
+    return workspace
+
+
+def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Parameter, Path | None], Path | None]:
+    """The callback of an output's option. What an earlier run wrote must not pass for that of one which fails."""
+
+    def withdraw(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:
+        from harness.run import bundle
+
+        if path and manifest:
+            bundle.withdraw(path, manifest)
+        elif path and path.is_file():
+            path.unlink()
+        return path
+
+    return withdraw
 
 
 def only_cell(cells: "list[Cell]") -> "Cell":

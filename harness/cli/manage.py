@@ -1,5 +1,6 @@
 """Commands that change a project's files."""
 
+import json
 from pathlib import Path
 
 import click
@@ -22,7 +23,7 @@ def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool
     from harness.selection import keyword_matcher
     from harness.store.prune import plan
 
-    ids = [line for each in cells for line in (Path(each[1:]).read_text().splitlines() if each[:1] == "@" else [each])]
+    ids = [line for each in cells for line in (_listed_in(Path(each[1:])) if each[:1] == "@" else [each])]
     if cells and (forgotten or keyword or not ids):
         raise click.UsageError("name at least one cell, or else use --target and -k")
     project = current_project()
@@ -40,6 +41,12 @@ def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool
     click.echo(
         "nothing to prune" if is_empty else f"deleted {doomed}" if yes else f"would delete {doomed}; --yes does it"
     )
+
+
+def _listed_in(path: Path) -> list[str]:
+    data = path.read_bytes()
+    lines = map(str.strip, data.decode(json.detect_encoding(data), "replace").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 @click.command()

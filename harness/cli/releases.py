@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, workspace_for
+from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, withdrawn, workspace_for
 from harness.errors import GoldenError, amount, explain
 
 if TYPE_CHECKING:
@@ -37,9 +37,15 @@ def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
             type=click.Path(exists=True, file_okay=False, path_type=Path),
             help="Wheels and folders to use in place of the index.",
         ),
-        click.option("--json", "json_path", type=FILE, help="Write the answer for each cell here."),
         click.option(
-            "--bundle", "bundle_path", type=FOLDER, help="Only build every release, into a bundle for `golden run`."
+            "--json", "json_path", type=FILE, callback=withdrawn(), help="Write the answer for each cell here."
+        ),
+        click.option(
+            "--bundle",
+            "bundle_path",
+            type=FOLDER,
+            callback=withdrawn("bundle.json"),
+            help="Only build every release, into a bundle for `golden run`.",
         ),
         click.option("--results", type=FOLDER, help="Take the outcomes from a run of that bundle."),
     ]
@@ -100,7 +106,6 @@ def _search(
         raise GoldenError(f"no selected cell is compiled by {package}")
     releases, bench = between(package, old, new, folder), Bench(workspace_for(selection), results)
     if bundle_path:
-        bundle.check_destination(bundle_path, bundle.BUNDLE)
         built = bench.build(dict.fromkeys(releases, cells)).values()
         if stuck := [each.id for each in built if not isinstance(each, Task)]:
             raise GoldenError(f"{len(stuck):,} cells cannot travel, such as {stuck[0]}: leave them out with -k")

@@ -31,7 +31,7 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
 
     if len(revisions) > (1 if targets else 2):
         raise click.UsageError("too many revisions")
-    project, selects, scratch = current_project(), keyword_matcher(keyword), workspace_for(None).folder
+    project, selects, scratch = current_project(with_setup=False), keyword_matcher(keyword), workspace_for(None).folder
     snapshots = project.settings.snapshots
     named = revisions or (() if targets else ("HEAD",))
     states = [
@@ -65,13 +65,13 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
     import sys
 
     from harness.files import write_atomically
-    from harness.judge.row import VERDICTS, read_rows
+    from harness.judge.row import VERDICTS, Run, read_run
     from harness.report import pages
     from harness.selection import keyword_matcher
 
     if not files:
         files = (workspace_for(None).folder / "cells.json",)
-        folders = map(str, current_project().settings.case_folders)
+        folders = map(str, current_project(with_setup=False).settings.case_folders)
         command = [
             sys.executable,
             "-m",
@@ -85,24 +85,27 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
         ]
         subprocess.run(command, stdout=sys.stderr, check=False)
     selects = keyword_matcher(keyword)
-    every = [row for path in files for row in read_rows(path) if selects(row.id)]
+    run, unreadable = Run(cells=[]), []
+    for path in files:
+        try:
+            part = read_run(path)
+        except (GoldenError, OSError) as error:
+            # The page must still be written, or an earlier run's would stay.
+            unreadable.append(str(error))
+            part = Run(failed=True, errors=[str(error)], cells=[])
+        run = Run(failed=run.failed or part.failed, errors=run.errors + part.errors, cells=run.cells + part.cells)
     # Where jobs overlap, a failure outranks a pass, and a pass outranks a job that could not check the cell.
-    rows = list(
-        {
-            row.id: row
-            for row in sorted(every, key=lambda row: (row.verdict != "unchecked", -VERDICTS.index(row.verdict)))
-        }.values()
-    )
-    if not rows:
-        raise GoldenError("there are no cells to report")
-    rows.sort(key=lambda row: row.id)
+    ranked = sorted(run.cells, key=lambda row: (row.failed, row.verdict != "unchecked", -VERDICTS.index(row.verdict)))
+    run.cells = sorted({row.id: row for row in ranked if selects(row.id)}.values(), key=lambda row: row.id)
     if output:
-        write_atomically(output, (pages.markdown if output.suffix == ".md" else pages.html)(rows).encode())
+        write_atomically(output, (pages.markdown if output.suffix == ".md" else pages.html)(run).encode())
     if markdown:
         with markdown.open("a", encoding="utf-8") as summary:
-            summary.write(pages.markdown(rows))
+            summary.write(pages.markdown(run))
     if not (output or markdown):
-        click.echo(pages.markdown(rows), nl=False)
+        click.echo(pages.markdown(run), nl=False)
+    if unreadable or not (run.cells or run.failed):
+        raise GoldenError("\n".join(unreadable) or "there are no cells to report")
 
 
 @click.command()

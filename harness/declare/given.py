@@ -30,6 +30,8 @@ class Inputs:
         items = returned if isinstance(returned, list | tuple) else [returned]
         inputs = cls(tuple(_given(item, position) for position, item in enumerate(items)))
         check_size(sum(array.nbytes for array in inputs.tensors.values()), "the inputs")
+        marked = [each.value for each in inputs.arguments if each.role == "out" and each.value is not None]
+        check_size(sum(each.nbytes for each in marked), "the outputs")
         return inputs
 
     @property
@@ -68,7 +70,7 @@ def _given(item: Any, position: int) -> Given:
     if not isinstance(item, Given):
         if not is_tensor(item):
             raise GoldenError(f"input {position} is a {type(item).__name__}: return arrays, tensors or scalars")
-        item = Given("in", as_array(item))
+        item = Given("in", as_array(item, "the inputs"))
     if item.value is None:
         return Given(item.role, None)
     format_of(item.value)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ def points(grid: Grid | list[Grid] | None, what: str) -> list[Point]:
     found: dict[str, Point] = {}
     for part in grid if isinstance(grid, list) else [grid or {}]:
         axes = [_axis(key, values, what) for key, values in part.items()]
+        if len(found) + math.prod(map(len, axes)) > MAX_POINTS:
+            raise GoldenError(f"{what} has more than {MAX_POINTS:,} points: split the case")
         for combination in itertools.product(*axes):
             labels = {key: label for key, label, _ in combination}
             name = "-".join(labels.values()) if what == "params" else ",".join(map("=".join, labels.items()))
@@ -40,8 +43,6 @@ def points(grid: Grid | list[Grid] | None, what: str) -> list[Point]:
                 raise GoldenError(f"two points of {what} are both named {name!r}, letter case aside: relabel one")
             if len(name) > _MAX_NAME:
                 raise GoldenError(f"{what} point {name[:40]!r}... is over {_MAX_NAME} characters: use shorter labels")
-            if len(found) == MAX_POINTS:
-                raise GoldenError(f"{what} has more than {MAX_POINTS:,} points: split the case")
             found[name.casefold()] = Point(name, labels, {key: value for key, _, value in combination}, len(found))
     if not found:
         raise GoldenError(f"{what} has no points")
@@ -53,8 +54,9 @@ def _axis(key: str, values: Any, what: str) -> list[tuple[str, str, Any]]:
         raise GoldenError(f"{key!r} cannot name an axis of {what}: use an identifier other than {sorted(_SUPPLIED)}")
     if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
         raise GoldenError(f"{what}[{key!r}] must be a list of values or a dict of labelled values")
-    labelled = values.items() if isinstance(values, Mapping) else [(_label(value), value) for value in values]
-    axis = [(key, str(label), value) for label, value in labelled]
+    labelled = values.items() if isinstance(values, Mapping) else ((_label(value), value) for value in values)
+    # An axis may be a huge range, or have no end.
+    axis = [(key, str(label), value) for label, value in itertools.islice(labelled, MAX_POINTS + 1)]
     for _, label, _ in axis:
         if not _LABEL.fullmatch(label):
             raise GoldenError(

@@ -1,14 +1,19 @@
 """Ties each declaration to the case file and line that made it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from harness.errors import GoldenError, explain
 
 _DECLARED = "__golden_declarations__"
+LOST = (
+    "this declaration would be lost, since it is not made as a case file loads. Those are the files in the folders of "
+    "the ini option golden_cases, other than helpers (_*), conftest.py and test modules (test_*, *_test)"
+)
 _places: list[str] = []
 
 
@@ -23,15 +28,25 @@ def importing_frame() -> FrameType:
 def register(declaration: Any) -> str:
     """Add it to the module that is being imported, and return its place."""
     frame = importing_frame()
+    if frame.f_globals.get("__name__") == "__main__":
+        # No import is under way, so it is a test or a script that declares.
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("harness."):
+            frame = frame.f_back
     frame.f_globals.setdefault(_DECLARED, []).append(declaration)
     _places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
     return _places[-1]
 
 
-def new_places() -> list[str]:
-    """Where declarations were made since the last call."""
-    places, _places[:] = _places[:], []
-    return places
+def strays(case_files: Container[Path], since: int = 0) -> list[str]:
+    """Errors for the declarations that no case file made. Each is given once."""
+    lost = [place for place in _places[since:] if Path(place.rpartition(":")[0]).resolve() not in case_files]
+    del _places[since:]
+    return [f"{place}: {LOST}" for place in dict.fromkeys(lost)]
+
+
+def count() -> int:
+    return len(_places)
 
 
 def declared_in(module: ModuleType) -> list[Any]:

@@ -3,17 +3,16 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
 
 from harness import backends
-from harness.declare import sources
+from harness.declare import module, sources
 from harness.declare.case import Case
 from harness.declare.cell import CaseFile, Cell
 from harness.declare.grid import Point, keywords
-from harness.declare.module import declared_in, new_places
 from harness.declare.rules import Policy, Rule
 from harness.errors import GoldenError, UncheckedError, explain, is_skip
 from harness.records import digest
@@ -31,18 +30,43 @@ class Project:
         self.settings = settings
         self._loaded: dict[Path, CaseFile | Exception] = {}
         self._points: dict[Case, dict[str, Point]] = {}
+        # A front end loads the conftest.py files above a case file here.
+        self.before_import: Callable[[Path], object] = lambda _: None
         sources.prepare_imports(settings)
+
+    @cached_property
+    def _modules(self) -> dict[Path, Path]:
+        """Each Python file that is no helper, and the case folder that holds it. pytest follows links too."""
+        found: dict[Path, Path] = {}
+        for folder in self.settings.case_folders:
+            paths = []
+            for parent, children, names in os.walk(folder, followlinks=True):
+                above = {each.resolve() for each in (Path(parent), *Path(parent).parents)}
+                children[:] = [
+                    each for each in children if each[0] not in "_." and Path(parent, each).resolve() not in above
+                ]
+                paths += [Path(parent, each) for each in names if each.endswith(".py") and each[0] not in "_."]
+            found |= dict.fromkeys(sorted(paths), folder)
+        return found
 
     @cached_property
     def paths(self) -> dict[Path, Path]:
         """Each case file, and the case folder that holds it."""
         return {
             path: folder
-            for folder in self.settings.case_folders
-            for path in sorted(folder.rglob("*.py"))
-            if not any(part.startswith(("_", ".")) for part in path.relative_to(folder).parts)
-            and not (path.stem == "conftest" or path.stem.startswith("test_") or path.stem.endswith("_test"))
+            for path, folder in self._modules.items()
+            if not (path.stem == "conftest" or path.stem.startswith("test_") or path.stem.endswith("_test"))
         }
+
+    @cached_property
+    def real_paths(self) -> set[Path]:
+        return {path.resolve() for path in self.paths}
+
+    def check_test_modules(self) -> None:
+        """For commands, which import no test module, and would take its cases for gone."""
+        for path in self._modules.keys() - self.paths.keys():
+            if line := sources.first_declaration(path):
+                raise GoldenError(f"{path}:{line}: {module.LOST}")
 
     def load(self, path: Path) -> CaseFile:
         if path not in self._loaded:
@@ -72,13 +96,11 @@ class Project:
             raise GoldenError(f"{path} and {twins[0]} would share a snapshot folder: rename one")
         # So that a case file can give NumPy such names as "bfloat16".
         importlib.import_module("ml_dtypes")
-        new_places()
-        declared = declared_in(importlib.import_module(".".join([package, *parts])))
-        for place in new_places():
-            if Path(place.rpartition(":")[0]) not in self.paths:
-                raise GoldenError(
-                    f"{place}: this declaration would be lost, since the file is a helper: move it to a case file"
-                )
+        self.before_import(path)
+        earlier = module.count()
+        declared = module.declared_in(importlib.import_module(".".join([package, *parts])))
+        for error in module.strays(self.real_paths, earlier):
+            raise GoldenError(error)
         cases: dict[str, Case] = {}
         for case in (each for each in declared if isinstance(each, Case)):
             if (first := cases.setdefault(case.name.casefold(), case)) is not case:
@@ -143,8 +165,10 @@ class Project:
     def check_declarations(self, file: CaseFile) -> None:
         """A case or rule that can never apply is a typo, unless a rule's cases may be in a file that did not load."""
         for case in file.cases.values():
-            if not any(_fits(case, target) for target in _every_target()):
-                raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends and archs")
+            targets = [target for target in _every_target() if _fits(case, target)]
+            cells = (Cell(file, case, point, target, []) for point in case.params for target in targets)
+            if not any(any(cell.each_variant()) for cell in cells):
+                raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends, archs and when")
         for rule in [] if self.failures else file.rules:
             cases = [case for each in self.files for case in each.cases.values() if rule.scope.has_case(case)]
             cases = [case for case in cases if _reaches(rule, case)]

@@ -88,6 +88,7 @@ class Policy(Rule):
 class Fault(Rule):
     outcome: str
     where: Callable[..., Any] | None
+    gives: Callable[..., Any] | None
 
 
 def policy(
@@ -123,14 +124,23 @@ def fault(
     when: Callable[..., Any] | None = None,
     versions: Versions | None = None,
     where: Callable[..., Any] | None = None,
+    gives: Callable[..., Any] | None = None,
     outcome: str = "bits",
 ) -> Fault:
-    """An upstream bug. `where` takes the inputs and returns a mask of the output elements that may be wrong."""
+    """An upstream bug. `where` takes the inputs and returns a mask of the output elements that may be wrong.
+
+    `gives` takes the same, and returns the wrong values. An element that holds any other is not excused.
+    """
     if outcome not in FAULT_OUTCOMES:
         raise GoldenError(f"unknown outcome {outcome!r}; choose from {', '.join(FAULT_OUTCOMES)}")
-    if where is not None and outcome not in ("bits", "unwritten"):
+    if where is not None and outcome not in ("bits", "unwritten", "unstable"):
         raise GoldenError(f"`where` picks elements, and the outcome {outcome!r} has none: narrow by params or variants")
-    return Fault(_scope(cases, backends, archs, params, variants, when, versions), reason, link, outcome, where)
+    if gives is not None and outcome != "bits":
+        raise GoldenError(f"`gives` states values, and the outcome {outcome!r} has none that could be stated")
+    if not all(each is None or callable(each) for each in (where, gives)):
+        raise GoldenError("`where` and `gives` are functions of the inputs, as in gives=lambda a: 0")
+    scope = _scope(cases, backends, archs, params, variants, when, versions)
+    return Fault(scope, reason, link, outcome, where, gives)
 
 
 def _scope(

@@ -63,6 +63,16 @@ def stamp(path: Path, settings: Settings) -> str:
     return digest(sorted(_meaning(_without_rules(each)) for each in seen))
 
 
+def first_declaration(path: Path) -> int | None:
+    """The line of the first use of `case` as a decorator, found without importing the file."""
+    if b"harness" in path.read_bytes():
+        for node in ast.walk(_without_rules(path)):
+            for each in getattr(node, "decorator_list", ()):
+                if isinstance(each, ast.Call) and ast.unparse(each.func) in ("case", "harness.case"):
+                    return each.lineno
+    return None
+
+
 @cache
 def _without_rules(path: Path) -> ast.Module:
     def is_rule(node: ast.stmt) -> bool:

@@ -95,7 +95,8 @@ def _judge(examiner: Examiner, outcome: Outcome) -> tuple[Status, str | None, st
     is_right = outcome.kind != "unwritten" and examiner.is_right(outcome.bits)
     status: Status = "unjudged" if is_right is None else "right" if is_right else "wrong"
     if not examiner.is_bitwise:
-        return status, status, status
+        layouts = digest(status, [(each.dtype.name, each.shape) for each in examiner.outputs(outcome.bits)])
+        return status, layouts, layouts
     alike = {
         name: np.where(is_nan(each), ~codes(each).dtype.type(0), codes(each))
         for name, each in examiner.load(outcome.bits).items()

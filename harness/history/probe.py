@@ -45,7 +45,7 @@ def read(path: Path) -> Baseline:
 
 def observe_here(cells: Sequence[Cell], workspace: Workspace) -> dict[str, Observation]:
     """No ledger is read, since a checkout may change them."""
-    tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+    tasks = engine.tasks_for(cells, workspace)
     routed = [(task, engine.way_to_values(cell)) for cell, task in zip(cells, tasks, strict=True)]
     results = runner.run(routed, workspace.blobs, workspace, {cell.id: address(cell) for cell in cells})
     return {cell.id: observe(cell, result, workspace.blobs) for cell, result in zip(cells, results, strict=True)}

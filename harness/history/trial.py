@@ -60,7 +60,7 @@ def _installed(release: Release, cells: Sequence[Cell]) -> tuple[Path, ...]:
 
 
 def _build(cells: Sequence[Cell], workspace: Workspace) -> list[Built]:
-    tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+    tasks = engine.tasks_for(cells, workspace)
     native = [
         (task, runner.way_to_run(cell.target))
         for cell, task in zip(cells, tasks, strict=True)

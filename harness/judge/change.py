@@ -12,6 +12,7 @@ from harness.judge.difference import Difference, difference
 from harness.judge.patterns import pattern_of
 from harness.judge.row import Plot
 from harness.numerics import Array, codes
+from harness.store.ledger import Entry
 
 
 @dataclass
@@ -50,3 +51,10 @@ def compare(
 def layout_change(new: Sequence[Array], old: Sequence[Array]) -> Account | None:
     now, before = (", ".join(f"{each.dtype.name}{list(each.shape)}" for each in arrays) for arrays in (new, old))
     return None if now == before else Account(f"the outputs are {now}, and were {before}", "shapes or dtypes differ")
+
+
+def other_refusals(new: Entry, old: Entry, total: int) -> list[Account]:
+    if not (names := new.other_reasons(old)):
+        return []
+    headline = f"refused for another reason{wording.in_variants(names, total)}: {new.reasons[names[0]]}"
+    return [Account(headline, "refused for another reason", [f"before: {old.reasons[names[0]]}"])]

@@ -1,12 +1,13 @@
 """Is it right? Holds a cell's outcomes to its reference, its policies and its faults."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from harness import sweeps
 from harness.declare.cell import Cell
@@ -15,13 +16,16 @@ from harness.declare.module import blamed_on
 from harness.declare.reference import differs
 from harness.declare.rules import Fault
 from harness.errors import GoldenError
+from harness.judge.change import layout_change
 from harness.judge.difference import Difference, difference
 from harness.judge.frame import Frame, sweep_frame
-from harness.numerics import Array, convert, format_of, is_nan, widen
+from harness.numerics import Array, codes, convert, format_of, is_nan, widen
 from harness.records import Outcome
 from harness.run.arena import poisoned
-from harness.tensors import Tensors
+from harness.store.ledger import AS_RECORDED
+from harness.tensors import Tensors, as_array
 
+_MAY_RACE = ("bits", "unstable", "varies")
 _WORDS = {
     "refused": "refused",
     "crashed": "crashed",
@@ -47,6 +51,11 @@ class Findings:
     problems: list[Problem] = field(default_factory=list)
     # Each fault in force, and whether it occurred.
     faults: dict[Fault, bool] = field(default_factory=dict)
+    # For a fault that states no value: how many elements of its region are wrong, and how many it has.
+    wrong: Counter[Fault] = field(default_factory=Counter)
+    excused: Counter[Fault] = field(default_factory=Counter)
+    # The variants in which a race showed.
+    raced: set[str] = field(default_factory=set)
 
 
 class Examiner:
@@ -109,35 +118,72 @@ class Examiner:
         masks = self.rejected(bits) if bits else None
         return None if masks is None else not any(mask.any() for mask in masks)
 
-    def _regions(
-        self, fault: Fault, variant: str, outputs: list[Array], policy: Mapping[str, Any] | None
-    ) -> list[Array]:
-        """The output elements that a fault excuses."""
-        masks: Any = True
-        if fault.where is not None:
-            right = self.right(outputs, policy)
-            grid = self.cell.point.values | self.cell.variants[variant].values
-            with np.errstate(all="ignore"), blamed_on(fault.place):
-                masks = call(
-                    fault.where, self.frame.values, grid, right=right[0] if right and len(right) == 1 else right
-                )
-        masks = masks if isinstance(masks, tuple | list) else [masks] * len(outputs)
+    def _ask(self, fault: Fault, function: Any, variant: str, outputs: list[Array], policy: Any) -> list[Array]:
+        """A fault's `where` or `gives`, in the shape of each output."""
+        right = self.right(outputs, policy)
+        grid = self.cell.point.values | self.cell.variants[variant].values
+        with np.errstate(all="ignore"), blamed_on(fault.place):
+            answers = call(function, self.frame.values, grid, right=right[0] if right and len(right) == 1 else right)
+        answers = answers if isinstance(answers, tuple | list) else [answers] * len(outputs)
         try:
-            regions = [
-                np.broadcast_to(np.asarray(mask, bool), each.shape) for mask, each in zip(masks, outputs, strict=True)
-            ]
+            return [np.broadcast_to(as_array(a), b.shape) for a, b in zip(answers, outputs, strict=True)]
         except ValueError:
-            raise GoldenError(f"{fault.place}: `where` must return a mask in the shape of each output") from None
-        return (
-            [region & poisoned(each) for region, each in zip(regions, outputs, strict=True)]
-            if fault.outcome == "unwritten"
-            else regions
+            name = "`where` must return a mask" if function is fault.where else "`gives` must return values"
+            raise GoldenError(f"{fault.place}: {name} in the shape of each output") from None
+
+    def _area(self, fault: Fault, variant: str, outputs: list[Array], policy: Any = None) -> list[Array]:
+        if fault.where is None:
+            return [np.ones(each.shape, bool) for each in outputs]
+        return [each.astype(bool) for each in self._ask(fault, fault.where, variant, outputs, policy)]
+
+    def _region(self, fault: Fault, variant: str, outputs: list[Array], policy: Any = None) -> list[Array]:
+        """The output elements that a fault excuses: those of its area that hold what it says."""
+        area = self._area(fault, variant, outputs, policy)
+        if fault.outcome == "unwritten":
+            return [mask & poisoned(each) for mask, each in zip(area, outputs, strict=True)]
+        if fault.gives is None:
+            return area
+        stated = self._ask(fault, fault.gives, variant, outputs, policy)
+        return [
+            mask & ~differs(got, value if value.dtype == got.dtype else convert(value, format_of(got)), allowed)
+            for mask, got, value, allowed in zip(area, outputs, stated, self.cell.tolerances(len(outputs)), strict=True)
+        ]
+
+    def races(self, variant: str) -> list[Fault]:
+        return [fault for fault in self.cell.faults(variant, self.toolchain) if fault.outcome == "unstable"]
+
+    def steady(self, variant: str, outputs: list[Array]) -> list[Array]:
+        """For each output, where no race is declared."""
+        areas = [self._area(fault, variant, outputs) for fault in self.races(variant)]
+        return [~_union([area[index] for area in areas], each) for index, each in enumerate(outputs)]
+
+    def swaps_wrong_values(self, variant: str, old_bits: str, new_bits: str) -> bool:
+        """Whether a wrong result gives way to one with other wrong values, which no fault states."""
+        old, new = self.outputs(old_bits), self.outputs(new_bits)
+        if layout_change(new, old) or self.is_right(old_bits) is not False:
+            return False
+        faults = [
+            each for each in self.cell.faults(variant, self.toolchain) if each.gives or each.outcome == "unwritten"
+        ]
+        stated = [self._region(fault, variant, new) for fault in faults]
+        return any(
+            (wrong & differs(a, b) & steady & ~_union([each[index] for each in stated], a)).any()
+            for index, (a, b, wrong, steady) in enumerate(
+                zip(new, old, self.rejected(new_bits) or (), self.steady(variant, new), strict=True)
+            )
         )
 
     def examine(
-        self, outcomes: Mapping[str, Outcome], old: Mapping[str, str | None], policy: Mapping[str, Any] | None = None
+        self,
+        outcomes: Mapping[str, Outcome],
+        old: Mapping[str, str | None],
+        policy: Mapping[str, Any] | None = None,
+        foreign: Container[str] = (),
     ) -> Findings:
-        """`old` names the golden bits of the variants that have some, and `policy` replaces the declared one."""
+        """`old` names the golden bits of the variants that have some, and `policy` replaces the declared one.
+
+        The variants in `foreign` have another arch's bits, which need not agree with each other.
+        """
         findings = Findings()
         alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
         for variant, outcome in outcomes.items():
@@ -145,30 +191,53 @@ class Examiner:
                 faults = tuple(self.cell.faults(variant, self.toolchain))
                 findings.faults |= dict.fromkeys(faults, False)
                 # A region may depend on the variant, so variants under such a fault are examined one by one.
-                own = variant if any(fault.where for fault in faults) else None
-                alike[
-                    outcome.kind, outcome.bits, outcome.other_bits, outcome.detail, faults, own, old.get(variant)
-                ].append(variant)
+                own = variant if any(fault.where or fault.gives for fault in faults) else None
+                alike[replace(outcome, code=None, plan=None), faults, own, old.get(variant)].append(variant)
         excused: dict[str, list[list[Array]]] = {}
-        for (kind, bits, other_bits, detail, faults, _, old_bits), variants in alike.items():
-            if flaky := [fault for fault in faults if fault.outcome == "unstable" and kind in ("bits", "unstable")]:
-                findings.faults |= dict.fromkeys(flaky, True)
-            elif bits and (kind != "unstable" or not self.is_bitwise):
-                covering = [fault for fault in faults if fault.outcome in ("bits", kind)]
-                regions = [self._regions(fault, variants[0], self.outputs(bits), policy) for fault in covering]
-                for each in filter(None, (bits, other_bits)):
-                    self._hold(
-                        each, kind, dict(zip(covering, regions, strict=True)), variants, old_bits, policy, findings
-                    )
-                excused |= dict.fromkeys(variants, regions)
-            elif covering := [fault for fault in faults if fault.outcome == kind]:
+        for (outcome, faults, _, old_bits), variants in alike.items():
+            kind, bits = outcome.kind, outcome.bits
+            races = [fault for fault in faults if fault.outcome == "unstable" and kind in _MAY_RACE]
+            if races and outcome.detail == AS_RECORDED and kind != "bits":
+                # The record is all there is to go by, and it says that the race showed.
+                findings.faults |= dict.fromkeys(races, True)
+                findings.raced |= set(variants)
+            if bits and (kind != "unstable" or races or not self.is_bitwise):
+                covering = [fault for fault in faults if fault.outcome in ("bits", kind) or fault in races]
+                for each in filter(None, (outcome.other_bits, bits)):
+                    regions = {
+                        fault: self._region(fault, variants[0], self.outputs(each), policy) for fault in covering
+                    }
+                    self._hold(each, kind, regions, variants, old_bits, policy, findings)
+                if races and outcome.other_bits and self.is_bitwise:
+                    self._hold_steady(outcome, {fault: regions[fault] for fault in races}, variants, findings)
+                excused |= {name: list(regions.values()) for name in variants if name not in foreign}
+            elif covering := [
+                fault
+                for fault in faults
+                if fault.outcome == kind and (not fault.where or outcome.detail == AS_RECORDED)
+            ]:
                 findings.faults |= dict.fromkeys(covering, True)
             elif not (kind == "refused" and self.cell.case.allow_refusal and old_bits is None):
                 lost = " what the golden has bits for" if kind == "refused" and old_bits else ""
-                _add(findings, Problem(kind, f"{_WORDS[kind]}{lost}: {detail}", variants))
+                _add(findings, Problem(kind, f"{_WORDS[kind]}{lost}: {outcome.detail}", variants))
         if self.is_bitwise and not findings.problems:
             self._compare_variants({name: str(outcomes[name].bits) for name in excused}, excused, findings)
         return findings
+
+    def _hold_steady(
+        self, outcome: Outcome, regions: dict[Fault, list[Array]], variants: list[str], findings: Findings
+    ) -> None:
+        """Two runs may differ only where a race is declared."""
+        runs = zip(self.outputs(str(outcome.bits)), self.outputs(str(outcome.other_bits)), strict=True)
+        outside = 0
+        for index, (first, second) in enumerate(runs):
+            varied = codes(first) != codes(second)
+            findings.faults |= {fault: True for fault, masks in regions.items() if (varied & masks[index]).any()}
+            outside += int((varied & ~_union([masks[index] for masks in regions.values()], first)).sum())
+        findings.raced |= set(variants)
+        if outside:
+            text = f"unstable: {outside:,} elements differ between two runs, outside the region of its fault"
+            _add(findings, Problem("unstable", text, variants))
 
     def _hold(
         self,
@@ -181,6 +250,12 @@ class Examiner:
         findings: Findings,
     ) -> None:
         outputs, rejected = self.outputs(bits), self.rejected(bits, policy)
+        areas = {
+            fault: self._area(fault, variants[0], outputs, policy) if fault.outcome == "unwritten" else masks
+            for fault, masks in regions.items()
+            # How often a race shows is luck, so only one with no region at all is measured.
+            if not (fault.gives or (fault.outcome == "unstable" and fault.where)) and (rejected or kind == "unwritten")
+        }
         for index, got in enumerate(outputs):
             blank = poisoned(got) if kind == "unwritten" else None
             wrong = rejected[index] if rejected else np.zeros(got.shape, bool)
@@ -188,7 +263,12 @@ class Examiner:
             covered = np.zeros(got.shape, bool)
             for fault, masks in regions.items():
                 region = masks[index] if blank is None or fault.outcome == "unwritten" else masks[index] & ~blank
-                findings.faults[fault] |= bool((wrong & region).any())
+                if (wrong & region).any():
+                    findings.faults[fault] = True
+                    findings.raced |= set(variants if fault.outcome == "unstable" else ())
+                if fault in areas:
+                    findings.wrong[fault] += len(variants) * self._count(wrong & region)
+                    findings.excused[fault] += len(variants) * self._count(areas[fault][index])
                 covered |= region
             if (mask := wrong & ~covered).any():
                 found = None
@@ -199,6 +279,9 @@ class Examiner:
                     found = self.differences(index, got, expected, bits=bits, old_bits=old_bits, **masks_of)
                 outcome = "unwritten" if blank is not None and (mask & blank).any() else "bits"
                 _add(findings, Problem(outcome, f"{bits} {index}", variants, found))
+
+    def _count(self, mask: Array) -> int:
+        return int(mask.sum() if self.frame.weights is None else self.frame.weights[mask].sum())
 
     def differences(
         self, index: int, got: Array, expected: Array, *, bits: str, old_bits: str | None, **masks: Any
@@ -258,6 +341,10 @@ class Examiner:
         if sweeps.DIGESTS in self.load(bits[variant]) and not regions:
             return Problem("bits", f"its digests differ from those of {other}", [variant], held_to=other)
         return None
+
+
+def _union(masks: list[Array], like: Array) -> Array:
+    return np.asarray(np.logical_or.reduce([np.zeros(like.shape, bool), *masks]))
 
 
 def _add(findings: Findings, problem: Problem) -> None:

@@ -9,8 +9,8 @@ from harness.errors import GoldenError
 from harness.files import write_atomically
 from harness.records import Evidence
 
-Verdict = Literal["error", "unchecked", "wrong", "changed", "new", "known", "pass"]
-VERDICTS: tuple[Verdict, ...] = ("error", "wrong", "changed", "new", "unchecked", "known", "pass")
+Verdict = Literal["error", "unchecked", "wrong", "changed", "new", "refused", "known", "pass"]
+VERDICTS: tuple[Verdict, ...] = ("error", "wrong", "changed", "new", "unchecked", "refused", "known", "pass")
 
 
 class Plot(msgspec.Struct):
@@ -34,18 +34,26 @@ class Row(msgspec.Struct, omit_defaults=True):
     recorded: bool = False
     # By the place of each fault that covers the cell: whether it occurred.
     faults: dict[str, bool] = {}
+    # By the place of each that states no value: how many elements are wrong in its region, and how many that has.
+    excused: dict[str, tuple[int, int]] = {}
+    # Whether its test failed, which a verdict alone does not say under an update or a requirement.
+    failed: bool = False
 
 
-class _Report(msgspec.Struct):
+class Run(msgspec.Struct, kw_only=True):
+    """`errors` is what failed other than a cell."""
+
+    failed: bool = False
+    errors: list[str] = []
     cells: list[Row]
 
 
-def write_rows(path: Path, rows: list[Row]) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(_Report(rows)), indent=1) + b"\n")
+def write_run(path: Path, run: Run) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n")
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_run(path: Path) -> Run:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Report).cells
+        return msgspec.json.decode(path.read_bytes(), type=Run)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise GoldenError(f"{path} was not written by --golden-json: {error}") from None

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness import sweeps
+from harness import code_digests, sweeps
 from harness.blobs import Blobs
 from harness.build.builder import NOT_REPEATABLE
 from harness.declare.cell import Cell
-from harness.declare.reference import differs
 from harness.errors import DamagedError, GoldenError, UncheckedError, explain
-from harness.judge import suggest, wording
-from harness.judge.change import Account, account_of, layout_change
+from harness.judge import matching, suggest, wording
+from harness.judge.change import Account, account_of, layout_change, other_refusals
 from harness.judge.examine import Examiner, Findings, Problem
+from harness.judge.matching import Match
 from harness.judge.narrow import Fetch, narrow
 from harness.judge.patterns import UNWRITTEN
 from harness.judge.row import Row, Verdict
@@ -28,11 +28,12 @@ _MOST_ACCOUNTS = 3
 
 @dataclass(frozen=True)
 class Judgement:
-    """`entry` is None where there is nothing to compare. `golden` is what it is held to, if that is whole."""
+    """`entry` is None where there is nothing to compare, and else is held to `golden`. An update stores `kept`."""
 
     row: Row
     entry: Entry | None = None
     golden: Golden | None = None
+    kept: Entry | None = None
     proof: Proof | None = None
     is_damaged: bool = False
     # Why an update must leave the record alone.
@@ -85,24 +86,34 @@ class Hearing:
                 is_placed = re.match(r"/.*?:\d+: ", outcome.detail)
                 return self._stopped("error", outcome.detail, "" if is_placed else f"{self.cell.case.place}: ")
         unchecked = next((each.detail for each in outcomes.values() if each.kind == "unchecked"), None)
-        if unchecked is not None and all(each.kind == "unchecked" for each in outcomes.values()):
+        if (
+            unchecked is not None
+            and not self.result.inputs
+            and all(each.kind == "unchecked" for each in outcomes.values())
+        ):
             raise UncheckedError(unchecked)
         if self.result.inputs not in ("", self.cell.inputs.digest):
             raise GoldenError(f"{self.cell.case.place}: {NOT_REPEATABLE}")
-        own = self.own
+        own, foreign = self.own, matching.foreign_variants(self.result)
         damage = self.shelf.damage(self.point, own.entry) if own else None
         old = {name: bits for name, (_, bits) in own.entry.outcomes.items()} if own else {}
         usable = own.entry.files if own and not damage and own.entry.inputs == self.cell.inputs.digest else set()
         self.examiner = Examiner(self.cell, self.result.toolchain, self.load, self._fresh | usable)
-        findings = self.examiner.examine(outcomes, old)
+        findings = self.examiner.examine(outcomes, old, foreign=foreign)
+        entry = matching.entry_of(self.result, self.examiner, findings)
+        found = (
+            matching.match(entry, own, self.result, self.examiner) if own and not damage else Match(entry, entry, [])
+        )
+        if foreign and self.cell.case.reference is None:
+            unchecked = unchecked or "only a reference can judge what another arch's tensor cores give, and it has none"
         if unchecked is not None and not findings.problems:
-            raise UncheckedError(unchecked)
+            return self._without_values(unchecked, None if damage else found.seen)
 
-        entry = None if unchecked is not None else self._entry(findings)
-        golden = own or (self._borrowed(entry) if entry else None)
-        if entry and self.result.evidence == "model" and golden and not damage:
-            entry = self._with_golden_nans(entry, golden.entry)
-        verdict, account = self._decide(findings, entry, golden, damage)
+        golden = own or self._borrowed(entry)
+        obstacle = self._obstacle(findings, found, damage)
+        verdict, account = self._decide(findings, found, golden, damage)
+        if verdict in ("changed", "new"):
+            account.lines.append(obstacle or f"accept: {self.command} --snapshot-update")
         row = Row(
             id=self.cell.id,
             target=self.target,
@@ -113,119 +124,106 @@ class Hearing:
             cause=account.cause,
             plot=account.plot,
             faults={fault.place: occurred for fault, occurred in findings.faults.items()},
+            excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
         )
-        if entry is None or (golden is None and self.result.evidence == "model"):
+        if unchecked is not None or (golden is None and self.result.evidence == "model"):
             return Judgement(row)
-        return Judgement(
-            row, entry, golden, self._proof(entry, damage), damage is not None, self._obstacle(verdict, entry)
-        )
+        seen = golden.entry if golden and golden is not own else found.seen
+        return Judgement(row, seen, golden, found.kept, self._proof(found.kept), damage is not None, obstacle)
+
+    def _without_values(self, reason: str, seen: Entry | None) -> Judgement:
+        """Some variants got none. It is a skip only if nothing that is known of the cell differs from its record."""
+        own = self.own
+        if own is None:
+            raise UncheckedError(reason)
+        if seen and seen.inputs == own.entry.inputs and (accounts := self._explain_moves(seen, own.entry)):
+            account = _joined(accounts[:_MOST_ACCOUNTS], len(accounts))
+        elif change := matching.code_change(self.result, own):
+            account = Account(f"{change}, and it got no values: {reason}", f"{change}, and it got no values")
+        else:
+            is_old = any(
+                code_digests.same(own.code.get(name), each.code) is None for name, each in self.result.outcomes.items()
+            )
+            raise UncheckedError(
+                reason + "; its record does not cover static shared memory: update it on a GPU" * is_old
+            )
+        lines = [*account.lines, f"run it on {self.cell.target.arch}: {self.command}"]
+        return Judgement(Row(self.cell.id, self.target, "changed", None, account.headline, lines, account.cause))
 
     def _decide(
-        self, findings: Findings, entry: Entry | None, golden: Golden | None, damage: str | None
+        self, findings: Findings, found: Match, golden: Golden | None, damage: str | None
     ) -> tuple[Verdict, Account]:
-        accept = f"accept: {self.command} --snapshot-update"
-        if findings.problems or entry is None:
-            return "wrong", self._explain_wrong(findings)
+        entry, has_reference = found.seen, self.cell.case.reference is not None
+        if findings.problems:
+            return "wrong", self._explain_wrong(findings, entry)
         if damage:
-            return "changed", Account(f"the golden cannot be read: {damage}", "a golden cannot be read", [accept])
+            return "changed", Account(f"the golden cannot be read: {damage}", "a golden cannot be read")
         if golden is None and self.result.evidence != "model":
-            return "new", Account(
-                "no golden yet" + self._refusal_note(), "no golden yet", [*self._company(entry), accept]
-            )
-        if golden is None and self.cell.case.reference is None:
+            return "new", Account("no golden yet" + self._refusal_note(), "no golden yet", self._company(entry))
+        if golden is None and not has_reference:
             raise UncheckedError("it was evaluated on the CPU, but has neither a golden nor a reference")
-        if golden and not entry.same_as(golden.entry):
+        if golden and golden is self.own and not entry.equals(golden.entry):
             verdict, account = self._explain_change(entry, golden.entry)
-            account.lines += [*self._company(entry), accept]
+            account.lines += self._company(entry)
             return verdict, account
-        basis = (
-            "right by the reference"
-            if golden is None
-            else "as recorded"
-            if golden is self.own
-            else f"as recorded on {golden.target}"
-        )
+        if found.unbound and not has_reference:
+            return "unchecked", Account("it has no reference, and its record is of another arch's tensor cores", "")
+        if golden is None or found.unbound:
+            basis = "right by the reference"
+        else:
+            basis = "as recorded" if golden is self.own else f"as recorded on {golden.target}"
         if known := [fault for fault, occurred in findings.faults.items() if occurred]:
             reasons = "; ".join(
                 dict.fromkeys(fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known)
             )
-            return "known", Account(reasons if golden is self.own else f"{reasons}; {basis}", known[0].reason)
+            return "known", Account(reasons if basis == "as recorded" else f"{reasons}; {basis}", known[0].reason)
+        if self.result.is_refused:
+            return "refused", Account(reason := next(iter(self.result.outcomes.values())).detail, reason)
         return "pass", Account(basis + self._refusal_note(), "")
 
     def _refusal_note(self) -> str:
         refused = {name: each.detail for name, each in self.result.outcomes.items() if each.kind == "refused"}
         return f"; refused{self._where(list(refused))}: {next(iter(refused.values()))}" if refused else ""
 
-    def _entry(self, findings: Findings) -> Entry:
-        flaky = {fault for fault, occurred in findings.faults.items() if occurred and fault.outcome == "unstable"}
-
-        def recorded(variant: str) -> Recorded:
-            outcome = self.result.outcomes[variant]
-            if (
-                outcome.kind in ("bits", "unstable")
-                and flaky
-                and flaky & {*self.cell.faults(variant, self.result.toolchain)}
-            ):
-                return "unstable", None
-            if outcome.bits and outcome.kind != "unwritten":
-                kind = outcome.kind if self.examiner.is_bitwise else "varies"
-                return kind, None if kind == "unstable" else outcome.bits
-            return outcome.kind, outcome.bits
-
-        return Entry(self.cell.inputs.digest, {variant: recorded(variant) for variant in self.result.outcomes})
-
     def _borrowed(self, entry: Entry) -> Golden | None:
         """Equal bits that the same backend gave on another arch."""
         if self.result.evidence == "model":
             return None
-        siblings = [each for each in self._goldens if each.target.startswith(f"{self.cell.target.backend}:")]
-        return next(
-            (each for each in siblings if entry.same_as(each.entry) and not self.shelf.damage(self.point, each.entry)),
-            None,
-        )
+        for each in self._goldens:
+            is_sibling = each.target.startswith(f"{self.cell.target.backend}:") and entry.same_as(each.entry)
+            if is_sibling and not self.shelf.damage(self.point, each.entry):
+                # Samples of a result that varies must agree in shape and dtype.
+                examiner = Examiner(self.cell, self.result.toolchain, self.load, self._fresh | each.entry.files)
+                if matching.match(entry, each, self.result, examiner).seen.equals(each.entry):
+                    return each
+        return None
 
-    def _with_golden_nans(self, entry: Entry, golden: Entry) -> Entry:
-        """The evaluator does not model NaN payloads, so outputs that differ in nothing else take the golden's name."""
-
-        def renamed(variant: str, recorded: Recorded) -> Recorded:
-            kind, old = golden.outcomes.get(variant, (None, None))
-            if not (old and recorded[1]) or kind != recorded[0] or old == recorded[1] or entry.inputs != golden.inputs:
-                return recorded
-            ours, theirs = self.examiner.outputs(recorded[1]), self.examiner.outputs(old)
-            same = layout_change(ours, theirs) is None and not any(
-                differs(a, b).any() for a, b in zip(ours, theirs, strict=True)
-            )
-            return (recorded[0], old) if same else recorded
-
-        return Entry(entry.inputs, {variant: renamed(variant, each) for variant, each in entry.outcomes.items()})
-
-    def _proof(self, entry: Entry, damage: str | None) -> Proof | None:
+    def _proof(self, kept: Entry) -> Proof | None:
         """What an update writes as evidence. Weaker evidence for the same record never replaces stronger."""
         evidence, own = self.result.evidence, self.own
         if evidence not in ("ran", "jit", "build"):
             return None
-        if own and entry.same_as(own.entry) and (not damage or entry == own.entry):
-            entry = own.entry
-            is_native = all(each.code is None for each in self.result.outcomes.values())
-            if own.proof and (
-                (evidence != "ran" and own.proof.evidence == "ran") or (is_native and any(own.proof.code))
-            ):
+        if own and own.proof and kept.lines == own.entry.lines:
+            is_weaker = evidence != "ran" and own.proof.evidence == "ran"
+            if is_weaker or (self.result.is_native and any(own.proof.code)):
                 return None
-        return Proof.of(entry, evidence, self.result.toolchain, self.result.outcomes)
+        return Proof.of(kept, evidence, self.result.toolchain, self.result.outcomes)
 
-    def _obstacle(self, verdict: Verdict, entry: Entry) -> str | None:
-        evidence, own = self.result.evidence, self.own
-        if verdict == "wrong":
+    def _obstacle(self, findings: Findings, found: Match, damage: str | None) -> str | None:
+        evidence, own, arch = self.result.evidence, self.own, self.cell.target.arch
+        if findings.problems:
             return "a wrong result is not recorded"
+        if own and not damage and own.entry.inputs == found.seen.inputs:
+            for name, (kind, bits) in found.seen.outcomes.items():
+                old = own.entry.outcomes.get(name, (None, None))[1]
+                is_golden = kind != "varies" or self.examiner.is_bitwise
+                if is_golden and old and bits and old != bits and self.examiner.swaps_wrong_values(name, old, bits):
+                    return "one wrong result does not replace another, unless a fault states its values with gives="
         if evidence in ("model", "same-code"):
-            return f"`{evidence}` evidence is not recorded: run it on {self.cell.target.arch}"
-        if (
-            evidence == "jit"
-            and own
-            and not entry.same_as(own.entry)
-            and (own.proof is None or own.proof.evidence == "ran")
-        ):
-            return f"`jit` evidence does not replace a record from real hardware: run it on {self.cell.target.arch}"
+            return f"`{evidence}` evidence is not recorded: run it on {arch}"
+        is_of_hardware = own is not None and (own.proof is None or own.proof.evidence == "ran")
+        if evidence == "jit" and own and is_of_hardware and not found.kept.equals(own.entry):
+            return f"`jit` evidence does not replace a record from real hardware: run it on {arch}"
         return None
 
     def _evidence_note(self) -> str:
@@ -239,7 +237,7 @@ class Hearing:
     def _where(self, variants: list[str]) -> str:
         return wording.in_variants(variants, len(self.result.outcomes))
 
-    def _explain_wrong(self, findings: Findings) -> Account:
+    def _explain_wrong(self, findings: Findings, entry: Entry) -> Account:
         account = _joined(
             [self._account(problem) for problem in findings.problems[:_MOST_ACCOUNTS]], len(findings.problems)
         )
@@ -250,7 +248,7 @@ class Hearing:
         else:
             advice = suggest.fault_line(self.examiner, findings.problems[0])
         rerun = f"rerun: {self.command}"
-        account.lines += [*self._company(self._entry(findings)), advice, rerun]
+        account.lines += [*self._company(entry), advice, rerun]
         return account
 
     def _account(self, problem: Problem) -> Account:
@@ -277,11 +275,7 @@ class Hearing:
     def _explain_change(self, entry: Entry, golden: Entry) -> tuple[Verdict, Account]:
         if entry.inputs != golden.inputs:
             return "changed", Account("the inputs changed, so the outputs cannot be compared", "the inputs changed")
-        moves: dict[tuple[Recorded, Recorded], list[str]] = defaultdict(list)
-        for variant in (name for name in entry.outcomes if name in golden.outcomes):
-            if entry.compared[variant] != golden.compared[variant]:
-                moves[golden.outcomes[variant], entry.outcomes[variant]].append(variant)
-        accounts = [each for (old, new), variants in moves.items() for each in self._explain_move(old, new, variants)]
+        accounts = self._explain_moves(entry, golden)
         if gone := sorted(golden.outcomes.keys() - entry.outcomes.keys()):
             accounts.append(Account(f"variants are gone: {wording.listing(gone)}", "variants are gone"))
         added = sorted(entry.outcomes.keys() - golden.outcomes.keys())
@@ -298,14 +292,26 @@ class Hearing:
             account.cause += ", in some variants only" if len(still) < len(entry.outcomes) else ""
         return "changed", account
 
+    def _explain_moves(self, entry: Entry, golden: Entry) -> list[Account]:
+        moves: dict[tuple[Recorded, Recorded], list[str]] = defaultdict(list)
+        for variant in (name for name in entry.outcomes if name in golden.outcomes):
+            if entry.outcomes[variant] != golden.outcomes[variant]:
+                moves[golden.outcomes[variant], entry.outcomes[variant]].append(variant)
+        accounts = [each for (old, new), variants in moves.items() for each in self._explain_move(old, new, variants)]
+        return accounts + other_refusals(entry, golden, len(self.result.outcomes))
+
     def _explain_move(self, old: Recorded, new: Recorded, variants: list[str]) -> Iterator[Account]:
         where, (old_kind, old_bits), (new_kind, new_bits) = self._where(variants), old, new
-        if not (old_bits and new_bits) or "varies" in (old_kind, new_kind):
-            yield Account(f"{old_kind} before, {new_kind} now{where}", f"{old_kind} before, {new_kind} now")
+        kinds = Account(f"{old_kind} before, {new_kind} now{where}", f"{old_kind} before, {new_kind} now")
+        if not (old_bits and new_bits):
+            yield kinds
             return
         ours, theirs = self.examiner.outputs(new_bits), self.examiner.outputs(old_bits)
         if layouts := layout_change(ours, theirs):
             yield layouts
+            return
+        if (old_kind == "varies") != (new_kind == "varies") and not self.examiner.races(variants[0]):
+            yield kinds
             return
         was, now = self.examiner.rejected(old_bits), self.examiner.rejected(new_bits)
         for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):

@@ -12,6 +12,7 @@ from harness.errors import GoldenError, explain
 from harness.judge.row import Row
 from harness.judge.verdict import Hearing, Judgement
 from harness.plugin.extension import assert_entry, is_updating
+from harness.plugin.recorder import Update, recorder_of
 from harness.plugin.supply import Supply
 from harness.records import Result
 from harness.store.shelf import Shelf
@@ -25,15 +26,16 @@ class Checker:
         # The bits that an update replaced, for the summary to find on other targets.
         self.replaced: list[str] = []
         self.failure: str | None = None
+        self.is_refused = False
 
     def run(self, get_snapshot: Any) -> Row:
         try:
             hearing, judgement = self._judge()
-            row = judgement.row
+            row, self.is_refused = judgement.row, hearing.result.is_refused
             shortfall = self._shortfall(hearing, row)
             holds = self._compare(get_snapshot, hearing, judgement, may_write=shortfall is None)
         except Exception as error:
-            text = f"nothing was recorded: {error}" if isinstance(error, OSError) else explain(error)
+            text = explain(error)
             row, holds, shortfall = (
                 Row(self._cell.id, str(self._cell.target), "error", None, text, cause=text),
                 False,
@@ -70,7 +72,7 @@ class Checker:
         required = self._config.option.golden_require
         if required is None or row.evidence == "build" or row.verdict == "error":
             return None
-        evidence: str | None = row.evidence
+        evidence: str | None = None if row.verdict == "unchecked" else row.evidence
         if evidence == "same-code" and hearing.own and hearing.own.proof and hearing.own.proof.evidence == "jit":
             evidence = "jit"
         if evidence is not None and REQUIREMENTS.index(evidence) <= REQUIREMENTS.index(required):
@@ -80,18 +82,16 @@ class Checker:
         )
 
     def _compare(self, get_snapshot: Any, hearing: Hearing, judgement: Judgement, *, may_write: bool) -> bool:
-        entry, row, point = judgement.entry, judgement.row, self._cell.point.name
-        if entry is None:
-            return True
+        entry, kept, row, point = judgement.entry, judgement.kept, judgement.row, self._cell.point.name
+        if entry is None or kept is None:
+            return row.verdict != "changed"
         own = hearing.own
-        updating = is_updating(self._config, has_golden=own is not None)
-        may_write = may_write and updating and judgement.obstacle is None
+        may_write = may_write and is_updating(self._config, has_golden=own is not None) and judgement.obstacle is None
+        if row.verdict == "unchecked":
+            if not may_write:
+                return True
+            row.verdict, entry = "new", kept
         golden = own if may_write else judgement.golden
-
-        def write() -> None:
-            kept = own.entry if own and entry.same_as(own.entry) and not judgement.is_damaged else entry
-            self._shelf.record(row.target, point, kept, judgement.proof, hearing.load)
-
         place = f"{self._shelf.ledger_path(row.target)}#{point}"
         compared = assert_entry(
             get_snapshot(),
@@ -99,13 +99,13 @@ class Checker:
             entry,
             golden.entry if golden else None,
             is_damaged=judgement.is_damaged,
-            write=write if may_write else None,
+            may_write=may_write,
         )
-        if compared.was_written:
+        is_stale = own is None or kept != own.entry or judgement.proof not in (None, own.proof)
+        if compared.is_update or (may_write and is_stale):
+            update = Update(self._shelf, row.target, point, kept, judgement.proof, hearing.load, compared.disown)
+            recorder_of(self._config).updates.append(update)
+        if compared.is_update:
             row.recorded, row.details = True, [line for line in row.details if not line.startswith("accept: ")]
-            self.replaced = sorted(own.entry.files - entry.files) if own else []
-        elif may_write and judgement.proof:
-            write()
-        elif updating and judgement.obstacle and row.verdict in ("changed", "new"):
-            row.details[-1:] = [judgement.obstacle]
+            self.replaced = sorted(own.entry.files - kept.files) if own else []
         return compared.holds

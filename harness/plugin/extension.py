@@ -1,4 +1,4 @@
-"""The syrupy extension. It compares and writes ledger entries, and gives syrupy's clean-up nothing to delete."""
+"""The syrupy extension. It compares ledger entries, and gives syrupy's clean-up nothing to delete."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,6 @@ class _Handle:
     """syrupy keeps both sides of each assertion until the run ends, so a side holds digests and no tensors."""
 
     entry: Entry | None
-    write: Callable[[], None] | None = None
 
 
 class GoldenExtension(AbstractSyrupyExtension):
@@ -57,18 +56,20 @@ class GoldenExtension(AbstractSyrupyExtension):
         return self.golden
 
     def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
-        return snapshot_data.entry is not None and bool(serialized_data.entry.same_as(snapshot_data.entry))
+        return snapshot_data.entry is not None and bool(serialized_data.entry.equals(snapshot_data.entry))
 
     @classmethod
     def write_snapshot_collection(cls, *, snapshot_collection: SnapshotCollection, **_: Any) -> None:
-        for snapshot in snapshot_collection:
-            snapshot.data.write()  # type: ignore[union-attr]
+        """The recorder writes, once the test has passed."""
 
 
 @dataclass(frozen=True)
 class Compared:
+    """With `is_update`, syrupy counts it as written. `disown` takes that back."""
+
     holds: bool
-    was_written: bool
+    is_update: bool
+    disown: Callable[[], None]
 
 
 def is_updating(config: pytest.Config, *, has_golden: bool) -> bool:
@@ -76,20 +77,23 @@ def is_updating(config: pytest.Config, *, has_golden: bool) -> bool:
 
 
 def assert_entry(
-    snapshot: Any, place: str, entry: Entry, golden: Entry | None, *, is_damaged: bool, write: Callable[[], None] | None
+    snapshot: Any, place: str, entry: Entry, golden: Entry | None, *, is_damaged: bool, may_write: bool
 ) -> Compared:
-    """One syrupy assertion. `place` tells it from all others, and without `write` an update changes nothing."""
+    """One syrupy assertion. `place` tells it from all others."""
     assertion = snapshot.use_extension(GoldenExtension)
-    assertion.update_snapshots, assertion.update_new_snapshots_only = write is not None, False
+    assertion.update_snapshots, assertion.update_new_snapshots_only = may_write, False
     assertion.extension.golden = golden and _Handle(None if is_damaged else golden)
-    handle = _Handle(entry, write)
-    holds = assertion(name=place) == handle
-    handle.write = None
+    holds = assertion(name=place) == _Handle(entry)
     execution = assertion.executions[0]
     if execution.exception is not None:
         error, execution.exception = execution.exception, None
         raise error
-    return Compared(holds, execution.created or execution.updated)
+
+    def disown() -> None:
+        if execution.created or execution.updated:
+            execution.created = execution.updated = execution.success = False
+
+    return Compared(holds, execution.created or execution.updated, disown)
 
 
 def check_apart(config: pytest.Config, store: Path, folders: set[Path]) -> None:

@@ -9,19 +9,24 @@ from typing import Any
 import msgspec
 import pytest
 
+from harness import pytest_setup
+from harness.declare import module
 from harness.declare.cell import Cell
 from harness.declare.project import project_of
 from harness.errors import GoldenError, UncheckedError
 from harness.judge.row import Row
 from harness.plugin.check import Checker
 from harness.plugin.extension import check_apart
-from harness.plugin.summary import Summary
+from harness.plugin.recorder import recorder_of
+from harness.plugin.summary import Summary, last_words
 from harness.plugin.supply import SHARED_FOLDER, Supply, read_given
 from harness.run import bundle
 from harness.selection import Selection, Shard
 from harness.settings import Settings
 from harness.store.shelf import Shelf
 from harness.targets import Target
+
+_REFUSED = "the compiler refuses it: "
 
 
 @contextmanager
@@ -37,8 +42,15 @@ def install(config: pytest.Config) -> None:
     with as_usage_error():
         hooks = Hooks(config)
     config.pluginmanager.register(hooks, "kernel-golden")
+    recorder_of(config)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(config, hooks.selection), "kernel-golden-summary")
+
+
+def lost_declarations(config: pytest.Config) -> str:
+    """Those that a test module, a conftest.py or a test has made since the last call."""
+    hooks = config.pluginmanager.get_plugin("kernel-golden")
+    return "\n".join(module.strays(hooks.selection.project.real_paths if hooks else ()))
 
 
 def check_cell(request: pytest.FixtureRequest) -> None:
@@ -47,7 +59,7 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     assert hooks is not None
     checker = Checker(item.config, hooks.supply, Shelf.of(hooks.settings.snapshots, item.cell), item.cell)
     row = checker.run(lambda: request.getfixturevalue("snapshot"))
-    item.said = {"row": msgspec.to_builtins(row), "replaced": checker.replaced}
+    item.said = {"row": msgspec.to_builtins(row), "replaced": checker.replaced, "refused": checker.is_refused}
     if checker.replaced:
         item.said["record"] = [item.cell.file.name, item.cell.case.name, item.cell.point.name]
     if checker.failure:
@@ -105,9 +117,14 @@ class Hooks:
             raise GoldenError("--golden-emit would replace results that --golden-results reads: name another folder")
         if option.golden_json and option.golden_json.is_dir():
             raise GoldenError(f"--golden-json names the folder {option.golden_json}: name a file")
+        if option.golden_emit and not option.collectonly and not hasattr(config, "workerinput"):
+            bundle.withdraw(option.golden_emit, bundle.RESULTS)
         given = read_given(option.golden_results)
         targets = frozenset(map(Target.parse, {each[0][0].target for each in given.values()}))
         self.selection = Selection.parse(project_of(self.settings), option.golden_backend, option.golden_arch, targets)
+        if option.golden_require and option.golden_results and self.selection.archs is None:
+            self.selection = self.selection.owing_all_recorded()
+        self.selection.project.before_import = lambda path: pytest_setup.load_conftests(config, path.parent)
         self.supply = Supply(config, self.selection, given)
 
     @pytest.hookimpl(wrapper=True)
@@ -137,14 +154,14 @@ class Hooks:
         collector = CaseFileCollector.from_parent(parent, path=file_path)
         collector.hooks = self
         # pytest takes any file named on the command line for a test module, and would import it a second time.
-        return [collector, *(each for each in others if type(each) is not pytest.Module)]
+        has_tests = any(map(file_path.match, parent.config.getini("python_files")))
+        return [collector, *(each for each in others if has_tests or type(each) is not pytest.Module)]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         with as_usage_error():
             check_apart(config, self.settings.snapshots, {path.parent for path in {item.path for item in items}})
             self.supply.check_claimed()
-            self.supply.check_complete()
 
         def is_wanted(item: pytest.Item) -> bool:
             if not isinstance(item, CellItem):
@@ -187,6 +204,11 @@ class Hooks:
             report.golden = {"row": msgspec.to_builtins(row), "replaced": []}  # type: ignore[attr-defined]
             if item.config.option.golden_require:
                 report.outcome, report.longrepr = "failed", f"unchecked: {row.summary}\n  --golden-require is not met"
+        if isinstance(item, CellItem) and report.failed and item.said is None and not hasattr(report, "golden"):
+            # A fixture or a hook failed.
+            text = f"its {report.when} failed: {last_words(report)}"
+            row = Row(item.cell.id, str(item.cell.target), "error", None, text, cause=text)
+            report.golden = {"row": msgspec.to_builtins(row), "replaced": []}  # type: ignore[attr-defined]
         if isinstance(item, CellItem) and report.when == "call" and item.said:
             said = item.said["row"]
             report.golden, item.said = item.said, None  # type: ignore[attr-defined]
@@ -195,4 +217,10 @@ class Hooks:
             # Not pytest.xfail, for which pytest renders a traceback.
             if report.passed and any(said.get("faults", {}).values()):
                 report.outcome, report.wasxfail = "skipped", said["summary"]
+            elif report.passed and report.golden["refused"]:
+                report.outcome, report.wasxfail = "skipped", _REFUSED + said["summary"]
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        return ("refused", "r", "REFUSED") if getattr(report, "wasxfail", "").startswith(_REFUSED) else None

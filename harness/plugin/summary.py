@@ -13,7 +13,7 @@ import pytest
 from harness import backends
 from harness.backends.base import locate
 from harness.errors import GoldenError, amount
-from harness.judge.row import Row, write_rows
+from harness.judge.row import Row, Run, write_run
 from harness.judge.wording import listing
 from harness.report.tally import by_cause, by_target, counted
 from harness.selection import Selection
@@ -21,14 +21,19 @@ from harness.store.shelf import Shelf, recorded_versions
 from harness.targets import machine
 
 _MOST_LINES = 20
+# A fault is named if its region holds more than this many times the elements that are wrong.
+_MOST_EXCUSED = 4
 
 
 class Summary:
     def __init__(self, config: pytest.Config, selection: Selection) -> None:
         self._config, self._selection = config, selection
         self._root = selection.project.settings.snapshots
+        self._by_nodeid: dict[str, Row] = {}
+        # The tests whose goldens are not yet known to be written, and what failed other than a cell.
+        self._unconfirmed: set[str] = set()
+        self._errors: list[str] = []
         self._rows: list[Row] = []
-        self._failed: list[Row] = []
         self._replaced: list[tuple[Row, dict[str, Any]]] = []
         self._skipped_files: list[str] = []
         self._checked_nothing = False
@@ -52,34 +57,62 @@ class Summary:
         return lines
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._errors.append(f"{report.nodeid or 'collection'}: error: {last_words(report)}")
         if report.skipped and self._config.rootpath / report.nodeid in self._selection.project.paths:
             self._skipped_files.append(f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}")  # type: ignore[index]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        row = self._by_nodeid.get(report.nodeid)
         if said := vars(report).pop("golden", None):
-            self._rows.append(row := msgspec.convert(said["row"], Row))
-            self._failed += [row] * report.failed
+            if row is None or not row.failed:
+                self._by_nodeid[report.nodeid] = row = msgspec.convert(said["row"], Row)
             self._replaced += [(row, said)] * bool(said["replaced"])
+            self._unconfirmed |= {report.nodeid} if row.recorded else set()
+        self._unconfirmed.difference_update(vars(report).pop("golden_recorded", ()))
+        if report.failed and row:
+            row.failed = True
+        if report.failed and not said:
+            self._errors.append(f"{report.nodeid}: failed: {last_words(report)}")
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option = self._config.option
         if option.collectonly:
             return
-        if path := option.golden_json:
-            write_rows(path, sorted(self._rows, key=lambda row: row.id))
+        for row in (self._by_nodeid[nodeid] for nodeid in self._unconfirmed):
+            if row.recorded:
+                row.verdict, row.recorded, row.failed = "error", False, True
+                row.summary = row.cause = "nothing was recorded for it"
+        self._rows = list(self._by_nodeid.values())
         is_asked = option.golden_require or option.golden_arch or option.golden_backend or option.golden_results
         if (self._rows or self._skipped_files or is_asked) and all(row.verdict == "unchecked" for row in self._rows):
             self._checked_nothing = True
-            if session.exitstatus == pytest.ExitCode.OK:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._errors.append("this run checked nothing")
+        if session.exitstatus == pytest.ExitCode.OK and (self._checked_nothing or self._unconfirmed):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if path := option.golden_json:
+            is_told = session.exitstatus == pytest.ExitCode.TESTS_FAILED and not (
+                session.shouldfail or session.shouldstop
+            )
+            if session.exitstatus and not (is_told and (self._errors or any(row.failed for row in self._rows))):
+                self._errors.append(f"pytest stopped with status {int(session.exitstatus)}, so cells may be missing")
+            rows = sorted(self._rows, key=lambda row: row.id)
+            write_run(path, Run(failed=bool(session.exitstatus), errors=list(dict.fromkeys(self._errors)), cells=rows))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._rows or self._skipped_files:
             terminalreporter.write_sep("-", "kernel-golden")
-            for part in (self._targets, self._unchecked, self._causes, self._idle_faults, self._left_behind):
-                for line in part():
-                    terminalreporter.write_line(line)
+            parts = (
+                self._targets,
+                self._unchecked,
+                self._causes,
+                self._idle_faults,
+                self._wide_faults,
+                self._left_behind,
+            )
+            for line in (line for part in parts for line in part()):
+                terminalreporter.write_line(line)
         if self._checked_nothing:
             terminalreporter.write_line("FAILED: this run checked nothing", red=True, bold=True)
 
@@ -117,7 +150,7 @@ class Summary:
             )
 
     def _causes(self) -> Iterator[str]:
-        groups = by_cause(self._failed)
+        groups = by_cause(row for row in self._rows if row.failed)
         yield from _capped(
             [
                 f"{len(rows):,} {verdict}: {cause} [{listing(sorted({row.target for row in rows}))}], "
@@ -136,11 +169,23 @@ class Summary:
                     "if it is fixed, bound its versions or delete it"
                 )
 
+    def _wide_faults(self) -> Iterator[str]:
+        wrong, excused = Counter[str](), Counter[str]()
+        for place, counts in (pair for row in self._rows for pair in row.excused.items()):
+            wrong[place] += counts[0]
+            excused[place] += counts[1]
+        for place, count in excused.items():
+            if 0 < _MOST_EXCUSED * wrong[place] < count:
+                yield (
+                    f"{place}: this fault excuses {count:,} elements here, {count / wrong[place]:,.0f} times the "
+                    f"{wrong[place]:,} that are wrong: narrow it with where= or gives="
+                )
+
     def _left_behind(self) -> Iterator[str]:
         """After an update, the targets outside this run whose records still hold the replaced bits."""
         behind: dict[str, dict[str, None]] = defaultdict(dict)
-        settled = {row.id for row in self._rows if row.verdict in ("pass", "known")}
-        for row, said in self._replaced:
+        settled = {row.id for row in self._rows if row.verdict in ("pass", "known", "refused")}
+        for row, said in (pair for pair in self._replaced if pair[0].recorded):
             file, case, point = said["record"]
             with contextlib.suppress(GoldenError):
                 for golden in Shelf(self._root, self._root / file / case).goldens(point):
@@ -160,6 +205,12 @@ class Summary:
         path = self._config.cache.mkdir("kernel-golden") / target.replace(":", ".")
         path.write_text("".join(f"{each}\n" for each in ids))
         return shlex.quote(f"@{os.path.relpath(path)}")
+
+
+def last_words(report: pytest.TestReport | pytest.CollectReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    lines = (crash.message if crash else report.longreprtext).strip().splitlines() or [""]
+    return lines[0 if crash else -1][:400]
 
 
 def _capped(lines: list[str], most: int | None = _MOST_LINES) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from harness import engine, sweeps
+from harness import engine, pytest_setup, sweeps
 from harness.blobs import Blobs
 from harness.build.builder import unbuilt
 from harness.declare.cell import Cell
@@ -65,6 +65,8 @@ class Supply:
             if done.exists():
                 results = msgspec.json.decode(done.read_bytes(), type=list[Result])
             else:
+                if pytest_setup.is_needed(self._config, self._selection.project.settings):
+                    self.workspace.share_setup(pytest_setup.arguments_of(self._config))
                 native = self._config.option.golden_native
                 results = engine.produce(cells, self.workspace, native=native, wants_built=self._selection.wants_built)
                 if self._config.option.golden_emit:
@@ -88,7 +90,9 @@ class Supply:
             return [(self._results[cell.id], self.workspace.blobs)]
         given = self._checked(cell) or self._given.get(cell.id, [])[:1]
         if not given:
-            task = unbuilt(cell, absent := Outcome("unchecked", "the results hold nothing for it"), self.workspace)
+            task = unbuilt(
+                cell, absent := Outcome("unchecked", f"there are no results for it on {cell.target}"), self.workspace
+            )
             return [
                 (
                     Result(task.id, task.target, task.stamp, "", {}, dict.fromkeys(task.variants, absent)),
@@ -123,20 +127,6 @@ class Supply:
         if strays := sorted(self._given.keys() - known):
             listed = "".join(f"\n  {each}" for each in strays[:10])
             raise GoldenError(f"{len(strays)} results are refused, since their cells no longer exist:{listed}")
-
-    def check_complete(self) -> None:
-        """With results in place of a run, a lost job's whole target would otherwise have no cell to fail."""
-        selection, option = self._selection, self._config.option
-        if option.golden_require and option.golden_results and selection.archs is None:
-            present = {target.backend for target in selection.given}
-            recorded = [
-                each for each in selection.recorded if each.partition(":")[0] in (selection.backends or present)
-            ]
-            if absent := sorted(set(recorded) - set(map(str, selection.given))):
-                raise GoldenError(
-                    f"--golden-require is not met: there are no results for {' '.join(absent)}; "
-                    "--golden-arch names the archs that count"
-                )
 
     def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
         """Run one block of an exhaustive cell again, maybe on another target."""

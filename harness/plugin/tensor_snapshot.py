@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,15 @@ from harness.errors import DamagedError, GoldenError
 from harness.judge.change import compare
 from harness.numerics import FORMATS, Array
 from harness.plugin.extension import assert_entry, check_apart, is_updating
+from harness.plugin.recorder import Update, recorder_of
 from harness.records import digest
-from harness.settings import snapshot_folder
+from harness.settings import project_root, snapshot_folder
 from harness.store.ledger import Entry
 from harness.store.shelf import NO_INPUTS, TESTS, Shelf
 from harness.targets import HOST, machine
 
 _VARIANT = "default"
+_PER_CHANNEL = ("per_channel_scales", "per_channel_zero_points", "per_channel_axis")
 
 
 class TensorSnapshot:
@@ -34,8 +38,12 @@ class TensorSnapshot:
         self._target = "any"
         self._count = 0
         self.explanation: list[str] = []
-        self.pending: list[Callable[[], None]] = []
-        self._places: set[str] = set()
+        self._compared: set[tuple[str, str]] = set()
+        self._mismatch: list[str] = []
+        self._is_finished = False
+        self._recorder = recorder_of(self._config)
+        self._recorder.after_call.append(self._finish)
+        request.addfinalizer(self._finish_late)
 
     def __call__(self, name: str | None = None, *, per_arch: bool = False) -> "TensorSnapshot":
         """For the next comparison: a name in place of its number, and whether each GPU or CPU arch has its own."""
@@ -51,7 +59,7 @@ class TensorSnapshot:
         if name is None:
             name, self._count = str(self._count or ""), self._count + 1
         try:
-            return self._check(dict(_flattened(result, "result")), name, target)
+            return self._check(_arrays(result), name, target)
         except (GoldenError, OSError) as error:
             message = str(error)
         pytest.fail(message, pytrace=False)
@@ -61,57 +69,105 @@ class TensorSnapshot:
 
     __hash__ = None  # type: ignore[assignment]
 
-    def _place(self, name: str) -> tuple[Shelf, str]:
-        test, _, params = self._node.nodeid.partition("::")[2].partition("[")
-        parts = [_safe(params.removesuffix("]")) if params else _VARIANT, *([_safe(name)] if name else [])]
-        return _shelf(self._config, self._node.path, test), "+".join(parts)
+    @cached_property
+    def _place(self) -> tuple[Shelf, str]:
+        """The shelf, and the point of the first comparison."""
+        test, bracket, params = self._node.name.partition("[")
+        classes = [each.name for each in self._node.listchain() if isinstance(each, pytest.Class)]
+        point = _safe(params.removesuffix("]")) if bracket else _VARIANT
+        return _shelf(self._config, self._node.path, ".".join([*classes, test])), point
+
+    def _may_write(self, *, has_golden: bool) -> bool:
+        return is_updating(self._config, has_golden=has_golden) and not self._node.get_closest_marker("xfail")
 
     def _check(self, arrays: tensors.Tensors, name: str, target: str) -> bool:
-        if not arrays:
-            raise GoldenError("the result holds no tensor, so there is nothing to compare")
-        tensors.check_size(sum(each.nbytes for each in arrays.values()), "the result")
-        shelf, point = self._place(name)
-        bits = tensors.content_digest(arrays)
-        entry, golden = Entry(NO_INPUTS, {_VARIANT: ("bits", bits)}), shelf.entries(target).get(point)
-        old, damage = None, None
+        shelf, point = self._place
+        point += f"+{_safe(name)}" if name else ""
+        if (target, point) in self._compared:
+            raise GoldenError(f"this test compares twice under the name {name!r}: give each its own")
+        self._compared.add((target, point))
+        # What a fixture compares as it ends has not been compared yet when the test does.
+        entry = Entry(NO_INPUTS, {_VARIANT: ("bits", tensors.content_digest(arrays))}, is_optional=self._is_finished)
+        golden, old, damage = shelf.entries(target).get(point), None, None
         try:
             old = golden and shelf.outputs(point, next(iter(golden.files), ""))
         except DamagedError as error:
             damage = str(error)
-        place = f"{shelf.ledger_path(target)}#{point}"
-        if place in self._places:
-            raise GoldenError(f"this test compares twice under the name {name!r}: give each its own")
-        self._places.add(place)
-
-        def write() -> None:
+        compared = assert_entry(
+            self._snapshot,
+            f"{shelf.ledger_path(target)}#{point}",
+            entry,
+            golden,
+            is_damaged=damage is not None,
+            may_write=self._may_write(has_golden=golden is not None),
+        )
+        if compared.is_update:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
             kept = {key: array.copy() for key, array in arrays.items()}
-            self.pending.append(lambda: shelf.record(target, point, entry, None, lambda _: kept))
-
-        may_write = is_updating(self._config, has_golden=golden is not None) and not self._node.get_closest_marker(
-            "xfail"
-        )
-        compared = assert_entry(
-            self._snapshot, place, entry, golden, is_damaged=damage is not None, write=write if may_write else None
-        )
+            self._recorder.updates.append(Update(shelf, target, point, entry, None, lambda _: kept, compared.disown))
         if not compared.holds:
             lines = (
                 [f"the golden cannot be read: {damage}"]
                 if damage
-                else list(_explain(arrays, old))
+                else _explain(arrays, old)
                 if old
                 else ["no golden yet"]
             )
             self.explanation = [*lines, "accept it with pytest --snapshot-update"]
+            self._mismatch = self._mismatch or self.explanation
         return compared.holds
+
+    def _finish_late(self) -> None:
+        """For a test that asked for the fixture as it ran, and for a comparison in a fixture's tear-down."""
+        if self._is_finished:
+            self._fail_on_mismatch()
+        else:
+            self._finish()
+
+    def _finish(self) -> None:
+        """A test that has passed must have compared all that it has goldens for."""
+        self._is_finished = True
+        self._fail_on_mismatch()
+        if self._recorder.has_failed or self._recorder.has_skipped or getattr(self._node, "_excinfo", None):
+            return
+        shelf, first = self._place
+        for target in shelf.targets():
+            if target != "any" and target != (machine().gpu or HOST):
+                continue
+            entries = shelf.entries(target)
+            for point in _points_by_test(shelf, target).get(first, ()):
+                if (target, point) in self._compared or entries[point].is_optional:
+                    continue
+                if not self._may_write(has_golden=True):
+                    pytest.fail(
+                        f"this test no longer compares the golden {point} of {shelf.ledger_path(target)}\n"
+                        "accept that with pytest --snapshot-update, which keeps the golden and marks it optional",
+                        pytrace=False,
+                    )
+                optional = replace(entries[point], is_optional=True)
+                self._recorder.updates.append(Update(shelf, target, point, optional, None, None))
+
+    def _fail_on_mismatch(self) -> None:
+        mismatch, self._mismatch = self._mismatch, []
+        if mismatch and not self._recorder.has_failed:
+            pytest.fail("\n".join(["a comparison with tensor_snapshot failed, and no assert saw it", *mismatch]), False)
+
+
+@lru_cache(4)
+def _points_by_test(shelf: Shelf, target: str) -> dict[str, list[str]]:
+    """By the point of the first comparison. Once for all the params of a test, each of which writes only its own."""
+    points = defaultdict(list)
+    for point in shelf.entries(target):
+        points[point.partition("+")[0]].append(point)
+    return points
 
 
 @lru_cache(1)
 def _shelf(config: pytest.Config, path: Path, test: str) -> Shelf:
-    root, file = snapshot_folder(config), Path(os.path.relpath(path, config.rootpath)).with_suffix("")
+    root, file = snapshot_folder(config), Path(os.path.relpath(path, project_root(config))).with_suffix("")
     check_apart(config, root, {path.parent})
     folders = (part.replace("..", "__") for part in file.parts)
-    return Shelf(root, root.joinpath(TESTS, *folders, _safe(test.replace("::", "."))))
+    return Shelf(root, root.joinpath(TESTS, *folders, _safe(test)))
 
 
 def _safe(text: str) -> str:
@@ -121,15 +177,36 @@ def _safe(text: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', text)[:60]}.{digest(text)}"
 
 
-def _flattened(value: Any, path: str) -> Iterator[tuple[str, Array]]:
+def _arrays(result: Any) -> tensors.Tensors:
+    leaves = list(_leaves(result, "result"))
+    if not leaves:
+        raise GoldenError("the result holds no tensor, so there is nothing to compare")
+    if len(dict(leaves)) < len(leaves):
+        raise GoldenError("two keys of the result are written alike: use strings")
+    tensors.check_size(sum(tensors.dense_size(each) for _, each in leaves), "the result")
+    return {path: tensors.as_array(each) for path, each in leaves}
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Tensors that are more than their elements come apart into all that defines them."""
+    is_torch = tensors.is_tensor(value) and not isinstance(value, np.ndarray)
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flattened(item, f"{path}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from _flattened(item, f"{path}[{index}]")
+            yield from _leaves(item, f"{path}[{key!r}]")
+    elif isinstance(value, tuple | list) or (is_torch and value.is_nested):
+        for index, item in enumerate(value.unbind() if is_torch else value):
+            yield from _leaves(item, f"{path}[{index}]")
+    elif type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
+        yield from {path: value.filled(0), f"{path}.mask": np.ma.getmaskarray(value)}.items()
+    elif is_torch and hasattr(value, "get_mask"):
+        yield from {path: value.to_tensor(0), f"{path}.mask": value.get_mask()}.items()
+    elif is_torch and value.is_quantized:
+        yield path, value.int_repr()
+        is_per_tensor = "per_tensor" in str(value.qscheme())
+        for name in ("scale", "zero_point") if is_per_tensor else _PER_CHANNEL:
+            yield f"{path}.{name}", getattr(value, f"q_{name}")()
     else:
-        yield path, tensors.as_array(value)
+        yield path, value
 
 
 def _explain(new: tensors.Tensors, old: tensors.Tensors) -> Iterator[str]:
@@ -151,4 +228,5 @@ def _comparable(array: Array) -> Array:
     """Complex numbers as pairs, and formats that the numerics do not know as their bytes."""
     if array.dtype.name in FORMATS:
         return array
-    return np.ascontiguousarray(array)[..., None].view(array.real.dtype if array.dtype.kind == "c" else np.uint8)
+    parts = np.ascontiguousarray(array)[..., None]
+    return parts.view(array.real.dtype if array.dtype.kind == "c" and array.itemsize <= 16 else np.uint8)

@@ -6,6 +6,7 @@ _DEBUG = re.compile(r"^[ \t]*\.(?:loc|file)\b.*\n|^[ \t]*\.section\s+\.debug[^}]
 _TOP_LEVEL = re.compile(r"^(?=(?:\.(?:visible|weak|extern|common)\s+)*\.(?:entry|func|global|const|shared)\b)", re.M)
 _ENTRY = re.compile(r"(?:\.\w+\s+)*\.entry\s+([\w$]+)")
 _VARIABLE = re.compile(r"(?:\.(?:visible|weak|common)\s+)*\.(?:global|const|shared)\b[^;=]*?([\w$]+)\s*[\[=;]")
+_DYNAMIC_SHARED = re.compile(r"^\.extern\s+\.shared\s+\.align\s+(\d+)[^;]*?([\w$]+)\s*\[", re.M)
 _PARAMETER = re.compile(r"\.param\b[^,)]*?\.[bsuf](\d+)\b[^,)\[]*(?:\[(\d+)\])?")
 
 
@@ -15,6 +16,7 @@ class PtxText:
         parts = _TOP_LEVEL.split(self.text)
         self.entries = {found[1]: part for part in parts if (found := _ENTRY.match(part))}
         self.variables = {found[1]: part for part in parts if (found := _VARIABLE.match(part))}
+        self._alignments = {name: int(alignment) for alignment, name in _DYNAMIC_SHARED.findall(self.text)}
 
     def variables_of(self, entry: str) -> list[str]:
         """The declarations of the module's variables that a kernel names."""
@@ -23,6 +25,11 @@ class PtxText:
     def reaches_module(self, entry: str) -> bool:
         """Whether a kernel uses variables or functions, whose addresses depend on its neighbours."""
         return bool(self.variables_of(entry) or re.search(r"\bcall\b", self.entries[entry]))
+
+    def is_padded_by_others(self, entry: str) -> bool:
+        """ptxas pads each kernel's static shared memory to the alignment of all dynamic shared memory in the module."""
+        own = [alignment for name, alignment in self._alignments.items() if name in self.entries[entry]]
+        return max(own, default=0) != max(self._alignments.values(), default=0)
 
     def parameter_sizes(self, entry: str) -> list[int]:
         signature = self.entries[entry].partition(")")[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import sweeps
 from harness.errors import DamagedError, GoldenError, amount
 from harness.judge import wording
-from harness.judge.change import Account, compare
+from harness.judge.change import Account, compare, layout_change, other_refusals
 from harness.judge.frame import stored_frame
 from harness.judge.row import Row
 from harness.report.tally import by_cause
@@ -78,15 +78,18 @@ def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
     if before.inputs != after.inputs:
         yield Account("the inputs changed", "the inputs changed")
         return
-    moves = defaultdict(list)
+    moves, samples = defaultdict(list), defaultdict(list)
     for variant, now in after.compared.items():
         # Another backend may lack an axis of the variants, and is then held to the first.
         was = before.compared.get(variant) or (next(iter(before.compared.values())) if old[1] != new[1] else None)
         if was != now:
             moves[was, now].append(variant)
+        elif now[0] == "varies" and variant in before.outcomes and before.outcomes[variant] != after.outcomes[variant]:
+            samples[before.outcomes[variant], after.outcomes[variant]].append(variant)
+    yield from other_refusals(after, before, len(after.outcomes)) if old[1] == new[1] else ()
     if old[1] == new[1] and (gone := sorted(before.outcomes.keys() - after.outcomes.keys())):
         yield Account(f"variants are gone: {wording.listing(gone)}", "variants are gone")
-    for (was, now), variants in moves.items():
+    for (was, now), variants in (moves | samples).items():
         where = wording.in_variants(variants, len(after.outcomes))
         if was is None or not (was[1] and now[1]):
             cause = f"{was[0]} before, {now[0]} now" if was else "variants were added"
@@ -99,6 +102,9 @@ def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
             yield Account(str(error), "a file cannot be read")
             continue
         frame = stored_frame(inputs, stored)
+        if now[0] == "varies":
+            yield from filter(None, [layout_change(*map(frame.outputs, stored))])
+            continue
         yield from compare(frame.outputs(stored[0]), frame.outputs(stored[1]), frame.values, frame.weights, where)
         if all(sweeps.DIGESTS in each for each in stored):
             blocks = int((stored[0][sweeps.DIGESTS] != stored[1][sweeps.DIGESTS]).sum())

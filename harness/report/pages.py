@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 import msgspec
 
-from harness.judge.row import VERDICTS, Row
+from harness.errors import amount
+from harness.judge.row import VERDICTS, Run
 from harness.report.tally import by_cause, by_target, counted
 
 _MOST_CAUSES = 30
@@ -34,14 +35,24 @@ def _code(text: str) -> str:
     return f"{fence} {' '.join(text.split())[:400]} {fence}"
 
 
-def markdown(rows: list[Row]) -> str:
+def _failures(run: Run) -> list[str]:
+    """Empty only if the run passed."""
+    count = sum(row.failed for row in run.cells)
+    lines = [f"{amount(count, 'cell')} failed"] * bool(count) + run.errors
+    shown = lines[:_MOST_CAUSES] + [f"and {len(lines) - _MOST_CAUSES:,} more"] * (len(lines) > _MOST_CAUSES)
+    return shown or ["pytest failed, outside these cells"] * run.failed
+
+
+def markdown(run: Run) -> str:
+    rows = run.cells
     groups = by_target(rows)
-    noteworthy = by_cause(row for row in rows if row.verdict != "pass" and not row.recorded)
+    noteworthy = by_cause(row for row in rows if row.failed or (row.verdict != "pass" and not row.recorded))
     return (
         templates()
         .get_template("summary.md")
         .render(
             rows=rows,
+            failures=_failures(run),
             verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
             targets={
                 name.replace("|", "/"): (Counter(row.verdict for row in group), group) for name, group in groups.items()
@@ -52,7 +63,7 @@ def markdown(rows: list[Row]) -> str:
     )
 
 
-def html(rows: list[Row]) -> str:
+def html(run: Run) -> str:
     """Texts repeat a great deal, so cells refer to them by number."""
     numbers: dict[str, int] = {}
 
@@ -60,7 +71,7 @@ def html(rows: list[Row]) -> str:
         return numbers.setdefault(text, len(numbers))
 
     cells: list[Any] = []
-    for row in rows:
+    for row in run.cells:
         texts = (
             row.id.removesuffix(f"{row.target}]"),
             row.target,
@@ -71,4 +82,4 @@ def html(rows: list[Row]) -> str:
         )
         cells.append([*map(number, texts), [number(line) for line in row.details], row.plot])
     data = {"texts": list(numbers), "cells": msgspec.to_builtins(cells), "verdicts": VERDICTS}
-    return templates().get_template("page.html").render(data=data)
+    return templates().get_template("page.html").render(data=data, failures=_failures(run))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness import backends, engine
+from harness import backends, engine, isolation
 from harness.backends.base import Slot
 from harness.declare.cell import Cell
 from harness.declare.project import Address, address
@@ -116,9 +116,10 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
 def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: dict[str, str]) -> str | Outcome:
     if isinstance(failure := started(place[3]), Outcome):
         return failure
-    cell = workspace.cell(place)
     extractor = Extractor(_RESERVED)
-    recipe = backends.get(cell.target.backend).recipe(request_for(cell, finding.variant), extractor.expression)
+    with isolation.job_at(workspace, place) as job:
+        cell = job.cell
+        recipe = backends.get(cell.target.backend).recipe(request_for(cell, finding.variant), extractor.expression)
     given = [position for position, each in enumerate(cell.inputs.arguments) if each.role != "out"]
 
     def argument(slot: Any) -> str:

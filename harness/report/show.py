@@ -26,6 +26,9 @@ def describe(cell: Cell, shelf: Shelf, rows: int) -> Iterator[str]:
     for (kind, bits), variants in groups.items():
         yield f"  {kind}: {' '.join(variants)}"
         if bits is None:
+            yield from dict.fromkeys(
+                f"    {golden.entry.reasons[name]}" for name in variants if name in golden.entry.reasons
+            )
             continue
         stored = shelf.outputs(cell.point.name, bits)
         frame = stored_frame(shelf.inputs(golden.entry.inputs), [stored])

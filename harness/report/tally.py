@@ -18,8 +18,13 @@ def by_target(rows: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def by_cause(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
-    """The gravest verdicts first, and among them the largest groups."""
+    """Failures and the gravest verdicts first, and among them the largest groups."""
     groups = defaultdict(list)
     for row in rows:
         groups[row.verdict, row.cause or row.summary].append(row)
-    return dict(sorted(groups.items(), key=lambda pair: (VERDICTS.index(pair[0][0]), -len(pair[1]))))
+    return dict(
+        sorted(
+            groups.items(),
+            key=lambda pair: (not any(row.failed for row in pair[1]), VERDICTS.index(pair[0][0]), -len(pair[1])),
+        )
+    )

@@ -100,11 +100,14 @@ def observe(
 
     The second run is skipped only if the first left no poison and `may_vary` rules out another result.
     """
+    for what, roles in (("inputs", ("in", "inout")), ("outputs", ("out", "inout")), ("scratch memory", ("scratch",))):
+        check_size(sum(byte_span(each) for each in buffers if each.role in roles), f"the {what}")
     runs: list[list[Array]] = []
     for poison in POISONS:
         outputs = _run(buffers, inputs, launch, poison)
         if isinstance(outputs, Outcome):
             return outputs
+        check_size(sum(each.nbytes for each in outputs), "the outputs")
         runs.append(outputs)
         if not may_vary() and not any(poisoned(each).any() for each in outputs):
             break
@@ -115,7 +118,6 @@ def observe(
     first, second = runs[0], runs[-1]
     if not sum(each.size for each in first):
         raise GoldenError("the kernel has no output: return a tensor, or mark one with inputs.inout(array)")
-    check_size(sum(each.nbytes for each in first), "the outputs")
     if [(each.shape, each.dtype) for each in first] != [(each.shape, each.dtype) for each in second]:
         return Outcome("unstable", "the shapes of the outputs differ between two runs")
     unwritten = varied = 0
@@ -124,11 +126,11 @@ def observe(
             untouched = poisoned(a) & poisoned(b, POISONS[1])
             unwritten += int(untouched.sum())
             varied += int((moved & ~untouched).sum())
-    if varied and not unwritten:
-        detail = f"{varied:,} elements differ between two runs: a race, or a read of memory that nothing wrote"
-        return Outcome("unstable", detail, put(first), put(second))
     if varied:
-        return Outcome("unstable", f"{varied:,} elements differ between two runs, and {unwritten:,} are unwritten")
+        cause = (
+            f", and {unwritten:,} are unwritten" if unwritten else ": a race, or a read of memory that nothing wrote"
+        )
+        return Outcome("unstable", f"{varied:,} elements differ between two runs{cause}", put(first), put(second))
     return (
         Outcome("unwritten", f"{unwritten:,} elements", put(first)) if unwritten else Outcome("bits", bits=put(first))
     )

@@ -35,6 +35,12 @@ def check_destination(folder: Path, manifest: str) -> None:
         raise GoldenError(f"{folder} holds something else: name a new or empty folder")
 
 
+def withdraw(folder: Path, manifest: str) -> None:
+    """Call it first, so that an earlier output cannot pass for that of a run which then fails."""
+    check_destination(folder, manifest)
+    (folder / manifest).unlink(missing_ok=True)
+
+
 def write_bundle(folder: Path, tasks: Sequence[Task], source: Blobs) -> None:
     tasks = [task if _can_jit(task) else _without_ptx(task) for task in tasks]
     programs = [(task, each) for task in tasks for each in task.variants.values() if isinstance(each, Program)]

@@ -14,12 +14,13 @@ from harness.errors import CrashedError, GoldenError, UncheckedError
 from harness.numerics import Array
 from harness.records import Argument, Launch, Pointer, Program, Scalar, TensorMap
 from harness.run import arena
+from harness.workers import retire
 
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INSUFFICIENT_DRIVER")
 _KERNELS_FAULT = re.compile(
     r"ILLEGAL_|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC|HARDWARE_STACK|ASSERT|LAUNCH_FAILED|LAUNCH_OUT_OF"
+    r"|LAUNCH_TIMEOUT|TENSOR_MEMORY_LEAK"
 )
-_STATIC_SHARED_LIMIT = 48 * 1024
 _block = (0, 0)
 
 
@@ -31,7 +32,10 @@ def checked(returned: tuple[Any, ...], *, by_kernel: bool = False) -> Any:
             raise UncheckedError(f"the CUDA driver is too old for this code: {status.name}")
         if _KERNELS_FAULT.search(status.name) or (by_kernel and status.name == "CUDA_ERROR_INVALID_VALUE"):
             raise CrashedError(status.name)
-        raise GoldenError(f"the CUDA driver failed: {status.name}")
+        # Several of the others are sticky too, and would fail every later kernel of this worker.
+        retire()
+        hint = ": the driver may be too old for this compiler's code" * (status.name == "CUDA_ERROR_INVALID_IMAGE")
+        raise GoldenError(f"the CUDA driver failed: {status.name}{hint}")
     return returned[1] if len(returned) > 1 else None
 
 
@@ -109,7 +113,8 @@ def launcher(program: Program, blobs: Blobs, *, jit: bool) -> arena.Launch:
 
 
 def launch(kernel: Any, plan: Launch, addresses: list[int]) -> None:
-    if plan.shared_bytes > _STATIC_SHARED_LIMIT // 2:
+    # Static shared memory counts towards the 48 KiB that need no asking.
+    if plan.shared_bytes:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(kernel, attribute, plan.shared_bytes), by_kernel=True)
     values = [_value(argument, addresses) for argument in plan.arguments]

@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness import backends
+from harness import backends, isolation
 from harness.backends.base import Toolchain
 from harness.blobs import Blobs
 from harness.declare.cell import Cell
 from harness.declare.project import Address
 from harness.errors import UncheckedError
-from harness.records import Evidence, Native, Outcome, Program, Result, Task, digest
+from harness.records import NO_PLAN, Evidence, Native, Outcome, Program, Result, Task, digest
 from harness.run import arena, host
 from harness.targets import Target, machine
 from harness.workers import attempt, retire, started, time_limit
@@ -128,7 +128,8 @@ def _result(task: Task, evidence: Evidence | None, replies: dict[str, Outcome | 
         if isinstance(reply, _NativeReply):
             inputs.add(reply.inputs)
             toolchain |= reply.toolchain
-        outcomes[name] = with_code(reply if isinstance(reply, Outcome) else reply.outcome, task.variants[name])
+        # A launcher that could not run it says nothing of its plan.
+        outcomes[name] = with_code(reply, task.variants[name]) if isinstance(reply, Outcome) else reply.outcome
     if all(isinstance(value, Outcome) for value in task.variants.values()):
         evidence = evidence if evidence == "ran" else "build"
     if any(outcome.kind in ("error", "unchecked") for outcome in outcomes.values()):
@@ -138,6 +139,8 @@ def _result(task: Task, evidence: Evidence | None, replies: dict[str, Outcome | 
 
 
 def with_code(outcome: Outcome, built: Program | Native | Outcome) -> Outcome:
+    if isinstance(built, Native) and outcome.kind == "unchecked":
+        return replace(outcome, plan=NO_PLAN)
     return replace(outcome, code=built.code.digest, plan=digest(built.plan)) if isinstance(built, Program) else outcome
 
 
@@ -172,9 +175,8 @@ def _run_native(workspace: Workspace, address: Address, variant: str) -> _Native
     toolchain = started(address[3])
     if not isinstance(toolchain, Toolchain):
         return toolchain
-    cell = workspace.cell(address)
 
-    def observe() -> Outcome:
+    def observe(cell: Cell) -> Outcome:
         if cell.inputs.is_sweep:
             raise UncheckedError("an exhaustive case needs a launch plan")
         with time_limit(workspace.compile_timeout):
@@ -184,7 +186,8 @@ def _run_native(workspace: Workspace, address: Address, variant: str) -> _Native
             lambda: arena.observe(launcher.buffers, cell.inputs.tensors, launcher.launch, workspace.blobs),
         )
 
-    return _NativeReply(cell.inputs.digest, toolchain.versions, attempt(observe))
+    with isolation.job_at(workspace, address) as job:
+        return _NativeReply(job.cell.inputs.digest, toolchain.versions, attempt(observe, job.cell))
 
 
 def _guarded(seconds: float, observe: Callable[[], Outcome]) -> Outcome:

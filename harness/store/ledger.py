@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -16,18 +16,28 @@ from harness.tensors import FORMAT_VERSION, check_version
 _HEADER = re.compile(r"kernel-golden (?:ledger|evidence) (\d+)")
 _OUTCOME = re.compile(r"(bits|varies|unwritten):([0-9a-f]{16})|(refused|crashed|timed-out|unstable|overran)")
 _INPUTS = re.compile(r"inputs:([0-9a-f]{16})")
-_POINT = re.compile(r"[\w+-][\w.+-]*")
+# A test's empty parameter id leaves only the dot and the digest.
+_POINT = re.compile(r"([\w+-]|\.[0-9a-f]{16})[\w.+-]*")
+_REASON = re.compile(r"#reason\s+(\S+)\s+([^:]+):\s*(.*)")
+_OPTIONAL = re.compile(r"#optional\s+(\S+)")
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
+
+AS_RECORDED = "as recorded"
 
 Recorded = tuple[Kind, str | None]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What a ledger holds for one params point: the digest of its inputs, and each variant's outcome."""
+    """What a ledger holds for one params point: the digest of its inputs, and each variant's outcome.
+
+    `reasons` has the compiler's words for variants that it refused. A test may leave out one that `is_optional`.
+    """
 
     inputs: str
     outcomes: Mapping[str, Recorded]
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    is_optional: bool = False
 
     @cached_property
     def lines(self) -> list[str]:
@@ -45,11 +55,27 @@ class Entry:
     def files(self) -> set[str]:
         return {bits for _, bits in self.outcomes.values() if bits}
 
+    def equals(self, other: "Entry") -> bool:
+        return self.outcomes == other.outcomes and self.same_as(other)
+
     def same_as(self, other: "Entry") -> bool:
-        return self.inputs == other.inputs and self.compared == other.compared
+        """Samples aside."""
+        return self.inputs == other.inputs and self.compared == other.compared and not self.other_reasons(other)
+
+    def other_reasons(self, other: "Entry") -> list[str]:
+        """The variants that both refuse, on other grounds. A record with no reason stands for any."""
+        return [name for name, reason in self.reasons.items() if other.reasons.get(name, reason) != reason]
+
+    def notes(self, point: str) -> list[str]:
+        """They are comments to a reader that does not know them."""
+        groups = defaultdict(list)
+        for variant, reason in sorted(self.reasons.items()):
+            groups[reason].append(variant)
+        reasons = [f"#reason {point} {' '.join(variants)}: {reason}" for reason, variants in groups.items()]
+        return [*reasons, f"#optional {point}"] if self.is_optional else reasons
 
     def as_outcomes(self) -> dict[str, Outcome]:
-        return {name: Outcome(kind, "as recorded", bits) for name, (kind, bits) in self.outcomes.items()}
+        return {name: Outcome(kind, AS_RECORDED, bits) for name, (kind, bits) in self.outcomes.items()}
 
 
 class Proof(Record, frozen=True, array_like=True):
@@ -70,12 +96,17 @@ class Proof(Record, frozen=True, array_like=True):
     ) -> "Proof":
         ordered = [outcome for _, outcome in sorted(outcomes.items())]
         versions = " ".join(f"{name}={version}" for name, version in sorted(toolchain.items()))
-        plans = digest([(name, outcome.plan) for name, outcome in sorted(outcomes.items())])
-        return cls(digest(entry.lines), evidence, versions, plans, tuple(outcome.code for outcome in ordered))
+        return cls(
+            digest(entry.lines), evidence, versions, plans_digest(outcomes), tuple(outcome.code for outcome in ordered)
+        )
 
     @property
     def versions(self) -> dict[str, str]:
         return dict(pair.split("=", 1) for pair in self.toolchain.split())
+
+
+def plans_digest(outcomes: Mapping[str, Outcome]) -> str:
+    return digest([(name, outcome.code and outcome.plan) for name, outcome in sorted(outcomes.items())])
 
 
 def _body(data: bytes, path: Path | str, mend: str) -> list[tuple[int, str]]:
@@ -107,6 +138,14 @@ def parse_ledger(data: bytes, path: Path | str) -> dict[str, Entry]:
             raise GoldenError(
                 f"{path}:{lines[0][0]}: bad record of {point}: {error}; restore it from version control"
             ) from None
+    for line in map(str.strip, data.decode(errors="replace").splitlines() if b"#" in data else ()):
+        if (note := _REASON.fullmatch(line)) and (entry := entries.get(note[1])):
+            refused = [name for name in note[2].split() if entry.outcomes.get(name) == ("refused", None)]
+            entries[note[1]] = replace(
+                entry, reasons={**entry.reasons, **dict.fromkeys(refused, " ".join(note[3].split()))}
+            )
+        elif (note := _OPTIONAL.fullmatch(line)) and note[1] in entries:
+            entries[note[1]] = replace(entries[note[1]], is_optional=True)
     return entries
 
 
@@ -126,7 +165,9 @@ def _entry(lines: tuple[str, ...]) -> Entry:
 
 
 def format_ledger(entries: Mapping[str, Entry]) -> bytes:
-    lines = [f"{point} {line}" for point, entry in sorted(entries.items()) for line in entry.lines]
+    lines = []
+    for point, entry in sorted(entries.items()):
+        lines += [*(f"{point} {line}" for line in entry.lines), *entry.notes(point)]
     return "\n".join([f"kernel-golden ledger {FORMAT_VERSION}", *lines, ""]).encode()
 
 

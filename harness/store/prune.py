@@ -36,6 +36,7 @@ def plan(project: Project, forgotten: list[str], cells: set[str], selects: Calla
 
     A file goes only if no record that stays names it.
     """
+    project.check_test_modules()
     for path, error in project.failures.items():
         raise GoldenError(f"nothing is pruned while {path} does not load: {error}")
     if not any(file.cases for file in project.files):
@@ -71,7 +72,7 @@ def plan(project: Project, forgotten: list[str], cells: set[str], selects: Calla
             needed |= {shelf.output_path(point, bits) for bits in entries[point].files}
             needed |= {shelf.inputs_path(entries[point].inputs), ledger.with_suffix(EVIDENCE)}
     if unseen:
-        raise GoldenError(f"nothing is pruned, since {min(unseen)} has no record")
+        raise GoldenError(f"nothing is pruned, since {min(unseen)!r} has no record")
     ours = ("*" + "[0-9a-f]" * 16 + TENSORS, "*" + EVIDENCE, ".*" + PARTIAL)
     found = [path for top in (*root.glob("[!_]*/"), root / INPUTS) for pattern in ours for path in top.rglob(pattern)]
     pruning.files = sorted(set(found) - needed)

@@ -1,19 +1,19 @@
 """Reads and writes the records of one case."""
 
+import atexit
 import contextlib
 import os
 import re
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from harness import tensors
 from harness.errors import DamagedError
-from harness.files import locked, write_atomically
+from harness.files import locked, write_atomically, write_together
 from harness.records import digest
 from harness.store.ledger import Entry, Proof, format_evidence, format_ledger, parse_evidence, parse_ledger
 
@@ -32,6 +32,11 @@ class Golden:
     target: str
     entry: Entry
     proof: Proof | None
+
+    @property
+    def code(self) -> dict[str, str | None]:
+        """Each variant's code digest."""
+        return dict(zip(sorted(self.entry.outcomes), self.proof.code if self.proof else (), strict=False))
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,8 @@ class Shelf:
         return self.root / INPUTS / (name + TENSORS)
 
     def targets(self) -> list[str]:
-        # Not a glob, which takes ten times as long over a case's many files.
-        names = os.listdir(self.folder) if self.folder.is_dir() else ()  # noqa: PTH208
-        return sorted(target_of(Path(name)) for name in names if name.endswith(LEDGER))
+        """As of the first look and this process's own writes: a case's folder may hold thousands of files."""
+        return _targets(self.folder)
 
     def entries(self, target: str) -> dict[str, Entry]:
         return _parsed(self.ledger_path(target), parse_ledger)
@@ -90,20 +94,27 @@ class Shelf:
         """What is wrong with the files that an entry names."""
         return next(filter(None, (_damage(*file) for file in self._files(point, entry))), None)
 
-    def record(
-        self, target: str, point: str, entry: Entry, proof: Proof | None, load: Callable[[str], tensors.Tensors]
-    ) -> None:
-        """The files first, then the ledger that names them. A prune waits for the shared lock."""
-        with locked(self.root, shared=True), locked(self.folder):
-            for path, name in self._files(point, entry):
-                if _damage(path, name):
-                    write_atomically(path, tensors.encode(load(name)))
-            _at_rest.clear()  # What is written back rests on no clock.
-            entries, proofs = self.entries(target), self.proofs(target)
-            if entries.get(point) != entry:
-                _replace(self.ledger_path(target), entries | {point: entry}, format_ledger)
-            if proof is not None and proofs.get(point) != proof:
-                _replace(self.ledger_path(target).with_suffix(EVIDENCE), proofs | {point: proof}, format_evidence)
+    def keep_files(self, point: str, entry: Entry, load: Callable[[str], tensors.Tensors]) -> None:
+        """Hold a shared lock on the root until a ledger names them, or a prune may take them for strays."""
+        for path, name in self._files(point, entry):
+            if _damage(path, name):
+                write_atomically(path, tensors.encode(load(name)))
+
+    def record(self, target: str, entries: Mapping[str, Entry], proofs: Mapping[str, Proof]) -> None:
+        """All or none. The ledger goes last, and a proof counts only once the ledger has its lines."""
+        ledger = self.ledger_path(target)
+        with locked(self.folder):
+            is_first = not ledger.exists()
+            parts: list[Any] = [
+                (ledger.with_suffix(EVIDENCE), self.proofs(target), proofs, format_evidence),
+                (ledger, self.entries(target), entries, format_ledger),
+            ]
+            changed = [(path, old | new, form) for path, old, new, form in parts if not new.items() <= old.items()]
+            write_together({path: formatter(records) for path, records, formatter in changed})
+            for path, records, _ in changed:
+                _remember(path, path.open("rb"), records)
+        if is_first:
+            _targets.cache_clear()
 
     def forget(self, target: str, points: Iterable[str]) -> None:
         ledger, gone = self.ledger_path(target), set(points)
@@ -113,7 +124,7 @@ class Shelf:
         ]
         for path, records, formatter in files:
             if kept := {point: record for point, record in records.items() if point not in gone}:
-                _replace(path, kept, formatter)
+                write_atomically(path, formatter(kept))
             else:
                 path.unlink(missing_ok=True)
 
@@ -144,37 +155,46 @@ def _ledger_path(folder: Path, target: str) -> Path:
     return folder / (target.replace(":", ".") + LEDGER)
 
 
+@lru_cache(64)
+def _targets(folder: Path) -> list[str]:
+    names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208
+    return sorted(target_of(Path(name)) for name in names if name.endswith(LEDGER))
+
+
 _T = TypeVar("_T")
-_known: dict[Path, tuple[bytes, dict[str, Any]]] = {}
-# The inode and change time of files that had long been still when they were read.
-_at_rest: dict[Path, tuple[int, int]] = {}
-# Longer than the coarsest clock of a file system.
-_RESTING_NS = 3_000_000_000
+_MOST_OPEN = 64
+# A write makes a new file. While the old one is held open, the new one cannot get its inode, so no clock is needed.
+_open: dict[Path, tuple[BinaryIO, tuple[int, ...], dict[str, Any]]] = {}
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _parsed(path: Path, parse: Callable[[bytes, Path], dict[str, _T]]) -> dict[str, _T]:
-    """The file is parsed only if its bytes are new, and read only if it may have been written since the last look."""
     try:
-        with path.open("rb") as file:
-            now, status = time.time_ns(), os.fstat(file.fileno())
-            if _at_rest.get(path) == (stamp := (status.st_ino, status.st_ctime_ns)):
-                return _known[path][1]
-            _at_rest.pop(path, None)
-            data = file.read()
+        if path in _open and _open[path][1] == _identity(path.stat()):
+            return _open[path][2]
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(path.open("rb"))
+            records = parse(file.read(), path)
+            stack.pop_all()
     except FileNotFoundError:
         return {}
-    if path not in _known or _known[path][0] != data:
-        _known[path] = data, parse(data, path)
-    if now - status.st_ctime_ns > _RESTING_NS:
-        _at_rest[path] = stamp
-    return _known[path][1]
+    _remember(path, file, records)
+    return records
 
 
-def _replace(path: Path, records: Any, formatter: Callable[[Any], bytes]) -> None:
-    data = formatter(records)
-    write_atomically(path, data)
-    _at_rest.pop(path, None)
-    _known[path] = data, records
+def _remember(path: Path, file: BinaryIO, records: dict[str, Any]) -> None:
+    if path in _open or len(_open) == _MOST_OPEN:
+        _open.pop(path if path in _open else next(iter(_open)))[0].close()
+    _open[path] = file, _identity(os.fstat(file.fileno())), records
+
+
+@atexit.register
+def _close_all() -> None:
+    while _open:
+        _open.popitem()[1][0].close()
 
 
 def _damage(path: Path, name: str) -> str | None:

@@ -3,9 +3,11 @@
 import os
 import re
 import subprocess
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import msgspec
 import numpy as np
@@ -21,50 +23,74 @@ from harness.backends.base import (
     Toolchain,
     Traced,
     calling,
+    check_environment,
     installed,
 )
 from harness.backends.base import untyped_arguments as wrapper_arguments
 from harness.backends.refusals import compiling
-from harness.backends.tilelang_shared import signature
-from harness.backends.tilelang_shared.host_plan import read_plan
+from harness.backends.tilelang_shared import known, signature
+from harness.backends.tilelang_shared.host_plan import HostCode, read_host_code
 from harness.blobs import Blobs
-from harness.errors import GoldenError, NoPlanError, UncheckedError
-from harness.records import Plan, digest
+from harness.errors import CrashedError, GoldenError, NoPlanError, UncheckedError
+from harness.numerics import format_of
+from harness.records import digest
 from harness.targets import Target
 
 DEVICE_FLAGS = "tl.device_compile_flags"
+_EXECUTION_BACKENDS = {"auto", "tvm_ffi", "dlpack", "cython", "nvrtc", "cutedsl"}
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A PrimFunc with the options that `tilelang.compile` would use, bound to a cell's inputs."""
+    """A PrimFunc with the options that its author gives `tilelang.compile`, bound to a cell's inputs."""
 
     function: Any
-    pass_configs: dict[str, Any]
-    flags: list[str]
+    options: dict[str, Any]
     signature: signature.Signature
+    # The parameters that TileLang allocates and returns, in that order.
+    returned: list[int]
 
     @property
-    def configs(self) -> dict[str, Any]:
-        flags = [*_listed(self.pass_configs.get(DEVICE_FLAGS)), *self.flags]
-        return self.pass_configs | ({DEVICE_FLAGS: flags} if flags else {})
+    def flags(self) -> list[str]:
+        attached = (self.function.attrs or {}).get("tilelang_compile_flags", None)
+        return listed(attached) + listed(self.options["compile_flags"])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What `tilelang.compile` hands to its passes, after it has applied its own defaults."""
+
+    function: Any
+    configs: dict[str, Any]
+    target: Any
+    artifact: Any = None
+
+
+class _InterceptedError(BaseException):
+    """Carries a Lowering out of `tilelang.compile`."""
 
 
 class TileLangBackend(Backend):
     dsl = "tilelang"
     packages: ClassVar[tuple[str, ...]] = ("tilelang",)
-    execution_backend: ClassVar[str]
+    # TileLang's launchers for this target. A plan does what the first does, which is also the default.
+    execution_backends: ClassVar[tuple[str, ...]]
+    # Those that this launcher passes as they are.
+    scalar_dtypes: ClassVar[tuple[str, ...]] = ("int32", "uint32", "int64", "float32", "float64")
     # Its own cache misses header edits. Spans would put line numbers into our cache keys.
     environment: ClassVar[dict[str, str]] = {"TILELANG_DISABLE_CACHE": "1", "TILELANG_ENABLE_IR_SPAN": "0"}
     # Its import exports most of these, and takes them on trust.
     locators = ("TVM_IMPORT_PYTHON_PATH", "TVM_LIBRARY_PATH", "TL_TEMPLATE_PATH", "TL_CUTLASS_PATH")
+    traced_patches: ClassVar[str] = known.PATCHES
+
+    @property
+    def modules(self) -> list[str]:
+        return [*super().modules, "tvm", "tvm_ffi"]
 
     def target_config(self, target: Target) -> dict[str, Any]:
         raise NotImplementedError
 
-    def finish(
-        self, kernel: Kernel, artifact: Any, plan: Plan, names: tuple[str, ...], target: Target, blobs: Blobs
-    ) -> Lowered:
+    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
         """Turn lowered code into a source for `compile`, or compile it."""
         raise NotImplementedError
 
@@ -90,25 +116,63 @@ class TileLangBackend(Backend):
         kernel = self._build(request)
         if not isinstance(kernel, Kernel):
             raise NoPlanError("it is a host wrapper")
-        # A hook that rewrites the generated code is Python that the traced program does not show.
-        hooked = any(
-            tvm.get_global_func(f"tilelang_callback_{kind}_postproc", True) for kind in ("cuda", "c", "cutedsl")
-        )
-        key = (
-            None
-            if hooked
-            else digest(tvm.ir.save_json(kernel.function).encode(), repr(kernel.configs), kernel.signature.key)
-        )
+        if (launcher := kernel.options["execution_backend"]) != self.execution_backends[0]:
+            raise NoPlanError(f"it asks for the execution backend {launcher}")
+        if "target_host" in kernel.options:
+            raise NoPlanError("it names a host target")
+        check_environment("TILELANG_|TL_|TVM_", known.SETTINGS)
+        given = self._intercept(kernel, request.target, lower=False)
+        known.check("pass config", given.configs, known.PASS_CONFIGS)
+        self._check_arguments(kernel, given)
+        function = tvm.ir.save_json(given.function).encode()
+        key = digest(function, given.configs, kernel.flags, str(given.target), kernel.signature.key)
         return Traced(key, lambda blobs: self._lower(kernel, request.target, blobs))
 
-    def _lower(self, kernel: Kernel, target: Target, blobs: Blobs) -> Lowered:
+    def _check_arguments(self, kernel: Kernel, given: Lowering) -> None:
+        computes_shapes = "tilelang_callee_allocated_outputs" in given.function.attrs
+        signature.check_launcher_can_bind(kernel.function, kernel.returned, computes_shapes=computes_shapes)
+        for index, each in enumerate(kernel.signature.arguments):
+            if not isinstance(each, Slot):
+                if (dtype := str(kernel.function.params[index].dtype)) not in self.scalar_dtypes:
+                    raise NoPlanError(f"TileLang's launcher may refuse a scalar of {dtype}")
+            elif index in kernel.returned:
+                buffer = kernel.signature.buffers[each.buffer]
+                if buffer.strides or format_of(buffer.dtype).bits < 8:
+                    raise NoPlanError("its launcher allocates an output that is strided or packed")
+
+    def _compile(self, kernel: Kernel, target: Target) -> Any:
         import tilelang
 
-        tvm_target = self.tvm_target(target)
-        with compiling(), tilelang.tvm.transform.PassContext(opt_level=3, config=kernel.configs), tvm_target:
-            artifact = tilelang.lower(kernel.function, target=tvm_target)
-        plan, names = read_plan(artifact.host_mod, artifact.device_mod, kernel.signature)
-        return self.finish(kernel, artifact, plan, names, target, blobs)
+        with compiling():
+            return tilelang.compile(kernel.function, target=self.tvm_target(target), **kernel.options)
+
+    def _intercept(self, kernel: Kernel, target: Target, *, lower: bool) -> Lowering:
+        """Goes through `tilelang.compile` as users do, and leaves it before any machine code is made."""
+        import tilelang
+
+        engine = sys.modules["tilelang.engine.lower"]
+        owner, name = (engine, "lower_with_context") if hasattr(engine, "lower_with_context") else (tilelang, "lower")
+        original = getattr(owner, name)
+
+        def intercept(function: Any, *arguments: Any, **options: Any) -> NoReturn:
+            configs = _plain(tilelang.tvm.transform.PassContext.current().config)
+            options |= {"enable_host_codegen": False, "enable_device_compile": False}
+            artifact = original(function, *arguments, **options) if lower else None
+            raise _InterceptedError(Lowering(function, configs, tilelang.tvm.target.Target.current(), artifact))
+
+        setattr(owner, name, intercept)
+        try:
+            self._compile(kernel, target)
+        except _InterceptedError as intercepted:
+            return intercepted.args[0]  # type: ignore[no-any-return]
+        finally:
+            setattr(owner, name, original)
+        raise NoPlanError("this TileLang compiles in an unknown way")
+
+    def _lower(self, kernel: Kernel, target: Target, blobs: Blobs) -> Lowered:
+        lowering = self._intercept(kernel, target, lower=True)
+        host = read_host_code(lowering.artifact.host_mod, lowering.artifact.device_mod, kernel.signature)
+        return self.finish(kernel, lowering, host, target, blobs)
 
     def _build(self, request: Request) -> Any:
         """A Kernel, or the builder's own callable."""
@@ -125,52 +189,67 @@ class TileLangBackend(Backend):
                     f"the builder returned {type(built).__name__}: return a PrimFunc, bind(...) or a callable"
                 )
             return built
-        attributes = built.attrs or {}
-        out_idx = (
-            attributes.get("tilelang_out_idx") if "tilelang_out_idx" in attributes else getattr(jit, "out_idx", None)
-        )
-        configs = dict(attributes.get("tilelang_pass_configs", None) or {}) | (getattr(jit, "pass_configs", None) or {})
-        flags = _listed(attributes.get("tilelang_compile_flags", None)) + _listed(getattr(jit, "compile_flags", None))
-        for name in ("tilelang_out_idx", "tilelang_pass_configs", "tilelang_compile_flags"):
-            built = built.without_attr(name) if name in attributes else built
-        return Kernel(
-            function=built,
-            pass_configs={
-                getattr(key, "value", str(key)): value for key, value in (configs | request.pass_configs).items()
+        options = {
+            "out_idx": getattr(jit, "out_idx", None),
+            "execution_backend": self._execution_backend(getattr(jit, "execution_backend", None)),
+            "pass_configs": {
+                getattr(key, "value", key): value
+                for key, value in ((getattr(jit, "pass_configs", None) or {}) | request.pass_configs).items()
             },
-            flags=flags,
-            signature=signature.bind(
-                built, request.inputs, None if out_idx is None else np.atleast_1d(out_idx).tolist()
-            ),
-        )
+            "compile_flags": listed(getattr(jit, "compile_flags", None)) or None,
+        }
+        if getattr(jit, "target_host", None) is not None:
+            options["target_host"] = jit.target_host  # type: ignore[union-attr]
+        out_idx = (built.attrs or {}).get("tilelang_out_idx", options["out_idx"])
+        indices = [] if out_idx is None else [out_idx] if isinstance(out_idx, int) else out_idx
+        returned = [int(index) % len(built.params) for index in indices]
+        return Kernel(built, options, signature.bind(built, request.inputs, returned), returned)
+
+    def _execution_backend(self, asked: str | None) -> str:
+        """A case serves every target, so the choice of another target's launcher means the default here."""
+        from tilelang import env
+
+        asked = asked or env.get_default_execution_backend()
+        asked = "tvm_ffi" if asked == "dlpack" else asked
+        is_for_others = asked in _EXECUTION_BACKENDS and asked not in self.execution_backends
+        return self.execution_backends[0] if is_for_others else asked
 
     def launcher(self, request: Request) -> Launcher:
-        import tilelang
-
         from harness.backends import torch_bridge
 
         os.environ.update(self._defaults(request.target))
         kernel = self._build(request)
         if not isinstance(kernel, Kernel):
             buffers, arguments = wrapper_arguments(request, with_outputs=False)
-            return torch_bridge.launcher(kernel, buffers, arguments, request.target, self._folders)
-        # No out_idx: the outputs must be ours, to be poisoned and guarded.
-        with compiling():
-            compiled = tilelang.compile(
-                kernel.function,
-                target=self.tvm_target(request.target),
-                execution_backend=self.execution_backend,
-                pass_configs=kernel.pass_configs,
-                compile_flags=kernel.flags or None,
+            return torch_bridge.launcher(
+                kernel, buffers, arguments, request.target, self._folders, allocated=lambda *_: ()
             )
+        compiled, slots = self._compile(kernel, request.target), kernel.signature.arguments
 
-        def call(*arguments: Any) -> None:
-            slots = zip(arguments, kernel.signature.arguments, compiled.params, strict=True)
-            compiled(
-                *(each.view(param.torch_dtype()) if isinstance(slot, Slot) else each for each, slot, param in slots)
-            )
+        def typed(values: Sequence[Any]) -> list[Any]:
+            triples = zip(values, slots, compiled.params, strict=True)
+            return [each.view(param.torch_dtype()) if isinstance(slot, Slot) else each for each, slot, param in triples]
 
-        return torch_bridge.launcher(call, kernel.signature.buffers, kernel.signature.arguments, request.target, None)
+        def call(*values: Any) -> None:
+            passed = typed(values)
+            results = compiled(*(each for index, each in enumerate(passed) if index not in kernel.returned))
+            for index, result in zip(
+                kernel.returned, [results] if len(kernel.returned) == 1 else results or (), strict=True
+            ):
+                ours = passed[index]
+                if (result.shape, result.dtype) != (ours.shape, ours.dtype):
+                    raise CrashedError(
+                        f"its launcher returned {result.dtype}{list(result.shape)} for parameter {index}"
+                    )
+                if result.data_ptr() != ours.data_ptr():
+                    ours.copy_(result)
+
+        def allocated(*values: Any) -> list[Any]:
+            return [
+                each for index, each in enumerate(typed(values)) if index in kernel.returned and each.is_contiguous()
+            ]
+
+        return torch_bridge.launcher(call, kernel.signature.buffers, slots, request.target, None, allocated=allocated)
 
     def recipe(self, request: Request, quote: Quote) -> Recipe:
         import tilelang
@@ -194,12 +273,11 @@ class TileLangBackend(Backend):
             function = f"{quote(built.kernel, 'kernel')}.get_tir({', '.join(parts)}).without_attr('tilelang_out_idx')"
         else:
             function = quote(built, "main")
-        options = f", pass_configs={quote(kernel.pass_configs, 'configs')}" * bool(kernel.pass_configs)
-        options += f", compile_flags={kernel.flags}" * bool(kernel.flags)
+        given = {name: value for name, value in kernel.options.items() if value and name != "out_idx"}
+        options = "".join(f", {name}={quote(value, name)}" for name, value in given.items())
         run = (
             f"{quote(tilelang, 'tilelang')}.disable_cache()\n"
-            f"tilelang.compile({function}, target=target, execution_backend={self.execution_backend!r}{options})"
-            "(*arguments)"
+            f"tilelang.compile({function}, target=target{options})(*arguments)"
         )
         # The kernel is traced as its definition runs, and may ask for the current target.
         imports = ("import tilelang", f"target = tilelang.tvm.target.Target({config}).__enter__()")
@@ -210,8 +288,8 @@ class TileLangBackend(Backend):
         config = self.target_config(target)
         return {
             "TILELANG_DEFAULT_TARGET": msgspec.json.encode(config).decode(),
-            "TILELANG_TARGET": "cutedsl" if self.execution_backend == "cutedsl" else config["kind"],
-            "TILELANG_EXECUTION_BACKEND": self.execution_backend,
+            "TILELANG_TARGET": "cutedsl" if "cutedsl" in self.execution_backends else config["kind"],
+            "TILELANG_EXECUTION_BACKEND": self._execution_backend(None),
         }
 
 
@@ -237,7 +315,7 @@ def _trace_jit(jit: Any, bound: Any, request: Request) -> Any:
     return jit.get_tir(*map(passed, bound.args), **{name: passed(value) for name, value in kwargs.items()})
 
 
-def _listed(flags: Any) -> list[str]:
+def listed(flags: Any) -> list[str]:
     return [flags] if isinstance(flags, str) else [str(flag) for flag in flags or ()]
 
 
@@ -252,3 +330,12 @@ def host_compiler() -> tuple[str, Toolchain]:
         raise UncheckedError("no C++ compiler: install g++")
     version = subprocess.run([path, "-dumpfullversion", "-dumpversion"], capture_output=True, text=True, check=True)
     return path, Toolchain({"c++": version.stdout.strip()}, [Path(path)])
+
+
+def _plain(value: Any) -> Any:
+    """A pass config's value as Python's own types."""
+    if hasattr(value, "items"):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, str):
+        return str(value)
+    return [_plain(each) for each in value] if hasattr(value, "__len__") else getattr(value, "value", value)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from harness.backends.base import Slot
+from harness.backends.base import Slot, strides_of
 from harness.declare.given import Given, Inputs
-from harness.errors import GoldenError
+from harness.errors import GoldenError, NoPlanError
 from harness.numerics import format_of
 from harness.records import Buffer
 from harness.tensors import check_size
@@ -57,7 +57,7 @@ def evaluate(expression: Any, values: Any) -> Any:
     return folded.value if isinstance(folded, tir().IntImm | tir().FloatImm) else None
 
 
-def bind(function: Any, inputs: Inputs, out_idx: list[int] | None) -> Signature:
+def bind(function: Any, inputs: Inputs, out_idx: list[int]) -> Signature:
     declared = [function.buffer_map.get(parameter, parameter) for parameter in function.params]
     matched = _match(declared, inputs, out_idx)
     values: dict[Any, Any] = {}
@@ -70,7 +70,8 @@ def bind(function: Any, inputs: Inputs, out_idx: list[int] | None) -> Signature:
     for parameter, (_, given) in zip(declared, matched, strict=True):
         if given.role != "scalar" and given.value is not None:
             _solve(parameter.shape, given.value.shape, values)
-            if all(stride > 0 for stride in given.value.strides):
+            is_broadcast = given.role in ("in", "inout") and strides_of(given.value)
+            if is_broadcast or all(stride > 0 for stride in given.value.strides):
                 _solve(parameter.strides, [stride // given.value.itemsize for stride in given.value.strides], values)
 
     buffers: list[Buffer] = []
@@ -85,8 +86,33 @@ def bind(function: Any, inputs: Inputs, out_idx: list[int] | None) -> Signature:
     return Signature(tuple(buffers), arguments, names + [(variable.name, value) for variable, value in values.items()])
 
 
-def _match(declared: list[Any], inputs: Inputs, out_idx: list[int] | None) -> list[tuple[int | None, Given]]:
-    outputs = {int(index) % len(declared) for index in out_idx or ()}
+def check_launcher_can_bind(function: Any, returned: list[int], *, computes_shapes: bool) -> None:
+    """`bind` solves for more than a launcher does, which reads each symbol straight off an argument.
+
+    A launcher allocates dense outputs, and only some can work out an extent such as `2 * n`.
+    """
+    buffers = {
+        index: function.buffer_map[each] for index, each in enumerate(function.params) if each in function.buffer_map
+    }
+    readable = {each for each in function.params if each not in function.buffer_map}
+    needed = set()
+    for index, buffer in buffers.items():
+        for each in (each for each in (*buffer.shape, *buffer.strides) if not isinstance(each, tir().IntImm)):
+            needed |= set(variables_in(each))
+            if index not in returned and isinstance(each, tir().Var):
+                readable.add(each)
+        if index in returned:
+            is_plain = all(isinstance(each, tir().IntImm | tir().Var) for each in buffer.shape)
+            if not buffer.shape or not (is_plain or computes_shapes):
+                raise NoPlanError(f"its launcher may not know how to allocate {buffer.name}")
+        if not (isinstance(buffer.elem_offset, tir().IntImm) and buffer.elem_offset.value == 0):
+            raise NoPlanError(f"{buffer.name} has an offset")
+    if unknown := needed - readable:
+        raise NoPlanError(f"its launcher would have to solve for {min(each.name for each in unknown)}")
+
+
+def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tuple[int | None, Given]]:
+    outputs = set(out_idx)
     waiting = list(enumerate(inputs.arguments))
     mismatch = GoldenError(
         f"the kernel takes ({', '.join(each.name for each in declared)})"

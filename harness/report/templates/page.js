@@ -94,4 +94,4 @@ find("#search").oninput = draw;
 find("#more").onclick = () => { limit += PAGE; draw(); };
 const worst = gravest(cells), first = cells.find((cell) => cell.verdict === verdicts[worst]);
 if (worst < verdicts.indexOf("unchecked")) opened.add(first.name);
-choose(first);
+first ? choose(first) : draw();

@@ -1,0 +1,91 @@
+"""Runs a case's own code for cells that this machine cannot check, so that a mistake in it shows all the same.
+
+A cell that has passed is not tried again until its files, its compiler or the environment change. What that misses
+leaves a cell `unchecked`, as it would be with no trial.
+"""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness import backends, isolation
+from harness.backends.base import Toolchain, installed
+from harness.backends.refusals import needs_gpu
+from harness.declare.cell import Cell
+from harness.declare.project import Address
+from harness.declare.sources import stamp
+from harness.errors import NoPlanError, explain, is_skip
+from harness.files import write_atomically
+from harness.records import Outcome, digest
+from harness.settings import cache_folder
+from harness.workers import attempt, started, time_limit
+from harness.workspace import Workspace, request_for
+
+_VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_")
+
+
+class Trials:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._environment = {
+            key: value for key, value in os.environb.items() if not os.fsdecode(key).startswith(_VOLATILE)
+        }
+        self._versions: dict[str, dict[str, str]] = {}
+        self._paths: dict[tuple[Path, str], Path] = {}
+        self._passed: dict[Path, set[str]] = {}
+
+    def versions(self, cell: Cell) -> dict[str, str]:
+        if (name := cell.target.backend) not in self._versions:
+            self._versions[name] = installed(*backends.get(name).packages).versions
+        return self._versions[name]
+
+    def _memo(self, cell: Cell) -> Path:
+        assert self._workspace.settings is not None
+        if (key := (cell.file.path, cell.target.backend)) not in self._paths:
+            source = stamp(cell.file.path, self._workspace.settings)
+            name = digest(source, self.versions(cell), repr(sorted(self._environment.items())))
+            self._paths[key] = path = cache_folder() / "entries" / f"tried-{name}"
+            with contextlib.suppress(FileNotFoundError):
+                self._passed[path] = set(path.read_text(errors="replace").splitlines())
+        return self._paths[key]
+
+    def is_due(self, cell: Cell) -> bool:
+        return cell.id not in self._passed.get(self._memo(cell), ())
+
+    def remember(self, cells: Iterable[Cell]) -> None:
+        groups = defaultdict(set)
+        for cell in cells:
+            groups[self._memo(cell)].add(cell.id)
+        for path, ids in groups.items():
+            write_atomically(path, "\n".join(ids | self._passed.get(path, set())).encode(errors="replace"))
+
+    def try_reference(self, cell: Cell) -> dict[str, Outcome]:
+        """An error for each variant, or none."""
+        try:
+            values = [each[:1] for each in cell.inputs.values] if cell.case.exhaustive else cell.inputs.values
+            if (expected := cell.reference(cell.policy(self.versions(cell)), values)) is not None:
+                cell.tolerances(len(expected))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            is_absent = isinstance(error, ModuleNotFoundError) and error.name in backends.DSL_MODULES
+            if not (is_skip(error) or is_absent or needs_gpu(str(error))):
+                return dict.fromkeys(cell.variants, Outcome("error", explain(error, cell.case.place)))
+        return {}
+
+
+def try_builder(workspace: Workspace, address: Address, variant: str) -> Outcome | None:
+    """For workers."""
+    backend = backends.get(address[3].backend)
+    if backend.builds and not isinstance(toolchain := started(address[3]), Toolchain):
+        return toolchain
+
+    def run(cell: Cell) -> None:
+        with contextlib.suppress(NoPlanError):
+            backend.try_builder(request_for(cell, variant))
+
+    with time_limit(workspace.compile_timeout), isolation.job_at(workspace, address) as job:
+        outcome: Outcome | None = attempt(run, job.cell)
+    return None if outcome and needs_gpu(outcome.detail) else outcome

@@ -1,0 +1,125 @@
+"""Is it unchanged? Mostly bit for bit, and else as far as the evidence and the declared rules let bits say."""
+
+from dataclasses import dataclass, replace
+
+from harness import code_digests
+from harness.declare.reference import differs
+from harness.judge.change import layout_change
+from harness.judge.examine import Examiner, Findings
+from harness.numerics import codes
+from harness.records import NO_PLAN, Outcome, Result
+from harness.store.ledger import Entry, Recorded, plans_digest
+from harness.store.shelf import Golden
+
+_WITH_VALUES = ("bits", "varies")
+
+
+def foreign_variants(result: Result) -> set[str]:
+    """Those whose bits came from the tensor cores of another arch than the target's."""
+    on_tensor_cores = {name for name, each in result.outcomes.items() if _uses_tensor_cores(each)}
+    return on_tensor_cores if result.evidence == "jit" else set()
+
+
+def _uses_tensor_cores(outcome: Outcome) -> bool:
+    return code_digests.has_mark(outcome.code, code_digests.TENSOR_CORES)
+
+
+def entry_of(result: Result, examiner: Examiner, findings: Findings) -> Entry:
+    """The variants that have an outcome, as a ledger would hold them."""
+    samples = foreign_variants(result) | findings.raced
+    outcomes: dict[str, Recorded] = {}
+    for name, each in result.outcomes.items():
+        if each.bits and each.kind != "unwritten" and (name in samples or not examiner.is_bitwise):
+            outcomes[name] = "varies", each.bits
+        elif each.kind != "unchecked":
+            outcomes[name] = each.kind, None if each.kind == "unstable" else each.bits
+    # A launcher words a refusal in its own way.
+    refused = () if result.is_native else [name for name, (kind, _) in outcomes.items() if kind == "refused"]
+    reasons = {name: " ".join(result.outcomes[name].detail.split()) for name in refused}
+    return Entry(examiner.cell.inputs.digest, outcomes, reasons)
+
+
+@dataclass(frozen=True)
+class Match:
+    """`seen` is the new entry, with the golden's own outcome wherever that holds. `kept` is what an update stores.
+
+    `unbound` are the variants that hold only because the bits are those of two different archs.
+    """
+
+    seen: Entry
+    kept: Entry
+    unbound: list[str]
+
+
+def match(entry: Entry, golden: Golden, result: Result, examiner: Examiner) -> Match:
+    """The golden must be readable."""
+    old, seen, kept, unbound = golden.entry, dict(entry.outcomes), dict(entry.outcomes), []
+    for name in entry.outcomes.keys() & old.outcomes.keys() if entry.inputs == old.inputs else ():
+        was, now = old.outcomes[name], entry.outcomes[name]
+        if was == now:
+            continue
+        is_unbound = _is_of_another_arch(name, golden, result)
+        if _holds(name, was, now, is_unbound, result, examiner):
+            seen[name] = was
+            unbound += [name] if is_unbound and was[1] != now[1] else []
+            # A race that did not show this time is still there, unless the code is new.
+            is_lucky = now[0] == "bits" and not is_unbound and golden.code.get(name) == result.outcomes[name].code
+            if (was[0] == now[0] and not (is_unbound and result.evidence == "ran")) or is_lucky:
+                kept[name] = was
+    reasons = {name: each for name, each in old.reasons.items() if kept.get(name) == old.outcomes[name]}
+    return Match(replace(entry, outcomes=seen), Entry(entry.inputs, kept, reasons | dict(entry.reasons)), unbound)
+
+
+def _is_of_another_arch(name: str, golden: Golden, result: Result) -> bool:
+    """Whether the result or the record has bits that this arch's tensor cores would not give."""
+    outcome, code = result.outcomes[name], golden.code.get(name)
+    if result.evidence != "ran" or golden.proof is None or golden.proof.evidence != "jit":
+        return name in foreign_variants(result)
+    if code_digests.is_whole(code):
+        return code_digests.has_mark(code, code_digests.TENSOR_CORES)
+    # The record does not say. The code does, unless a launcher ran it.
+    return outcome.code is None or _uses_tensor_cores(outcome)
+
+
+def _holds(name: str, was: Recorded, now: Recorded, is_unbound: bool, result: Result, examiner: Examiner) -> bool:
+    kinds, may_race = {was[0], now[0]}, bool(examiner.races(name))
+    if "unstable" in kinds:
+        return may_race and kinds <= {"unstable", *_WITH_VALUES}
+    if not (was[1] and now[1]) or (len(kinds) > 1 and not ((is_unbound or may_race) and kinds <= {*_WITH_VALUES})):
+        return False
+    ours, theirs = examiner.outputs(now[1]), examiner.outputs(was[1])
+    if layout_change(ours, theirs):
+        return False
+    if kinds <= {*_WITH_VALUES} and (is_unbound or not examiner.is_bitwise):
+        return True
+    if result.evidence == "model":  # The evaluator does not model NaN payloads.
+        moved = list(map(differs, ours, theirs))
+    elif may_race:
+        moved = [codes(a) != codes(b) for a, b in zip(ours, theirs, strict=True)]
+    else:
+        return False
+    return not any((a & b).any() for a, b in zip(moved, examiner.steady(name, ours), strict=True))
+
+
+def code_change(result: Result, golden: Golden) -> str | None:
+    """What is known to differ from the record in the variants that got no values."""
+    if not result.inputs:  # It was not built.
+        return None
+    if result.inputs != golden.entry.inputs:
+        return "its inputs changed"
+    if result.outcomes.keys() != golden.entry.outcomes.keys():
+        return "its variants changed"
+    for name, each in result.outcomes.items():
+        recorded, kind = golden.code.get(name), golden.entry.outcomes[name][0]
+        if each.kind != "unchecked":
+            continue
+        if each.code and kind == "refused":
+            return "it compiles now"
+        if each.code and recorded and code_digests.same(recorded, each.code) is False:
+            return "its code changed"
+        if each.plan == NO_PLAN and code_digests.is_whole(recorded):
+            return "it has no launch plan any more"
+    planned = {name for name, each in result.outcomes.items() if each.code}
+    if golden.proof and planned and planned == {name for name, code in golden.code.items() if code}:
+        return "its launch plan changed" if plans_digest(result.outcomes) != golden.proof.plans else None
+    return None
