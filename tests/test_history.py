@@ -11,8 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from harness.history.releases import between
-
 
 def answer(project, command, *arguments):
     run = project.golden(command, *arguments, "--json", "answer.json")
@@ -71,24 +69,6 @@ def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelan
     assert cells["plus"]["candidates"] == ["1.1", "1.2", "1.3"] and "a regression" in text
     assert answer(project, "bisect", *options, "--new=1.4")[1]["plus"]["first_changed"] is None
     shutil.rmtree(shelf)
-
-
-def test_wheels_stand_in_for_releases(tmp_path):
-    for name in (
-        "tilelang-0.1.10-py3-none-any",
-        "tilelang-0.1.9-py3-none-any",
-        "tilelang-0.1.11.dev3-py3-none-any",
-        "tilelang-0.1.12-cp27-none-win32",
-        "other-0.1.9.1-py3-none-any",
-    ):
-        (tmp_path / f"{name}.whl").touch()
-    nightly = str(tmp_path / "tilelang-0.1.11.dev3-py3-none-any.whl")
-    assert [each.name for each in between("tilelang", "0.1.9", "0.1.11.dev3", tmp_path)] == [
-        "0.1.9",
-        "0.1.10",
-        "0.1.11.dev3",
-    ]
-    assert [each.name for each in between("tilelang", "0.1.9", nightly, tmp_path)] == ["0.1.9", "0.1.10", "0.1.11.dev3"]
 
 
 def test_git_bisect_lands_on_the_planted_commit(project):

@@ -6,22 +6,28 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from harness.backends.base import locate
 from harness.build.fingerprint import file_digest
 from harness.errors import GoldenError
 from harness.files import locked
-from harness.history.releases import Release, from_folder, index_url
+from harness.history.index import list_wheels
+from harness.history.index_settings import IndexSettings, index_settings, uv_environment, without_secrets
+from harness.history.releases import Release, from_folder, warn
 from harness.records import digest
 from harness.settings import cache_folder
 
 _CUTE = "nvidia-cutlass-dsl"
+_CUDA_13 = "nvidia-cutlass-dsl-libs-cu13"
+_FIRST_WITH_CUDA_13 = Version("4.4.0.dev1")
 
 
 def search_path(release: Release, *, with_cute: bool) -> list[Path]:
@@ -42,21 +48,40 @@ def _cute_for(release: Release, overlay: Path) -> Release | None:
     if (base := locate(_CUTE)) and accepted.contains(base[0], prereleases=True):
         return None
     beside = from_folder(_CUTE, release.path.parent) if release.path else []
-    return next((each for each in reversed(beside) if each.version and each.version in accepted), Release(_CUTE, pick))
+    fitting = {each.version: each for each in beside if each.version and each.version in accepted}
+    return fitting[max(fitting)] if fitting else Release(_CUTE, pick)
 
 
 def _overlay(release: Release) -> Path:
     if release.path and release.path.is_dir():
         return release.path
-    identity = file_digest(release.path) if release.path else (index_url(), release.day)
+    if release.path:
+        identity: object = file_digest(release.path)
+    else:
+        identity = [without_secrets(each.url) for each in index_settings(release.package).indexes], release.day
+    with_cuda_13 = _needs_cuda_13(release)
     name = re.sub(r"[^\w.+-]", "_", f"{release.package}-{release.name}")[:80]
-    home = cache_folder() / "overlays" / f"{name}-{digest(identity, sysconfig.get_config_var('SOABI'))}"
+    home = cache_folder() / "overlays" / f"{name}-{digest(identity, with_cuda_13, sysconfig.get_config_var('SOABI'))}"
     with locked(home):
         if not (home / "site").exists():
             shutil.rmtree(home / "partial", ignore_errors=True)
-            _install(release, home)
+            _install(release, home, with_cuda_13=with_cuda_13)
             (home / "partial").rename(home / "site")
     return home / "site"
+
+
+def _needs_cuda_13(release: Release) -> bool:
+    """CuTe DSL looks for its libraries only beside itself, and would fall back on those of CUDA 12."""
+    if release.package != _CUTE or release.version is None or release.version < _FIRST_WITH_CUDA_13:
+        return False
+    if not any(metadata.distributions(name=_CUDA_13)):
+        return False
+    if release.path and release.version not in [each.version for each in from_folder(_CUDA_13, release.path.parent)]:
+        warn(
+            f"{release.path.name} gets no CUDA 13 libraries, unlike this environment: put {_CUDA_13}'s wheel beside it"
+        )
+        return False
+    return True
 
 
 def _shared_packages(release: Release) -> list[str]:
@@ -65,43 +90,79 @@ def _shared_packages(release: Release) -> list[str]:
     return sorted({"torch", *(each.name for each in own if each.marker is None)} - {release.package})
 
 
-def _install(release: Release, home: Path) -> None:
+def _install(release: Release, home: Path, *, with_cuda_13: bool) -> None:
+    (home / "overrides.txt").write_text(
+        "".join(f"{name}; sys_platform == 'never'\n" for name in _shared_packages(release))
+    )
+    project = f"{release.package}[cu13]" if with_cuda_13 else release.package
+    if release.path:
+        requirement, settings = f"{project} @ {release.path.as_uri()}", IndexSettings([], "first-index")
+        # What lies beside a local wheel is used, and the base environment supplies the rest.
+        options = ["--no-index", f"--find-links={release.path.parent.as_uri()}"]
+        done = _uv_install(requirement, options, home, settings)
+        if done.returncode:
+            done = _uv_install(requirement, [*options, "--no-deps"], home, settings)
+    else:
+        settings = index_settings(release.package)
+        listing = list_wheels(release.package, settings)
+        if release.version is None or release.version not in listing.wheels:
+            raise GoldenError(
+                f"the index has no wheel of {release.package} {release.name} for this Python and platform"
+            )
+        wheel, options = listing.wheels[release.version], []
+        settings = replace(settings, indexes=[each for each in settings.indexes if each not in listing.skipped])
+        done = _install_as_of(wheel.day, f"{project} @ {wheel.url}", home, settings)
+    if done.returncode == 0 and any(metadata.distributions(name=_CUDA_13, path=[str(home / "partial")])):
+        # Some releases have the same files in their CUDA 12 and 13 wheels, which uv unpacks in no fixed order.
+        done = _uv_install(f"{_CUDA_13}=={release.version}", [*options, "--no-deps", "--reinstall"], home, settings)
+    if done.returncode:
+        raise GoldenError(f"it does not install: {_complaint(done)[:300]}")
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    """uv's error, without the warnings before it."""
+    return " ".join(without_secrets(re.split(r"(?m)^error: ", done.stderr, maxsplit=1)[-1]).split())
+
+
+def _install_as_of(
+    day: str | None, requirement: str, home: Path, settings: IndexSettings
+) -> subprocess.CompletedProcess[str]:
+    """With today's dependencies, old releases die at import."""
+    if day is None:
+        return _uv_install(requirement, [], home, settings)
+    cutoff = f"--exclude-newer={datetime.date.fromisoformat(day) + datetime.timedelta(days=1)}T00:00:00Z"
+    exempt: set[str] = set()
+    while True:
+        exemptions = [f"--exclude-newer-package={name}=false" for name in sorted(exempt)]
+        done = _uv_install(requirement, [cutoff, *exemptions], home, settings)
+        # The cutoff also excludes every file with no upload time, and only resolving shows whether one is needed.
+        undated = map(canonicalize_name, re.findall(r"([\w.-]+?)-\d\S* is missing an upload date", done.stderr))
+        needed = {name for name in undated if name in _complaint(done)}
+        if done.returncode == 0 or needed <= exempt:
+            return done
+        exempt |= needed
+
+
+def _uv_install(
+    requirement: str, options: list[str], home: Path, settings: IndexSettings
+) -> subprocess.CompletedProcess[str]:
     import uv
 
-    overrides = home / "overrides.txt"
-    overrides.write_text("".join(f"{name}; sys_platform == 'never'\n" for name in _shared_packages(release)))
     command = [
         uv.find_uv_bin(),
         "pip",
         "install",
-        "--quiet",
-        "--python",
-        sys.executable,
-        "--target",
-        "partial",
-        "--override",
-        overrides.name,
+        "--color=never",
+        # Away from the user's project, whose pins are for the present.
+        "--project=/",
+        f"--python={sys.executable}",
+        f"--target={home / 'partial'}",
+        f"--override={(home / 'overrides.txt').as_uri()}",
+        # A wheel's URL may be signed, so it stays off the command line and out of direct_url.json.
+        "--requirements=-",
+        "--no-installer-metadata",
+        *options,
     ]
-    if release.path:
-        # What lies beside a local wheel is used, and the base environment supplies the rest.
-        attempts = [
-            ["--no-index", "--find-links", str(release.path.parent), str(release.path)],
-            ["--no-deps", str(release.path)],
-        ]
-    else:
-        # With today's dependencies, old releases die at import.
-        next_day = release.day and datetime.date.fromisoformat(release.day) + datetime.timedelta(days=1)
-        as_of = [f"--exclude-newer={next_day}T00:00:00Z"] if next_day else []
-        attempts = [
-            [
-                f"--default-index={index_url()}",
-                f"--only-binary={release.package}",
-                *as_of,
-                f"{release.package}=={release.name}",
-            ]
-        ]
-    for arguments in attempts:
-        done = subprocess.run([*command, *arguments], cwd=home, capture_output=True, text=True, check=False)
-        if done.returncode == 0:
-            return
-    raise GoldenError(f"it does not install: {' '.join(done.stderr.split())[:300]}")
+    return subprocess.run(
+        command, input=requirement, env=uv_environment(settings), capture_output=True, text=True, check=False
+    )

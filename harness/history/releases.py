@@ -1,18 +1,20 @@
 """The releases of a package, from its index or from local wheels and folders."""
 
-import json
-import os
-import urllib.request
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+import itertools
+import sys
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
-from packaging.tags import sys_tags
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from harness.errors import GoldenError
+from harness.history.index import list_wheels, tag_fit
+from harness.history.index_settings import index_settings
+from harness.history.order import Clues, clues_in, compare, parse_version, version_in_name
 
 REPOSITORIES = {
     "tilelang": "https://github.com/tile-ai/tilelang",
@@ -23,103 +25,192 @@ REPOSITORIES = {
 
 @dataclass(frozen=True)
 class Release:
-    """From the index it has the `day` of its upload, and otherwise the `path` of a wheel or a folder."""
+    """From the index it has the `day` of its wheel's upload, and otherwise the `path` of a wheel or a folder."""
 
     package: str
     name: str
     day: str | None = None
     path: Path | None = None
+    clues: Clues = field(default=Clues(), compare=False)
 
     @property
     def version(self) -> Version | None:
-        try:
-            return Version(self.name)
-        except InvalidVersion:
-            return None
+        return self.clues.version if self.clues else parse_version(self.name)
+
+    @property
+    def is_named_by_version(self) -> bool:
+        """A checkout called `main` has a version too, but may be many commits past it."""
+        return self.path is None or self.path.suffix == ".whl" or self.clues.in_name is not None
 
 
-def index_url() -> str:
-    named = (os.environ.get(name) for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))
-    return next(filter(None, named), "https://pypi.org/simple").rstrip("/")
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def from_index(package: str) -> list[Release]:
-    request = urllib.request.Request(
-        f"{index_url()}/{package}/", headers={"Accept": "application/vnd.pypi.simple.v1+json"}
-    )
-    try:
-        with urllib.request.urlopen(request, timeout=60) as response:
-            files = json.load(response)["files"]
-    except (OSError, ValueError, KeyError) as error:
-        raise GoldenError(f"cannot list the releases of {package}: {error}; offline, give --releases FOLDER") from None
-    days: dict[Version, str] = {}
-    for file in (each for each in files if each["filename"].endswith(".whl") and not each.get("yanked")):
-        version = parse_wheel_filename(file["filename"])[1]
-        days[version] = min(days.get(version, "9"), file.get("upload-time", "9")[:10])
-    return [Release(package, str(version), None if day == "9" else day) for version, day in sorted(days.items())]
+    settings = index_settings(package)
+    listing = list_wheels(package, settings)
+    for reason in listing.skipped.values():
+        warn(f"{reason}; going on without that index")
+    if not listing.wheels:
+        raise GoldenError(
+            f"there is no wheel of {package} for this Python and platform at {', '.join(map(str, settings.indexes))}"
+        )
+    return [
+        Release(
+            package, str(version), wheel.day, clues=clues_in(str(version), in_metadata=version, upload_day=wheel.day)
+        )
+        for version, wheel in listing.wheels.items()
+    ]
 
 
 def from_path(package: str, path: Path) -> Release | None:
     """A wheel for this Python, a folder that `pip install --target` made, or a built source checkout."""
+    path = path.absolute()
     if path.suffix == ".whl":
-        name, version, _, tags = parse_wheel_filename(path.name)
-        fits = name == canonicalize_name(package) and not tags.isdisjoint(sys_tags())
-        return Release(package, str(version), path=path.absolute()) if fits else None
-    if installed := next(iter(metadata.distributions(name=package, path=[str(path)])), None):
-        return Release(package, installed.version, path=path.absolute())
-    return Release(package, path.name, path=path.absolute()) if (path / package.replace("-", "_")).is_dir() else None
+        return _from_wheel(package, path)
+    # `pip install --target --upgrade` leaves the old metadata, and then none of it can be believed.
+    installed = {each.version for each in metadata.distributions(name=package, path=[str(path)])}
+    named = version_in_name(package, path.name)
+    if len(installed) == 1 and (version := parse_version(installed.pop())):
+        return Release(package, str(version), None, path, clues_in(path.name, in_metadata=version, in_name=named))
+    if not (path / package.replace("-", "_")).is_dir():
+        return None
+    files = [file for name in ("VERSION", "version.txt") if (file := path / name).is_file()]
+    stated = parse_version(files[0].read_text(errors="replace")) if files else None
+    return Release(package, path.name, None, path, clues_in(path.name, in_name=named, in_file=stated))
+
+
+def _from_wheel(package: str, path: Path) -> Release | None:
+    if canonicalize_name(path.name.partition("-")[0]) != canonicalize_name(package):
+        return None
+    try:
+        _, version, build, tags = parse_wheel_filename(path.name)
+    except (InvalidWheelFilename, InvalidVersion) as error:
+        raise GoldenError(f"{path} is not named as a wheel is: {error}") from None
+    clues = clues_in(f"{version}-{build[0]}" if build else str(version), in_metadata=version)
+    return Release(package, str(version), None, path, clues) if tag_fit(tags) else None
 
 
 def from_folder(package: str, folder: Path) -> list[Release]:
-    """In the order of their versions, or of their names if some have none or two share one."""
-    found = [release for path in sorted(folder.iterdir()) if (release := from_path(package, path))]
-    if len({each.name for each in found}) < len(found):
-        return [Release(package, each.path.name, path=each.path) for each in found if each.path]
-    return found if any(each.version is None for each in found) else sorted(found, key=lambda each: Version(each.name))
+    """In no useful order. A link such as `latest` to another entry is not a second release."""
+    paths = [
+        each
+        for each in sorted(folder.iterdir())
+        if not (each.is_symlink() and each.resolve().parent == folder.resolve())
+    ]
+    return [release for path in paths if (release := from_path(package, path))]
 
 
 def between(package: str, old: str, new: str, folder: Path | None) -> list[Release]:
-    """Both ends included. An end may be the path of a wheel or a folder."""
-    ends = [
-        from_path(package, Path(each)) if Path(each).exists() and ("/" in each or each.endswith(".whl")) else None
-        for each in (old, new)
-    ]
-    known = from_folder(package, folder) if folder else [] if all(ends) else from_index(package)
-
-    def position(name: str, end: Release | None, *, is_old: bool) -> int:
-        if end is not None:
-            if end.version is None:
-                return 0 if is_old else len(known) - 1
-            earlier = sum(each.version is not None and each.version <= end.version for each in known)
-            return earlier if is_old else earlier - 1
-        for index, each in enumerate(known):
-            if each.name == name or (each.version is not None and each.version == Release(package, name).version):
-                return index
-        raise GoldenError(
-            f"{package} has no release {name!r}; the last are {', '.join(each.name for each in known[-12:]) or 'none'}"
-        )
-
-    first, last = position(old, ends[0], is_old=True), position(new, ends[1], is_old=False)
-    inner = [
-        each
-        for index, each in enumerate(known[first : last + 1], first)
-        if folder or index in (first, last) or not (each.version and each.version.is_prerelease)
-    ]
-    chosen = list(_named_apart([each for each in dict.fromkeys((ends[0], *inner, ends[1])) if each]))
-    if len(chosen) < 2:
+    """Oldest first, with both ends. An end may be the path of a wheel or a folder."""
+    if folder:
+        known = from_folder(package, folder)
+    elif _is_path(old) and _is_path(new):
+        known = []
+    else:
+        known = from_index(package)
+    first, last = (_find(package, each, known, folder) for each in (old, new))
+    if first == last or compare(first.clues, last.clues) > 0:
         raise GoldenError(f"--old must come before --new, and {old} does not come before {new}")
+    others = [
+        each
+        for each in known
+        if each not in (first, last) and (folder or not (each.version and each.version.is_prerelease))
+    ]
+    inner = _in_order([each for each in others if _lies_between(first, each, last)])
+    chosen = _named_apart([first, *inner, last])
+    if undated := [each.name for each in chosen if each.path is None and each.day is None]:
+        warn(
+            f"the index gives no upload time for {package} {', '.join(undated)}: "
+            "they get today's dependencies, with which an old release may be untestable"
+        )
     return chosen
 
 
-def _named_apart(releases: list[Release]) -> Iterator[Release]:
-    names = [each.name for each in releases]
-    for each in releases:
-        yield (
-            Release(each.package, str(each.path), path=each.path) if each.path and names.count(each.name) > 1 else each
+def _is_path(end: str) -> bool:
+    return "/" in end or end.endswith(".whl")
+
+
+def _find(package: str, end: str, known: list[Release], folder: Path | None) -> Release:
+    """By the name of an entry in the folder, by a path, or by a version."""
+    is_entry = folder is not None and (folder / end).exists() and not (_is_path(end) and Path(end).exists())
+    path = folder / end if folder and is_entry else Path(end)
+    if is_entry or _is_path(end):
+        if not path.exists():
+            raise GoldenError(f"{end} does not exist")
+        same = (each for each in known if each.path and each.path.resolve() == path.resolve())
+        if release := next(same, None) or from_path(package, path):
+            return release
+        if _is_path(end):
+            raise GoldenError(
+                f"{end} is neither a wheel of {package} for this Python nor a folder that holds {package}"
+            )
+    version = parse_version(end)
+    exact = [each for each in known if version and each.version == version]
+    # 2.9.0 stands for 2.9.0+cpu too.
+    matches = exact or [each for each in known if each.version and Version(each.version.public) == version]
+    if len(matches) > 1:
+        raise GoldenError(f"{end} could be any of {', '.join(map(_label, matches))}: name one of them")
+    if not matches:
+        latest = sorted(known, key=lambda each: each.version or Version("0"))[-12:]
+        raise GoldenError(
+            f"{package} has no release {end!r} for this Python and platform{'' if folder else ', or it is yanked'}; "
+            f"the last are {', '.join(each.name for each in latest) or 'none'}"
         )
+    return matches[0]
+
+
+def _lies_between(first: Release, release: Release, last: Release) -> bool:
+    to_first, to_last = _compare_with_end(release, first), _compare_with_end(release, last)
+    if to_first < 0 or to_last > 0:
+        return False
+    # An end that cannot be compared is taken at its word, provided that something places the release.
+    is_placed = bool(to_first or to_last or (release.clues and not first.clues and not last.clues))
+    for end, sign in ((first, to_first), (last, to_last)):
+        if not sign and (not is_placed or release.clues.overlap(end.clues)):
+            raise _unsettled(release, end)
+    return True
+
+
+def _compare_with_end(release: Release, end: Release) -> int:
+    """A checkout that is named as an end follows the release whose version it still carries."""
+    is_past = release.is_named_by_version and not end.is_named_by_version and release.version == end.version
+    return compare(release.clues, end.clues) or (-1 if is_past and end.version else 0)
+
+
+def _in_order(releases: list[Release]) -> list[Release]:
+    key = functools.cmp_to_key(compare)
+    ordered = sorted(releases, key=lambda each: key(each.clues))
+    for earlier, later in itertools.combinations(ordered, 2):
+        if compare(earlier.clues, later.clues) >= 0:
+            raise _unsettled(earlier, later)
+    return ordered
+
+
+def _unsettled(first: Release, second: Release) -> GoldenError:
+    remedy = (
+        "put a version or a date in their names, or take one out of the folder"
+        if first.path
+        else "download the wheels that you mean, and give --releases FOLDER"
+    )
+    return GoldenError(f"cannot tell the order of {_label(first)} and {_label(second)}: {remedy}")
+
+
+def _label(release: Release) -> str:
+    return release.path.name if release.path else release.name
+
+
+def _named_apart(releases: list[Release]) -> list[Release]:
+    """Local releases that share a version go by their file's name, or failing that by its path."""
+    for rename in (_label, lambda release: str(release.path or release.name)):
+        counts = Counter(each.name for each in releases)
+        releases = [replace(each, name=rename(each)) if counts[each.name] > 1 else each for each in releases]
+    return releases
 
 
 def compare_link(old: Release, new: Release) -> str | None:
-    if old.version is None or new.version is None or old.version.local or new.version.local:
+    tags = [version_in_name(each.package, each.name) for each in (old, new)]
+    if tags[0] == tags[1] or any(tag is None or tag.local for tag in tags):
         return None
-    return f"{REPOSITORIES[old.package]}/compare/v{old.name}...v{new.name}"
+    return f"{REPOSITORIES[old.package]}/compare/v{tags[0]}...v{tags[1]}"
