@@ -5,6 +5,8 @@ import inspect
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ from harness.targets import HOST, Target
 class TileLangC(TileLangBackend):
     name = "tilelang-c"
     execution_backends = ("cython", "tvm_ffi")
-    scalar_dtypes = (*TileLangBackend.scalar_dtypes, "bool", "int8", "int16", "uint64")
+    scalar_dtypes = (*TileLangBackend.scalar_dtypes, "bool", "int8", "int16", "uint8", "uint16", "uint64")
     on_cpu = True
     on_gpu = False
 
@@ -55,13 +57,9 @@ class TileLangC(TileLangBackend):
         return Lowered(host.plan, units.split(text, r'^#ifdef __cplusplus\nextern "C"\n', host.kernels, options))
 
     def launcher(self, request: Request) -> Launcher:
-        try:
-            return super().launcher(request)
-        except RefusedError as refusal:
-            # A limit of the Cython wrapper, which says nothing of the compiler's code.
-            if str(refusal) == "Unsupported dtype uint32":
-                raise UncheckedError("TileLang's own launcher takes no uint32") from None
-            raise
+        with _within_the_wrappers_types():
+            made = super().launcher(request)
+        return Launcher(made.buffers, _within_the_wrappers_types()(made.launch))
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from tilelang.env import TILELANG_TEMPLATE_PATH
@@ -102,6 +100,17 @@ class TileLangC(TileLangBackend):
             )
             for key, source in sources.items()
         }
+
+
+@contextmanager
+def _within_the_wrappers_types() -> Iterator[None]:
+    """The Cython wrapper lacks uint32, and narrower unsigned scalars. That says nothing of the compiler's code."""
+    try:
+        yield
+    except RefusedError as refusal:
+        if lacking := re.fullmatch(r"Unsupported (?:dtype |tensor dtype: torch\.)(uint\d+)", str(refusal)):
+            raise UncheckedError(f"TileLang's own launcher cannot pass this {lacking[1]}") from None
+        raise
 
 
 def _wrapper_names(kernel: Kernel) -> set[str]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from harness import backends
@@ -39,16 +39,22 @@ def build(
     compiled = [cell for cell in cells if backends.get(cell.target.backend).builds]
     prepared: dict[tuple[Cell, str], Prepared | Outcome] = {}
     codes: dict[str, Compiled | Outcome] = {}
-    # Cells that would call a builder with the same arguments share one trial.
-    stand_ins = {(cell, name): _builder_call(cell, name) for cell in tried for name in cell.variants}
-    calls = {call: pair for pair, call in reversed(stand_ins.items())}
-    jobs = [(prepare, (cell, name)) for cell in compiled for name in cell.variants]
-    jobs += [(try_builder, pair) for pair in reversed(calls.values())]  # type: ignore[misc]
+    jobs: dict[tuple[Cell, str], Callable[..., object]] = {
+        (cell, name): prepare for cell in compiled for name in cell.variants
+    }
+    # Cells that would call a builder with the same arguments share one job.
+    calls = {_builder_call(*pair): pair for pair in jobs} if tried else {}
+    stand_ins = {
+        (cell, name): calls.setdefault(_builder_call(cell, name), (cell, name))
+        for cell in tried
+        for name in cell.variants
+    }
+    jobs |= {pair: try_builder for pair in stand_ins.values() if pair not in jobs}
     if jobs:
         with workspace.pool("building", len(jobs) / _VARIANTS_PER_WORKER) as pool:
             # File by file, since a worker that a file has patched must give way to a fresh one.
-            for function, (cell, variant) in sorted(jobs, key=lambda job: str(job[1][0].file.path)):
-                pool.submit((cell, variant), function, workspace, address(cell), variant)
+            for cell, variant in sorted(jobs, key=lambda pair: pair[0].file.name):
+                pool.submit((cell, variant), jobs[cell, variant], workspace, address(cell), variant)
             prepared = dict(pool.finished())
             pending = [
                 (cell.target, each.value)
@@ -59,8 +65,8 @@ def build(
         if codes or tried or not all(getattr(each, "was_cached", True) for each in prepared.values()):
             cache.trim()
     failures: dict[Cell, dict[str, Outcome]] = defaultdict(dict)
-    for (cell, name), call in stand_ins.items():
-        if isinstance(failure := prepared[calls[call]], Outcome) and failure.kind == "error":
+    for (cell, name), pair in stand_ins.items():
+        if isinstance(failure := getattr(prepared[pair], "value", prepared[pair]), Outcome) and failure.kind == "error":
             failures[cell][name] = failure
     return [_task(cell, prepared, codes, workspace) for cell in cells], failures
 
