@@ -131,7 +131,9 @@ class Watch:
         """The patches on these packages, or on all. While a builder runs, a package may change its own state."""
         found = {}
         for package, index, key, path, value in self._differences(names):
-            owner, is_new = package.owners[index], key not in _as_dict(package.copies[index])
+            owner, old = package.owners[index], _as_dict(package.copies[index]).get(key, _ABSENT)
+            # An object may fill in a part of its own when that is first needed.
+            is_new = old is _ABSENT or (old is None and owner is None and _home(type(value)) in _TOOLCHAIN)
             if _is_own_state(package, owner, path, key, value, is_new, while_running) and path not in self.known:
                 _copy_over(package, index, key, value)
             else:

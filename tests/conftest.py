@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).parents[1]
+collect_ignore = ["stores"]
 PRELUDE = "import numpy as np\nfrom harness import *\nfrom _kernels import *\n"
 KERNELS = """
 def mapped(expression, out="int32", src="int32", size=16):

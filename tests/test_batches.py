@@ -26,10 +26,10 @@ def shared_tables(name): return mapped(getattr(T, name), "float64", "float64")
 def lookup(last):
     return with_source("__device__ int table[] = {1, 2, %d};\\n__device__ int find(int x) { return table[x %% 3]; }" % last, "find")
 
-@case(inputs=counting, params={"header": {"included": "#include <climits>\\n#define LIMIT INT_MAX", "missing": ""}})
+@case(inputs=counting, params={"header": {"included": "#include <climits>\\n#define LIMIT INT_MAX", "missing": ""}}, allow_refusal=True)
 def includes(header): return with_source(header + "\\n__device__ int limit(int x) { return LIMIT; }", "limit")
 
-@case(inputs=counting, params={"name": ["abs", "no_such_function", "__popc"]})
+@case(inputs=counting, params={"name": ["abs", "no_such_function", "__popc"]}, allow_refusal=True)
 def neighbours(name): return mapped(lambda x: T.call_extern("int32", name, x))
 
 @case(inputs=lambda dtype: [np.ones((1, 256), dtype)], params={"dtype": ["float32", "int32"]})

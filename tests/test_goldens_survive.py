@@ -40,29 +40,38 @@ def hook(body):
     }
 
 
+# The files to write, the arguments, and words that show that the run took the course meant.
 SCENARIOS = {
-    "another arch's files": ({}, []),
-    "a backend is absent": ({"conftest.py": "import sys\nsys.modules['tilelang'] = None"}, []),
-    "a module is skipped": ({"cases/demo.py": "import pytest\npytest.skip('no', allow_module_level=True)"}, []),
-    "a case raises": ({"cases/_kernels.py": "def counting(): 1 / 0"}, []),
-    "-x stops the run": (hook("1 / 0"), ["-x"]),
-    "Ctrl-C stops the run": (hook("raise KeyboardInterrupt"), []),
-    "collection fails": ({"cases/demo.py": "def ("}, []),
-    "a case file is gone": ({"cases/demo.py": ""}, []),
-    "--collect-only": ({}, ["--collect-only"]),
-    "an xdist worker crashes": (hook("os._exit(1)"), ["-n", "2"]),
-    "syrupy is told to use our folder": ({"test_top.py": ORDINARY}, ["--snapshot-dirname=snapshots"]),
+    "another arch's files": ({}, [], "7 passed"),
+    "a backend is absent": ({"conftest.py": "import sys\nsys.modules['tilelang'] = None"}, [], "1 passed, 6 skipped"),
+    "a module is skipped": (
+        {"cases/demo.py": "import pytest\npytest.skip('no', allow_module_level=True)"},
+        [],
+        "4 passed, 1 skipped",
+    ),
+    "a case raises": ({"cases/_kernels.py": "def counting(): 1 / 0"}, [], "6 failed, 1 passed"),
+    "-x stops the run": (hook("1 / 0"), ["-x"], "1 failed, 1 passed"),
+    "Ctrl-C stops the run": (hook("raise KeyboardInterrupt"), [], "1 passed in"),
+    "collection fails": ({"cases/demo.py": "def ("}, [], "1 error during collection"),
+    "a case file is gone": ({"cases/demo.py": ""}, [], "4 passed"),
+    "--collect-only": ({}, ["--collect-only"], "7 tests collected"),
+    "an xdist worker crashes": (hook("os._exit(1)"), ["-n", "2"], "crashed while running"),
+    "syrupy is told to use our folder": (
+        {"test_top.py": ORDINARY},
+        ["--snapshot-dirname=snapshots"],
+        "syrupy cleans up",
+    ),
 }
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_syrupy_cleans_up_nothing(recorded, scenario):
-    files, arguments = SCENARIOS[scenario]
+    files, arguments, words = SCENARIOS[scenario]
     before = recorded.stored()
     for name, text in files.items():
         recorded.write(name, text)
     run = recorded.update(*arguments)
-    assert "INTERNALERROR" not in run.text and recorded.stored() == before, run
+    assert words in run.text and "INTERNALERROR" not in run.text and recorded.stored() == before, run
 
 
 def test_xdist_records_what_one_process_does_and_traces_each_kernel_once(recorded):

@@ -5,9 +5,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -58,12 +60,16 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Lowering:
-    """What `tilelang.compile` hands to its passes, after it has applied its own defaults."""
+    """What `tilelang.compile` hands to its passes, after it has applied its own defaults, and what they make."""
 
     function: Any
-    configs: dict[str, Any]
+    context: Any
     target: Any
     artifact: Any = None
+
+    @cached_property
+    def configs(self) -> dict[str, Any]:
+        return _plain(self.context.config)  # type: ignore[no-any-return]
 
 
 class _InterceptedError(BaseException):
@@ -121,12 +127,12 @@ class TileLangBackend(Backend):
         if "target_host" in kernel.options:
             raise NoPlanError("it names a host target")
         check_environment("TILELANG_|TL_|TVM_", known.SETTINGS)
-        given = self._intercept(kernel, request.target, lower=False)
+        given = self._intercept(kernel, request.target)
         known.check("pass config", given.configs, known.PASS_CONFIGS)
         self._check_arguments(kernel, given)
         function = tvm.ir.save_json(given.function).encode()
         key = digest(function, given.configs, kernel.flags, str(given.target), kernel.signature.key)
-        return Traced(key, lambda blobs: self._lower(kernel, request.target, blobs))
+        return Traced(key, lambda blobs: self._lower(kernel, given, request.target, blobs))
 
     def _check_arguments(self, kernel: Kernel, given: Lowering) -> None:
         computes_shapes = "tilelang_callee_allocated_outputs" in given.function.attrs
@@ -146,33 +152,34 @@ class TileLangBackend(Backend):
         with compiling():
             return tilelang.compile(kernel.function, target=self.tvm_target(target), **kernel.options)
 
-    def _intercept(self, kernel: Kernel, target: Target, *, lower: bool) -> Lowering:
-        """Goes through `tilelang.compile` as users do, and leaves it before any machine code is made."""
+    def _intercept(self, kernel: Kernel, target: Target) -> Lowering:
+        """Goes into `tilelang.compile` as users do, and leaves it where the passes would begin."""
         import tilelang
+        from tilelang import tvm
 
         engine = sys.modules["tilelang.engine.lower"]
         owner, name = (engine, "lower_with_context") if hasattr(engine, "lower_with_context") else (tilelang, "lower")
-        original = getattr(owner, name)
 
-        def intercept(function: Any, *arguments: Any, **options: Any) -> NoReturn:
-            configs = _plain(tilelang.tvm.transform.PassContext.current().config)
-            options |= {"enable_host_codegen": False, "enable_device_compile": False}
-            artifact = original(function, *arguments, **options) if lower else None
-            raise _InterceptedError(Lowering(function, configs, tilelang.tvm.target.Target.current(), artifact))
+        def intercept(function: Any, *_: Any, **__: Any) -> NoReturn:
+            raise _InterceptedError(
+                Lowering(function, tvm.transform.PassContext.current(), tvm.target.Target.current())
+            )
 
-        setattr(owner, name, intercept)
         try:
-            self._compile(kernel, target)
+            with mock.patch.object(owner, name, intercept):
+                self._compile(kernel, target)
         except _InterceptedError as intercepted:
             return intercepted.args[0]  # type: ignore[no-any-return]
-        finally:
-            setattr(owner, name, original)
         raise NoPlanError("this TileLang compiles in an unknown way")
 
-    def _lower(self, kernel: Kernel, target: Target, blobs: Blobs) -> Lowered:
-        lowering = self._intercept(kernel, target, lower=True)
-        host = read_host_code(lowering.artifact.host_mod, lowering.artifact.device_mod, kernel.signature)
-        return self.finish(kernel, lowering, host, target, blobs)
+    def _lower(self, kernel: Kernel, given: Lowering, target: Target, blobs: Blobs) -> Lowered:
+        import tilelang
+
+        context = tilelang.tvm.transform.PassContext(given.context.opt_level, config=dict(given.context.config))
+        with compiling(), context, given.target:
+            artifact = tilelang.lower(given.function, target=given.target)
+        host = read_host_code(artifact.host_mod, artifact.device_mod, kernel.signature)
+        return self.finish(kernel, replace(given, artifact=artifact), host, target, blobs)
 
     def _build(self, request: Request) -> Any:
         """A Kernel, or the builder's own callable."""

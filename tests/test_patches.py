@@ -1,0 +1,153 @@
+"""What plain pytest would compile in a project is what gets tested, and one file's patch stays its own."""
+
+import pytest
+
+PLUS = "@case(inputs=counting, reference=lambda a: a + 7)\ndef {name}():\n    {first}\n    return mapped(lambda x: x + 7)\n"
+OFF_BY_ONE = """
+import tilelang
+from tilelang import tvm
+
+stock = tilelang.transform.Simplify
+
+def broken(*args, **kwargs):
+    tir = tvm.tirx
+    edit = lambda s: tir.BufferStore(s.buffer, s.value + 1, s.indices) if isinstance(s, tir.BufferStore) else None
+    rewrite = lambda f, *_: f.with_body(tir.stmt_functor.ir_transform(f.body, None, edit))
+    return tvm.transform.Sequential([tir.transform.prim_func_pass(rewrite, opt_level=0), stock(*args, **kwargs)])
+
+def apply():
+    tilelang.transform.Simplify = broken
+"""
+APPLY = "import _off; _off.apply()"
+
+
+def plus(name, first="pass"):
+    return PLUS.format(name=name, first=first)
+
+
+@pytest.fixture
+def recorded(project):
+    """One worker serves every file, in the order of their names."""
+    project.env["GOLDEN_JOBS"] = "1"
+    project.write("_off.py", OFF_BY_ONE)
+    project.write("pytest.ini", "[pytest]\ngolden_cases = cases\npythonpath = .\n")
+    for name in ("a", "b/b", "c"):
+        project.cases(plus(name[0]), name)
+    assert project.update().status == 0
+    return project
+
+
+def wrong(run):
+    assert run.verdicts.keys() >= {"a", "b", "c"} and set(run.verdicts.values()) <= {"pass", "wrong"}, run
+    return {name for name, verdict in run.verdicts.items() if verdict == "wrong"}
+
+
+def test_a_patch_reaches_its_own_file_folder_or_kernel_and_no_cache(recorded):
+    recorded.cases(f"{APPLY}\n{plus('b')}", "b/b")
+    assert wrong(recorded.pytest()) == {"b"}
+    recorded.cases(plus("b", APPLY) + plus("after"), "b/b")
+    assert wrong(recorded.pytest()) == {"b"}
+    recorded.cases(plus("b"), "b/b")
+    conftest = recorded.write("cases/b/conftest.py", APPLY)
+    assert wrong(recorded.pytest()) == {"b"}
+    conftest.unlink()
+    assert wrong(recorded.pytest()) == set()
+
+
+@pytest.mark.parametrize(
+    "conftest",
+    [
+        f"def pytest_addoption(parser): parser.addoption('--off', action='store_true')\ndef pytest_configure(config):\n    if config.getoption('off'): {APPLY}",
+        "import pytest\ndef pytest_addoption(parser): parser.addoption('--off', action='store_true')\n@pytest.fixture(autouse=True)\ndef off(monkeypatch):\n    import _off\n    monkeypatch.setattr('tilelang.transform.Simplify', _off.broken)",
+    ],
+    ids=["hook", "fixture"],
+)
+def test_the_projects_pytest_setup_reaches_every_command(recorded, conftest):
+    recorded.write("conftest.py", conftest)
+    recorded.edit("pytest.ini", "pythonpath", "addopts = --off\npythonpath")
+    assert wrong(recorded.pytest()) == {"a", "b", "c"}
+    run = recorded.golden("probe", "--pin", "--arch=cpu", "-k", "a.py", "--baseline=pinned.json")
+    assert run.text.splitlines()[0].endswith(": wrong"), run
+
+
+def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
+    recorded.write(
+        "mine.py",
+        f"""
+        import os, pathlib, pytest
+
+        @pytest.fixture(autouse=True, scope="session")
+        def server():
+            {APPLY}
+            (running := pathlib.Path(f"{{os.getpid()}}.running")).touch()
+            yield
+            running.unlink()
+        """,
+    )
+    assert wrong(recorded.pytest("-p", "mine")) == {"a", "b", "c"}
+    assert not list(recorded.root.glob("*.running"))
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "import _off, tvm_ffi\ntvm_ffi.register_global_func('tilelang_callback_c_postproc', lambda code, _: code.replace('+ 7', '+ 8'), override=True)",
+        "import _off, tilelang\nstock = tilelang.compile\ntilelang.compile = lambda *a, **k: (_off.apply(), stock(*a, **k))[1]",
+        "import _kernels\nstock = _kernels.mapped\n_kernels.mapped = mapped = lambda f: stock(lambda x: f(x) + 1)",
+    ],
+    ids=["callback", "entry-point", "shared-helper"],
+)
+def test_other_kinds_of_patch(recorded, patch):
+    recorded.cases(f"{patch}\n{plus('b')}", "b/b")
+    assert wrong(recorded.pytest()) == {"b"}
+
+
+def test_a_switch_of_torch_stays_in_its_file(project):
+    case = '@case(dsl="torch", inputs=counting, reference=lambda a: a * 0 + {size})\ndef {name}():\n    import torch\n    {first}\n    return lambda a: a * 0 + torch.ones(1).itemsize\n'
+    switch = "torch.set_default_dtype(torch.float64)"
+    project.cases(f"import torch\n{switch}\n" + case.format(name="a", size=8, first=""), "a")
+    project.cases(case.format(name="b", size=8, first=switch) + case.format(name="c", size=4, first=""), "b")
+    run = project.update(GOLDEN_JOBS="1")
+    assert run.status == 0 and len(run.rows) == 3, run
+
+
+def test_what_a_builder_exports_reaches_its_own_compile_alone(project, tmp_path):
+    for step in (1, 2):
+        project.write(f"{step}/step.h", f'extern "C" inline int step() {{ return {step}; }}')
+    project.cases("""
+    import os
+
+    @case(inputs=counting, params={"folder": ["2", "none"]}, reference=lambda a, folder: a + 1 + (folder == "2"))
+    def plus(folder):
+        import tilelang.language as T
+        if folder != "none":
+            os.environ["CPATH"] = folder
+        return mapped(lambda x: x + T.call_extern("int32", "step")).with_attr("tilelang_compile_flags", ["-include step.h"])
+    """)
+    run = project.update(GOLDEN_JOBS="1", CPATH="1")
+    assert run.status == 0 and len(run.rows) == 2, run
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "added"),
+    [
+        ("-Ilater/on -Ibase", {}, "later/on/sub/op.h"),
+        ("-isystem first -isystem base", {}, "first/sub/op.h"),
+        ("", {"CPATH": "first:base"}, "first/sub/op.h"),
+        ("-Ibase", {}, "base/sub/extra.h"),
+    ],
+    ids=["new-folder", "isystem", "cpath", "has-include"],
+)
+def test_a_new_header_that_is_found_first_is_seen(project, flags, environment, added):
+    bump = 'extern "C" inline int bump(int x) { return x + %d; }\n'
+    project.write("first/other.h", "")
+    project.write("base/sub/op.h", f'#if __has_include("extra.h")\n#include "extra.h"\n#else\n{bump % 1}#endif\n')
+    project.cases(f"""
+    @case(inputs=counting)
+    def plus():
+        import tilelang.language as T
+        return mapped(lambda x: T.call_extern("int32", "bump", x)).with_attr("tilelang_compile_flags", ["{flags} -include sub/op.h"])
+    """)
+    assert project.update(**environment).status == 0
+    project.write(added, bump % 2)
+    assert project.pytest(**environment).verdicts == {"plus": "changed"}
