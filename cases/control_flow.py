@@ -4,18 +4,11 @@ import itertools
 import operator
 
 import numpy as np
+from _trace import trace_of
 
 from harness import case, inputs
 
 RANGES = [(0, 10, 1), (3, 10, 1), (0, 10, 3), (2, 11, 4), (9, -1, -1), (10, 1, -4), (5, 5, 1), (7, 3, 1), (-4, 4, 2)]
-
-
-def trace_of(indices):
-    """A number that tells which iterations ran, and in which order."""
-    total = 1
-    for index in indices:
-        total = (total * 31 + index + 5) % 65521
-    return total
 
 
 @case(

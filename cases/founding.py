@@ -31,6 +31,7 @@ fault(
     backends=[*TILELANG_GPU, "cute", "triton"],
     params={"dst": "float8_e5m2"},
     where=lambda a: np.isinf(a),
+    gives=lambda a: np.copysign(57344, numerics.widen(a)),
 )
 
 
@@ -108,6 +109,7 @@ fault(
     "UE5M3 decodes its top binade as infinity",
     link="https://github.com/NVIDIA/cutlass/issues/3602",
     where=lambda a: (numerics.codes(a) >= 248) & (numerics.codes(a) <= 254),
+    gives=lambda a: np.inf,
 )
 
 
@@ -213,11 +215,5 @@ def changed_condition():
     return main
 
 
-fault(ceildiv_signs, "ceildiv is wrong for a negative divisor", link=ISSUE(2943), where=lambda a, b: b < 0)
-fault(
-    times_zero,
-    "x * 0.0 is folded to 0",
-    link=ISSUE(2638),
-    backends="tilelang-*",
-    where=lambda a: ~np.isfinite(a) | np.signbit(a),
-)
+fault(ceildiv_signs, "ceildiv is wrong for a negative divisor", link=ISSUE(2943), gives=lambda a, b: (a + b - 1) // b)
+fault(times_zero, "x * 0.0 is folded to 0", link=ISSUE(2638), backends="tilelang-*", gives=lambda a: 0)

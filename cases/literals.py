@@ -1,10 +1,9 @@
 """Literals and folding: a result must not depend on whether the compiler knows an operand."""
 
-import math
-
 import numpy as np
 from _elementwise import FLOATS, FP8, INTEGERS, elementwise, on_c, padded
 from _exact import Exact
+from _literal import literal
 
 from harness import case, inputs, numerics, tolerance
 
@@ -29,22 +28,6 @@ IDENTITIES = {
     "sum_less": lambda m, x, y: m.cast(x + y < x, "int32"),
     "negated_difference": lambda m, x, y: -(x - y),
 }
-
-
-def literal(name, dtype):
-    """As a Python float that `dtype` holds exactly, unless it is called inexact."""
-    form = numerics.format_of(dtype)
-    smallest = 2.0 ** (form.min_exponent - form.mantissa)
-    named = {
-        "zero": 0.0,
-        "minus_zero": -0.0,
-        "one": 1.0,
-        "inexact": 0.1,
-        "subnormal": 3 * smallest,
-        "largest": form.max,
-    }
-    named["inexact_subnormal"] = max(2.0**form.min_exponent / 117, 1.3 * smallest)
-    return (named | {"inf": math.inf, "minus_inf": -math.inf, "nan": math.nan, "lowest": -form.max})[name]
 
 
 def either_zero(op):

@@ -1,6 +1,6 @@
 """What the backends do on purpose. Each holds for every case whose reference takes the setting."""
 
-from _elementwise import FP8, INTEGERS
+from _elementwise import INTEGERS
 
 from harness import policy
 
@@ -17,12 +17,6 @@ policy(reason="so that one record serves both", **TORCH_E4M3, bitwise=False)
 # Rounding.
 policy("ue5m3_encode", "a scale factor rounds up, so that what it scales cannot overflow", rounding="up")
 policy(
-    reason="torch narrows through float32",
-    backends="torch",
-    params={"dst": ["float16", "bfloat16", *FP8]},
-    via="float32",
-)
-policy(
     reason="CUTLASS's bfloat16 truncates an integer, and the fix was declined",
     link="https://github.com/tile-ai/tilelang/issues/2483",
     backends="tilelang-cuda",
@@ -34,7 +28,7 @@ policy("to_whole", "C's round()", backends="tilelang-c", params={"mode": "round"
 
 # NaN in min and max.
 policy(reason="as IEEE 754-2019's minimum and maximum", backends=["torch", "cute"], nan="propagate")
-policy(reason="they are written as a > b ? a : b", backends="tilelang-c", nan="second")
+policy(reason="TileLang leaves it to the target, and C's is a > b ? a : b", backends="tilelang-c", nan="second")
 
 # The host's math library differs from machine to machine, so only the reference judges what calls it.
 policy(["plain", "two_arguments", "literal_power", "literal_argument"], "libm", archs="cpu", bitwise=False)
