@@ -71,15 +71,18 @@ def reduce_dtype(op, dtype, scope, threads):
 
 
 @case(
-    params={"op": ["sum", "max"], "shape": [(1, 256), (4, 96), (3, 33), (24, 48), (128, 5)], "axis": [0, 1]},
-    variants={"threads": [32, 96, 128]},
+    params={"op": ["sum", "max"], "shape": [(1, 256), (3, 32), (7, 128), (3, 384), (3, 33)], "axis": [0, 1]},
+    variants={"threads": [1, 32, 96, 128]},
     inputs=lambda op, shape: [matrix(shape, "float32", op)],
     reference=lambda a, op, axis: reduced(a, op, axis),
     backends=TILELANG_GPU,
     allow_refusal=True,
 )
 def reduce_shape(op, shape, axis, threads):
-    """Extents and thread counts that are no powers of two, within a warp and across warps."""
+    """Extents and thread counts that are no powers of two, within a warp and across warps.
+
+    TileLang refuses a shape that the threads do not divide, so 3 by 33 compiles for one thread only.
+    """
     return reduction(shape, "float32", op, axis, "fragment", threads)
 
 
