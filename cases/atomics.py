@@ -18,8 +18,8 @@ def whole(shape, dtype, seed=0):
     )
 
 
-def operands(dtype, source=None, width=64):
-    return [whole((BLOCKS, width), source or dtype), inputs.inout(whole(width, dtype, 1))]
+def operands(dtype):
+    return [whole((BLOCKS, 64), dtype), inputs.inout(whole(64, dtype, 1))]
 
 
 def combined(a, c, op="add"):
@@ -71,21 +71,25 @@ def atomic(op, dtype, place):
 @case(
     params={"dtype": ["float16", "bfloat16", "float32"], "source": ["float16", "bfloat16", "float32", "int32"]},
     variants={"threads": [8, 32, 64]},
-    inputs=operands,
-    reference=combined,
+    inputs=lambda dtype, source: [whole(64, source), inputs.inout(whole(64, dtype, 1))],
+    reference=lambda a, c: combined(a[None], c),
     backends=TILELANG_GPU,
+    # `atomic` has the equal dtypes.
     when=lambda dtype, source: dtype != source,
     allow_refusal=True,
 )
 def atomic_mixed(dtype, source, threads):
-    """An operand of another dtype is converted, also when several go in one instruction."""
+    """An operand of another dtype is converted, also when several go in one instruction.
+
+    Each address gets one add, so that even a wrong sum does not depend on an order.
+    """
     import tilelang.language as T
 
     @T.prim_func
-    def main(A: T.Tensor((BLOCKS, 64), source), C: T.Tensor((64,), dtype)):
-        with T.Kernel(BLOCKS, threads=threads) as block:
+    def main(A: T.Tensor((64,), source), C: T.Tensor((64,), dtype)):
+        with T.Kernel(1, threads=threads):
             for i in T.Parallel(64):
-                T.atomic_add(C[i], A[block, i])
+                T.atomic_add(C[i], A[i])
 
     return main
 

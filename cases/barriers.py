@@ -87,6 +87,14 @@ def broadcast_from_few(writers, dtype, threads):
     return main
 
 
+def tiles(guarded):
+    """The even steps, which a guard lets run, share their last columns. No race between them can show there."""
+    values = inputs.integers((8, 16, 64), "float32", -9, 9)
+    if guarded:
+        values[::2, :, 16:] = values[0, :, 16:]
+    return values
+
+
 @case(
     # Not 7: nvcc 13.0 then vectorises the loads in one of two ways at random, so `same-code` would come and go.
     params={"steps": [1, 2, 3, 8], "guarded": [False, True]},
@@ -94,9 +102,10 @@ def broadcast_from_few(writers, dtype, threads):
         {"stages": [0, 1, 2, 3], "extent": ["literal"], "specialised": [True, False]},
         {"stages": [2, 3], "extent": ["runtime"], "specialised": [True, False]},
     ],
-    inputs=lambda steps: [inputs.integers((8, 16, 64), "float32", -9, 9), steps],
+    inputs=lambda steps, guarded: [tiles(guarded), steps],
     reference=lambda a, n, guarded: sum(a[k, ::-1] * (k + 1) for k in range(n) if not guarded or k % 2 == 0),
     backends=TILELANG_GPU,
+    # With no stages there is nothing to specialise, so the two kernels are one.
     when=lambda stages, specialised: stages or specialised,
     allow_refusal=True,
 )

@@ -351,6 +351,10 @@ def copy_shared_part(dtype, corner, layout, how):
             whole = T.alloc_shared((32, 128), dtype)
             if layout == "swizzled":
                 T.annotate_layout({whole: make_swizzled_layout(whole)})
+            elif how == "tma":
+                # So that a row which the copy misses holds a known value.
+                T.fill(whole, -1)
+                T.sync_threads()
             for _ in T.Pipelined(2, num_stages=1 if how == "tma" else 0):
                 if how == "async":
                     T.async_copy(A, whole[part])

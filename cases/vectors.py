@@ -57,24 +57,49 @@ def wide_cast(m, a, dst):
     return m.cast(a, dst)
 
 
+def nibbles(dtype, size):
+    return numerics.from_codes(inputs.integers(size, "uint8", 0, 15), dtype)
+
+
 @elementwise(
     params=[
-        {"src": ["int4", "uint4", "float4_e2m1fn"], "dst": ["int32", "float16", "float32"]},
+        {"src": ["float4_e2m1fn"], "dst": ["int32", "float16", "float32"]},
         {"src": ["int32"], "dst": ["int4", "uint4"]},
         *({"src": [each], "dst": [each]} for each in ("int4", "uint4", "float4_e2m1fn")),
     ],
     variants={"lanes": [1, 2, 4, 8, 16]},
-    inputs=lambda src: [
-        inputs.integers(SIZE, "int32", -8, 15)
-        if src == "int32"
-        else numerics.from_codes(inputs.integers(SIZE, "uint8", 0, 15), src)
-    ],
+    inputs=lambda src: [inputs.integers(SIZE, "int32", -8, 15) if src == "int32" else nibbles(src, SIZE)],
     dsls=(),
+    # Two threads that each wrote half a byte would race.
     when=lambda dst, lanes: bits(dst) * lanes >= 8,
 )
 def sub_byte(m, a, dst):
     """Two elements to a byte, the first in the low half."""
     return m.cast(a, dst)
+
+
+@case(
+    params={"src": ["int4", "uint4"], "dst": ["int32", "float16", "float32"]},
+    variants={"lanes": [1, 2, 4, 8, 16]},
+    inputs=lambda src: [nibbles(src, 2 * SIZE)],
+    reference=lambda a, dst: numerics.convert(a[:SIZE], dst),
+    backends=TILELANG_GPU,
+    allow_refusal=True,
+)
+def sub_byte_load(src, dst, lanes):
+    """Half of the input is spare, so that a load which takes elements for bytes still reads known values."""
+    import _tilelang_map
+    import tilelang.language as T
+
+    store = _tilelang_map.scalar if lanes == 1 else _tilelang_map.vector
+
+    @T.prim_func
+    def main(A: T.Tensor((2 * SIZE,), src), C: T.Tensor((SIZE,), dst)):
+        with T.Kernel(1, threads=SIZE // lanes):
+            first = T.get_thread_binding() * lanes
+            store(C, lambda lane: first + lane, lambda lane: T.cast(A[first + lane], dst), lanes)
+
+    return main
 
 
 @elementwise(

@@ -111,8 +111,15 @@ fault("operation", **TO_BOOL, params={"op": "to_bool"})
 
 # Sub-byte types.
 
+
+def signed_bytes(a):
+    low, high = numerics.codes(a).reshape(-1, 2).T
+    return (high << 4 | low).view(np.int8)
+
+
 INT4 = {"reason": "4-bit integers are addressed as whole bytes", "backends": "tilelang-cutedsl"}
-fault("sub_byte", **INT4, params={"src": ["int4", "uint4"], "dst": ["int32", "float16", "float32"]}, outcome="unstable")
+fault("sub_byte_load", **INT4, variants={"lanes": 1}, gives=signed_bytes)
+fault("sub_byte_load", **INT4, variants={"lanes": [2, 4]}, gives=lambda a, lanes: a.reshape(-1, lanes)[::2].ravel())
 fault(
     "sub_byte",
     **INT4,

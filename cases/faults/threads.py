@@ -3,7 +3,7 @@
 import numpy as np
 from _trace import trace_of
 
-from harness import fault
+from harness import fault, numerics
 
 # Reductions.
 
@@ -54,13 +54,19 @@ AS_SIGNED = {
 fault("atomic", **AS_SIGNED, gives=signed_extremum)
 fault("atomic_previous", **AS_SIGNED, gives=lambda a, c, op: (signed_extremum(a, c, op), c))
 
+
+def plus_reinterpreted(a, c):
+    """Each pair of operands is read as a pair of the destination's type, from its first four bytes."""
+    return numerics.widen(c) + numerics.widen(a.reshape(-1, 2).view(c.dtype)[:, :2].ravel())
+
+
 fault(
     "atomic_mixed",
     "a vectorised atomic add reinterprets an operand of another dtype",
     backends="tilelang-cuda",
     params={"dtype": ["float16", "bfloat16"], "source": ["float16", "bfloat16", "int32"]},
     variants={"threads": [8, 32]},
-    outcome="unstable",
+    gives=plus_reinterpreted,
 )
 
 # Copies.
@@ -78,7 +84,8 @@ fault(
     backends="tilelang-cuda",
     archs="sm_90+",
     variants={"layout": "plain", "how": "tma"},
-    outcome="unstable",
+    # Two rows land in each row of the buffer, and the rest keep their fill. The store errs alike, so it restores them.
+    gives=lambda a: (np.vstack([a[::2], np.full_like(a[::2], -1)]), a),
 )
 fault(
     "copy_shared_part",
@@ -111,7 +118,11 @@ fault(
     "pipeline",
     "a pipelined loop whose body is under a guard loses its barriers",
     params={"guarded": True, "steps": [3, 8]},
+    # Three stages keep their barriers.
+    variants={"stages": [1, 2]},
     # Only Hopper has the warp specialisation that avoids it.
-    when=lambda specialised, stages, arch: stages > 0 and (not specialised or arch != "sm_90"),
+    when=lambda specialised, arch: not specialised or arch != "sm_90",
+    # The first step keeps its barrier, so a thread may read another step's tile, but never memory that nothing wrote.
+    where=lambda a, n: (a[:n:2, ::-1] != a[0, ::-1]).any(0),
     outcome="unstable",
 )
