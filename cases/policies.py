@@ -12,7 +12,15 @@ policy(reason="as cvt.satfinite", backends=COMPILED[1:], params={"dst": "float8_
 policy(reason="as cvt.satfinite", backends=COMPILED, params={"dst": "float8_e4m3fn"}, overflow="saturate")
 TORCH_E4M3 = {"backends": "torch", "params": {"dst": "float8_e4m3fn"}}
 policy(reason="overflow is NaN in 2.11 and 448 in 2.13", **TORCH_E4M3, versions=">=2.12", overflow="saturate")
-policy(reason="so that one record serves both", **TORCH_E4M3, bitwise=False)
+# The reference is exact, so this leaves only the sign and payload of a NaN unchecked.
+policy(
+    ["fp8_infinity", "encode", "fp8_to_fp8", "integer_to_float"],
+    "the CPU's record of an overflow must serve both releases",
+    **TORCH_E4M3,
+    archs="cpu",
+    when=lambda src: src not in ("int8", "uint8"),
+    bitwise=False,
+)
 
 # Rounding.
 policy("ue5m3_encode", "a scale factor rounds up, so that what it scales cannot overflow", rounding="up")
