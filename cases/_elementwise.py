@@ -83,7 +83,10 @@ def elementwise(*, dsls=("cute", "torch"), is_cast=False, vectors_on_c=False, wh
             is_plain = grid.get("lanes", 1) == 1 and grid.get("scope", "global") == "global"
             dtypes = {grid[key] for key in ("dtype", "src", "dst", "via_dtype") if key in grid}
             can_express = {
+                # C refuses all bfloat16 and fp8, as `stored_literal` records. `lanewise` has its few vector operations.
                 "tilelang-c": on_c(*dtypes) and (is_plain or vectors_on_c),
+                # The other DSLs' builders have no scopes, and only some lane counts. torch can only cast fp8 and wide
+                # unsigned types.
                 "torch": is_plain and dtypes <= (_IN_TORCH | {*UNSIGNED, *FP8} if is_cast else _IN_TORCH),
                 "triton": grid.get("lanes", 1) in (1, 4)
                 and grid.get("scope", "global") == "global"

@@ -33,7 +33,6 @@ def combined(a, c, op="add"):
     inputs=lambda dtype: operands(dtype),
     reference=combined,
     backends=TILELANG_GPU,
-    when=lambda op, place: op != "or" or place != "slice",
     allow_refusal=True,
 )
 def atomic(op, dtype, place):
@@ -190,6 +189,7 @@ def atomic_wide_previous(dtype, lanes):
     inputs=lambda dtype: operands(dtype),
     reference=combined,
     backends=TILELANG_GPU,
+    # Only add is vectorised when a thread has several elements.
     when=lambda op, threads: op == "add" or threads == 64,
     allow_refusal=True,
 )
@@ -219,7 +219,8 @@ def onto_tile(a, c, op, corner):
     inputs=lambda dtype: [whole((BLOCKS, 16, 32), dtype), inputs.inout(whole((24, 56), dtype, 1))],
     reference=onto_tile,
     backends=TILELANG_GPU,
-    when=lambda op, corner, source, arch: source != "tma" or (op == "add" and corner[1] % 8 == 0 and arch == "sm_90"),
+    # Only atomic_add takes use_tma.
+    when=lambda op, source: source != "tma" or op == "add",
     allow_refusal=True,
 )
 def atomic_tile(op, dtype, corner, source):

@@ -20,8 +20,6 @@ RANGES = [(0, 10, 1), (3, 10, 1), (0, 10, 3), (2, 11, 4), (9, -1, -1), (10, 1, -
     ],
     inputs=lambda bounds: [np.int32(bounds)],
     reference=lambda given: np.int32([trace_of(range(*given))]),
-    # The direction of a loop must be known when it is compiled.
-    when=lambda bounds, known: known != "none" or bounds[2] > 0,
     allow_refusal=True,
 )
 def loop_range(bounds, loop, known):

@@ -38,7 +38,6 @@ def through(T, source, target, shape, dtype, route, **options):
     variants={"route": ROUTES},
     inputs=lambda dtype, size: [positions((size,), dtype)],
     reference=lambda a: a,
-    when=lambda backend, route: backend != "tilelang-c" or not route,
     allow_refusal=True,
 )
 def copy_size(dtype, size, route, backend):
@@ -163,6 +162,7 @@ def with_region(a, c, region):
     inputs=lambda dtype: [positions((4, 8, 32), dtype), inputs.inout(-positions((4, 8, 32), dtype))],
     reference=with_region,
     backends=TILELANG_GPU,
+    # TMA serves shared memory only, so for a fragment the two kernels are one.
     when=lambda scope, tma: tma or scope == "shared",
     allow_refusal=True,
 )
@@ -308,8 +308,6 @@ def copy_converting(types, scope, converts, stages):
     inputs=lambda dtype: [inputs.inout(positions((4, 8, 32), dtype))],
     reference=lambda c, region: with_region(np.full_like(c, -3), c, region),
     backends=TILELANG_GPU,
-    # Few parts of a fragment have a layout.
-    when=lambda scope, region: scope != "fragment" or region in (REGIONS["plane"], REGIONS["slab"]),
     allow_refusal=True,
 )
 def fill_region(dtype, region, scope):

@@ -11,6 +11,7 @@ OFFSET = 37
 
 
 def has_form(form, backend):
+    # torch has no ceiling division. CuTe DSL has // and %, and its ceil_div is for shapes.
     return form in {"torch": FORMS[:4], "cute": FORMS[:2]}.get(backend, FORMS)
 
 
@@ -67,7 +68,6 @@ def literal_dividend(m, b, form, dividend):
     reference=lambda form, divisor, scale: getattr(Exact(), form)(
         np.arange(96, dtype=np.int32) * scale - OFFSET, divisor
     ),
-    when=lambda backend, index: backend != "tilelang-c" or index in ("block", "serial"),
     allow_refusal=True,
 )
 def index_operand(form, divisor, scale, index):

@@ -99,6 +99,7 @@ def gemm_tiles(inputs, policy, threads):
     inputs=lambda dtype, transposed: operands((128, 128, 128), dtype),
     reference=lambda a, b, c, transposed: product(a, b, c, transposed),
     backends=TILELANG_GPU,
+    # One warp's unrolled tile is slow to compile, and before Hopper 128 threads use the same instructions.
     when=lambda along, threads: threads == 128 or along == "k",
     allow_refusal=True,
 )

@@ -24,6 +24,7 @@ def times_transpose(a, b):
     inputs=lambda dtype: matrices(dtype, 2),
     reference=times_transpose,
     backends=GPU,
+    # Tensor cores take fp8 from sm_89 on.
     when=lambda dtype, arch: dtype == "float16" or arch != "sm_80",
 )
 def pipelined_gemm(dtype, stages):

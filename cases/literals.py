@@ -1,7 +1,7 @@
 """Literals and folding: a result must not depend on whether the compiler knows an operand."""
 
 import numpy as np
-from _elementwise import FLOATS, FP8, INTEGERS, elementwise, on_c, padded
+from _elementwise import FLOATS, FP8, INTEGERS, elementwise, padded
 from _exact import Exact
 from _literal import literal
 
@@ -48,8 +48,6 @@ def no_literal(m, a, b, op):
     params={"dtype": FLOATS, "op": OPERATIONS, "value": LITERALS, "side": ["left", "right"]},
     inputs=lambda dtype: padded(inputs.edges(dtype), multiple=64),
     tolerance=either_zero,
-    # A literal zero divisor is rightly refused.
-    when=lambda op, value, side: not (op is OPERATIONS["div"] and "zero" in value and side == "right"),
 )
 def one_literal(m, a, dtype, op, value, side):
     """Against every edge, in both orders."""
@@ -87,7 +85,6 @@ def literal_pairs(dtype, divides):
         numerics.convert(each, dtype) for each in zip(*literal_pairs(dtype, op is OPERATIONS["div"]), strict=True)
     ],
     reference=lambda a, b, op: op(Exact(), a, b),
-    when=lambda backend, dtype: backend != "tilelang-c" or on_c(dtype),
     allow_refusal=True,
 )
 def all_literals(dtype, op):
@@ -133,7 +130,6 @@ def integer_literals(form, dtype):
     params={"src": ["float32", "int32"], "dst": ["int8", "uint8", "int32", "bool", "float16", "bfloat16"]},
     inputs=lambda: [],
     reference=lambda src, dst: numerics.convert(numerics.convert([0, 0.5, 1, 2.5, 100.75, 127], src), dst),
-    when=lambda backend, dst: backend != "tilelang-c" or on_c(dst),
     allow_refusal=True,
 )
 def cast_literal(src, dst):
@@ -157,7 +153,6 @@ def filled(dtype, value):
     variants={"how": ["store", "fill"], "written": ["typed", "bare"]},
     inputs=lambda dtype: [inputs.inout(numerics.convert(np.full(144, 2), dtype))],
     reference=lambda c, dtype, value: np.concatenate([numerics.convert([filled(dtype, value)] * 128, dtype), c[128:]]),
-    when=lambda backend, dtype: backend != "tilelang-c" or on_c(dtype),
     allow_refusal=True,
 )
 def stored_literal(dtype, value, how, written, backend):

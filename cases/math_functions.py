@@ -33,7 +33,7 @@ FUNCTIONS = [
     "erf",
     "sigmoid",
 ]
-MISSING = {"torch": {"exp10"}, "cute": {"exp10", "log1p", "sinh", "cosh", "asinh", "acosh", "atanh", "sigmoid"}}
+MISSING = {"torch": {"exp10"}, "cute": {"exp10", "sigmoid"}}
 MODES = {"rn": "nearest-even", "rz": "toward-zero", "ru": "up", "rd": "down"}
 
 
@@ -52,6 +52,7 @@ def arguments(dtype):
     inputs=arguments,
     # CUDA documents at most 4 ULPs for any of these, and a composed one such as sigmoid adds roundings.
     tolerance=tolerance(ulps=4),
+    # A function that a DSL lacks cannot be written, so there is nothing to refuse.
     when=lambda backend, function: function not in MISSING.get(backend, ()),
 )
 def plain(m, a, function):

@@ -14,6 +14,7 @@ LANES = {"lanes": [1, 2, 4, 8]}
     variants=LANES,
     inputs=values_of,
     is_cast=True,
+    # A cast to the same dtype is a copy.
     when=lambda src, dst: src != dst,
 )
 def float_to_float(m, a, dst):
@@ -44,7 +45,6 @@ def float_to_integer(m, a, dst):
     },
     variants={"lanes": [1, 2, 4]},
     inputs=lambda dst: [inputs.uniform(512, "float32", -8, 8, seed=seed) for seed in (1, 2)],
-    when=lambda dst, backend: bits(dst) == 16 or "tilelang" in backend,
 )
 def narrow_operate_widen(m, a, b, dst, op):
     """Each rounding on the way counts, though nothing is stored between them."""

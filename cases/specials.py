@@ -20,6 +20,7 @@ def whole_bytes(dst, lanes):
     variants=LANES,
     inputs=lambda src: values_of(src),
     is_cast=True,
+    # A cast to the same dtype is a copy.
     when=lambda src, dst: src != dst,
 )
 def decode(m, a, dst):
@@ -40,7 +41,12 @@ def encode(m, a, dst):
 
 
 @elementwise(
-    params={"src": FP8, "dst": FP8}, variants=LANES, inputs=values_of, is_cast=True, when=lambda src, dst: src != dst
+    params={"src": FP8, "dst": FP8},
+    variants=LANES,
+    inputs=values_of,
+    is_cast=True,
+    # A cast to the same dtype is a copy.
+    when=lambda src, dst: src != dst,
 )
 def fp8_to_fp8(m, a, dst):
     """Equal widths tempt a compiler to copy the bits."""

@@ -1,7 +1,7 @@
 """Vectors and packing: 1 to 32 lanes of negative, lane-distinct values, sub-byte types and bool."""
 
 import numpy as np
-from _elementwise import FP8, TILELANG_GPU, bits, elementwise, on_c
+from _elementwise import FP8, TILELANG_GPU, bits, elementwise
 
 from harness import case, inputs, numerics
 
@@ -25,17 +25,12 @@ def distinct(dtype, seed=0, size=SIZE):
     return inputs.integers(size, dtype, int(low), int(high), seed=seed)
 
 
-def fits_c(backend, lanes, dtype):
-    return backend != "tilelang-c" or (on_c(dtype) and lanes <= 4)
-
-
 @elementwise(
     params={"dtype": DTYPES, "op": OPERATIONS},
     variants=LANES,
     inputs=lambda dtype: [distinct(dtype), distinct(dtype, 1)],
     dsls=(),
     vectors_on_c=True,
-    when=lambda backend, lanes, op: backend != "tilelang-c" or lanes == 1 or (lanes == 4 and op is OPERATIONS["add"]),
 )
 def lanewise(m, a, b, dtype, op):
     """No lane's sign may leak into its neighbour."""
@@ -159,7 +154,6 @@ SHAPES = {
     params={"dtype": ["int8", "int16", "float16", "float32"], "access": SHAPES, "lanes": [2, 4, 16]},
     inputs=lambda dtype: [distinct(dtype, size=2 * SIZE)],
     reference=lambda a, access, lanes: access(a, np.arange(SIZE), np.arange(SIZE) // lanes * lanes, lanes),
-    when=fits_c,
     allow_refusal=True,
 )
 def lane_access(dtype, access, lanes):

@@ -3,6 +3,7 @@
 import numpy as np
 from _elementwise import ISSUE
 from _exact import Exact
+from _trace import trace_of
 
 from harness import fault, numerics
 
@@ -39,12 +40,8 @@ def as_if_positive(a, b):
     return (a + b - 1) // b
 
 
-CEILDIV = {
-    "reason": "ceildiv is wrong for a negative divisor",
-    "link": ISSUE(2943),
-    "backends": "tilelang-*",
-    "params": {"form": "ceildiv"},
-}
+NEGATIVE_DIVISOR = {"reason": "ceildiv is wrong for a negative divisor", "link": ISSUE(2943), "backends": "tilelang-*"}
+CEILDIV = {**NEGATIVE_DIVISOR, "params": {"form": "ceildiv"}}
 fault("runtime_divisor", **CEILDIV, when=lambda dtype: dtype[0] == "i", gives=as_if_positive)
 fault("literal_dividend", **CEILDIV, gives=lambda b, dividend: as_if_positive(dividend, b))
 fault(
@@ -57,6 +54,21 @@ fault(
     gives=lambda divisor, scale: as_if_positive(np.arange(96) * scale - 37, divisor),
 )
 fault("integer_literals", **CEILDIV, gives=lambda: as_if_positive(DIVIDENDS, DIVISORS))
+
+
+def miscounted_loop(given):
+    """A loop whose step is known only at run time counts its iterations with ceildiv."""
+    start, stop, step = given.tolist()
+    return trace_of(start + step * each for each in range(as_if_positive(stop - start, step)))
+
+
+fault(
+    "loop_range",
+    **NEGATIVE_DIVISOR,
+    params={"bounds": "9x-1x-1"},
+    variants={"known": "none"},
+    gives=miscounted_loop,
+)
 
 TRUNCATES = {
     "reason": "% takes the sign of the dividend, though // floors",

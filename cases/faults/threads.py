@@ -78,6 +78,7 @@ fault(
     params={"dtype": "float16", "corner": "30x44"},
     variants={"scope": "shared", "stages": 2},
 )
+fault("atomic_tile", **UNALIGNED, params={"op": "add", "corner": "3x5"}, variants={"source": "tma"})
 fault(
     "copy_shared_part",
     "a bulk copy ignores the pitch of a part of a shared buffer",
