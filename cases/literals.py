@@ -1,10 +1,9 @@
 """Literals and folding: a result must not depend on whether the compiler knows an operand."""
 
-import math
-
 import numpy as np
-from _elementwise import FLOATS, FP8, INTEGERS, elementwise, on_c, padded
+from _elementwise import FLOATS, FP8, INTEGERS, elementwise, padded
 from _exact import Exact
+from _literal import literal
 
 from harness import case, inputs, numerics, tolerance
 
@@ -31,22 +30,6 @@ IDENTITIES = {
 }
 
 
-def literal(name, dtype):
-    """As a Python float that `dtype` holds exactly, unless it is called inexact."""
-    form = numerics.format_of(dtype)
-    smallest = 2.0 ** (form.min_exponent - form.mantissa)
-    named = {
-        "zero": 0.0,
-        "minus_zero": -0.0,
-        "one": 1.0,
-        "inexact": 0.1,
-        "subnormal": 3 * smallest,
-        "largest": form.max,
-    }
-    named["inexact_subnormal"] = max(2.0**form.min_exponent / 117, 1.3 * smallest)
-    return (named | {"inf": math.inf, "minus_inf": -math.inf, "nan": math.nan, "lowest": -form.max})[name]
-
-
 def either_zero(op):
     return tolerance(ulps=0) if op is OPERATIONS["max"] else None
 
@@ -65,8 +48,6 @@ def no_literal(m, a, b, op):
     params={"dtype": FLOATS, "op": OPERATIONS, "value": LITERALS, "side": ["left", "right"]},
     inputs=lambda dtype: padded(inputs.edges(dtype), multiple=64),
     tolerance=either_zero,
-    # A literal zero divisor is rightly refused.
-    when=lambda op, value, side: not (op is OPERATIONS["div"] and "zero" in value and side == "right"),
 )
 def one_literal(m, a, dtype, op, value, side):
     """Against every edge, in both orders."""
@@ -104,7 +85,6 @@ def literal_pairs(dtype, divides):
         numerics.convert(each, dtype) for each in zip(*literal_pairs(dtype, op is OPERATIONS["div"]), strict=True)
     ],
     reference=lambda a, b, op: op(Exact(), a, b),
-    when=lambda backend, dtype: backend != "tilelang-c" or on_c(dtype),
     allow_refusal=True,
 )
 def all_literals(dtype, op):
@@ -150,7 +130,6 @@ def integer_literals(form, dtype):
     params={"src": ["float32", "int32"], "dst": ["int8", "uint8", "int32", "bool", "float16", "bfloat16"]},
     inputs=lambda: [],
     reference=lambda src, dst: numerics.convert(numerics.convert([0, 0.5, 1, 2.5, 100.75, 127], src), dst),
-    when=lambda backend, dst: backend != "tilelang-c" or on_c(dst),
     allow_refusal=True,
 )
 def cast_literal(src, dst):
@@ -174,7 +153,6 @@ def filled(dtype, value):
     variants={"how": ["store", "fill"], "written": ["typed", "bare"]},
     inputs=lambda dtype: [inputs.inout(numerics.convert(np.full(144, 2), dtype))],
     reference=lambda c, dtype, value: np.concatenate([numerics.convert([filled(dtype, value)] * 128, dtype), c[128:]]),
-    when=lambda backend, dtype: backend != "tilelang-c" or on_c(dtype),
     allow_refusal=True,
 )
 def stored_literal(dtype, value, how, written, backend):
