@@ -93,13 +93,17 @@ class Resources(Record, frozen=True, array_like=True):
 
 
 class Code(Record, frozen=True):
-    """Compiled kernels. `binary` and `ptx` name blobs, which the kernels of one batch share."""
+    """Compiled kernels. `binary` and `ptx` name blobs, which the kernels of one batch share.
+
+    `source` is a digest of what went into a compiler that may make other code of it in another batch.
+    """
 
     digest: str
     entries: tuple[str, ...]
     binary: str
     ptx: str | None = None
     resources: tuple[Resources, ...] = ()
+    source: str | None = None
 
 
 class Program(Record, frozen=True, tag=True):
@@ -122,6 +126,7 @@ class Outcome(Record, frozen=True, tag=True):
     other_bits: str | None = None
     code: str | None = None
     plan: str | None = None
+    source: str | None = None
 
 
 class Task(Record, frozen=True):

@@ -50,7 +50,7 @@ def test_one_wrong_result_replaces_another_only_if_a_fault_states_it(project):
         assert run.status == 1 and "does not replace another" in run.text and project.stored() == recorded, run
     assert project.update(RESULT="torch.where(a > 14, 0, a + 1)").status == 0
 
-    project.edit("cases/demo.py", "a > 2", "a > 2, gives=lambda right: -right")
+    project.edit("cases/demo.py", "a > 2", "a > 2, gives=lambda a, right: -right")
     assert verdict(project.pytest(RESULT="torch.where(a > 14, 0, a + 1)")) == "wrong"
     run = project.update(RESULT="torch.where(a > 14, -a - 1, a + 1)")
     assert run.status == 0 and "excuses" not in run.text, run

@@ -1,6 +1,7 @@
 """A run is green only for what it has checked, and its reports say so."""
 
 import json
+import re
 
 import pytest
 
@@ -70,6 +71,14 @@ def test_a_change_that_gets_no_values_fails(corpus, old, new, words):
     (row,) = run.rows.values()
     assert (run.status, row["verdict"]) == (1, "changed") and row["summary"].startswith(words), run
     assert corpus.stored() == before
+
+
+def test_other_code_from_the_same_source_is_no_change(corpus):
+    """The record is made to say that nvcc gave other instructions then, as it may in another batch."""
+    path = corpus.root / "snapshots/kernels/int4_gemm/tilelang-cuda.sm_90.evidence"
+    path.write_text(re.sub(r'\["[0-9a-f]{16}\.', '["0000000000000000.', path.read_text()))
+    run = corpus.pytest("cases/kernels.py", "-k", "int4_gemm", "--golden-backend=tilelang-cuda", arch="sm_90")
+    assert list(run.verdicts.values()) == ["unchecked"], run
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def recorded(project):
 
 
 def wrong(run):
-    assert run.verdicts.keys() >= {"a", "b", "c"} and set(run.verdicts.values()) <= {"pass", "wrong"}, run
+    assert run.verdicts.keys() >= {"a", "b", "c"} and set(run.verdicts.values()) <= {"pass", "new", "wrong"}, run
     return {name for name, verdict in run.verdicts.items() if verdict == "wrong"}
 
 
@@ -91,15 +91,25 @@ def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
 @pytest.mark.parametrize(
     "patch",
     [
-        "import _off, tvm_ffi\ntvm_ffi.register_global_func('tilelang_callback_c_postproc', lambda code, _: code.replace('+ 7', '+ 8'), override=True)",
         "import _off, tilelang\nstock = tilelang.compile\ntilelang.compile = lambda *a, **k: (_off.apply(), stock(*a, **k))[1]",
         "import _kernels\nstock = _kernels.mapped\n_kernels.mapped = mapped = lambda f: stock(lambda x: f(x) + 1)",
     ],
-    ids=["callback", "entry-point", "shared-helper"],
+    ids=["entry-point", "shared-helper"],
 )
 def test_other_kinds_of_patch(recorded, patch):
     recorded.cases(f"{patch}\n{plus('b')}", "b/b")
     assert wrong(recorded.pytest()) == {"b"}
+
+
+def test_a_registered_callback_is_a_patch(project):
+    options = ["--golden-backend=tilelang-cuda"]
+    for name in "ac":
+        project.cases(plus(name), name)
+    project.cases(plus("b"), "b")
+    assert set(project.pytest(*options, arch="sm_90").verdicts.values()) == {"pass"}
+    hook = "import tilelang\ntilelang.register_cuda_postproc(lambda code, _: code.replace('+ 7', '+ 8'))\n"
+    project.cases(hook + plus("b"), "b")
+    assert list(project.pytest(*options, arch="sm_90", GOLDEN_JOBS="1").verdicts.values()) == ["pass", "wrong", "pass"]
 
 
 def test_a_switch_of_torch_stays_in_its_file(project):
@@ -113,7 +123,7 @@ def test_a_switch_of_torch_stays_in_its_file(project):
 
 def test_what_a_builder_exports_reaches_its_own_compile_alone(project, tmp_path):
     for step in (1, 2):
-        project.write(f"{step}/step.h", f'extern "C" inline int step() {{ return {step}; }}')
+        project.write(f"{step}/step.h", f'extern "C" inline int amount() {{ return {step}; }}')
     project.cases("""
     import os
 
@@ -122,7 +132,7 @@ def test_what_a_builder_exports_reaches_its_own_compile_alone(project, tmp_path)
         import tilelang.language as T
         if folder != "none":
             os.environ["CPATH"] = folder
-        return mapped(lambda x: x + T.call_extern("int32", "step")).with_attr("tilelang_compile_flags", ["-include step.h"])
+        return mapped(lambda x: x + T.call_extern("int32", "amount")).with_attr("tilelang_compile_flags", ["-include step.h"])
     """)
     run = project.update(GOLDEN_JOBS="1", CPATH="1")
     assert run.status == 0 and len(run.rows) == 2, run

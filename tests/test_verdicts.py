@@ -75,6 +75,14 @@ def test_each_kind_of_wrong_and_of_error(project):
     @case(inputs=counting, pass_configs=UNSAFE)
     def overruns(): return stores(17)
 
+    @case(inputs=counting, pass_configs=UNSAFE)
+    def copies_too_much():
+        @T.prim_func
+        def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
+            with T.Kernel(17, threads=1) as i:
+                C[i + A[0]] = A[i + A[0]]
+        return main
+
     @case(inputs=counting)
     def reads_poison(): return stores(16, 0)
 
@@ -107,10 +115,11 @@ def test_each_kind_of_wrong_and_of_error(project):
         "disagree": ("wrong", "disagree with add="),
         "unwritten": ("wrong", "3 of 16 elements of output 0: unwritten elements"),
         "overruns": ("wrong", "past the end of buffer 1"),
+        "copies_too_much": ("wrong", "past the end of buffer 1"),
         "reads_poison": ("wrong", "differ between two runs"),
         "refused": ("wrong", "no_such_function"),
         "may_refuse": ("new", "refused"),
-        "typo": ("error", "demo.py:35: AttributeError"),
+        "typo": ("error", "demo.py:43: AttributeError"),
         "bad_config": ("error", "unknown pass config"),
         "all_nan": ("error", "the reference is all NaN"),
         "short_reference": ("error", "returns the shapes [[3]], but the outputs have [[16]]"),

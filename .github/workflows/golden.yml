@@ -10,12 +10,13 @@ permissions:
 env:
   BACKENDS: tilelang-cuda,tilelang-cutedsl,cute
   # The cells that `golden build` lists as unable to travel. Every other one must come back with a result.
-  STAYING: host_wrapper
+  STAYING: host_wrapper or launcher_
 
 jobs:
   build:
     runs-on: ubuntu-latest
     strategy:
+      fail-fast: false
       matrix:
         arch: &archs [sm_80, sm_89, sm_90]
         shard: [1, 2]
@@ -37,12 +38,15 @@ jobs:
       - name: Build
         run: golden build --backend "$BACKENDS" --arch "$ARCH" --shard "$SHARD/2" -o "bundles/$SHARD"
       - uses: actions/upload-artifact@v4
+        # A refusal that is not allowed fails the build, and the other cells should still run.
+        if: ${{ !cancelled() }}
         with:
           name: bundle-${{ matrix.arch }}-${{ matrix.shard }}
           path: bundles
 
   run:
     needs: build
+    if: ${{ !cancelled() }}
     # Label each of your GPU runners with its arch.
     runs-on: [self-hosted, "${{ matrix.arch }}"]
     strategy:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from harness.backends import units
 from harness.backends.base import Compiled, Lowered, Source, Toolchain
@@ -25,6 +26,7 @@ from harness.backends.tilelang_shared.host_plan import HostCode
 from harness.blobs import Blobs
 from harness.build import headers
 from harness.errors import NoPlanError, UncheckedError
+from harness.records import digest
 from harness.targets import Target
 
 
@@ -54,7 +56,8 @@ class TileLangCuda(TileLangBackend):
             each for each in (TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR, f"{CUDA_HOME}/include") if each
         ]
         tools = [nvcc, *map(nvcc.resolve().with_name, ["ptxas", "cudafe++"]), nvcc.resolve().parents[1] / "nvvm"]
-        versions = tilelang.versions | {"nvcc": re.findall(r"\bV([\d.]+)", banner)[0]}
+        self._version = re.findall(r"\bV([\d.]+)", banner)[0]
+        versions = tilelang.versions | {"nvcc": self._version}
         return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])
 
     def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
@@ -86,9 +89,12 @@ class TileLangCuda(TileLangBackend):
                 " ".join([*flags, *(os.environ.get(f"NVCC_{end}PEND_FLAGS", "") for end in ("PRE", "AP"))])
             )
             includes = headers.record(folder / "includes", text, [*words, *self._include_folders], self._host, blobs)
+        # Not the system's headers, which differ from machine to machine.
+        own = headers.outside([*headers.search_path(self._host), self._include_folders[-1]], includes, blobs)
+        given = digest(self._version, words, own)
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}
         return {
-            key: Compiled(module.code(names), includes)
+            key: Compiled(replace(module.code(names), source=digest(sources[key], given)), includes)
             for key, names in entries.items()
             if len(sources) == 1
             or not any(module.ptx.reaches_module(each) or module.ptx.is_padded_by_others(each) for each in names)

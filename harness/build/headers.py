@@ -32,7 +32,7 @@ def record(makefile: Path, source: str, arguments: Sequence[str], compiler: str,
     listed = shlex.split(makefile.read_text().replace("\\\n", " ").replace("'", r"\'").partition(": ")[2])
     paths = [path for name in listed[1:] if (path := Path(name).absolute()).is_file()]
     words = [_PATH_OPTION.sub("", part) for each in arguments for part in (each, *re.split("[,= ]", each))]
-    system = _search_path(compiler, *map(os.environ.get, ("CPATH", "CPLUS_INCLUDE_PATH")))
+    system = search_path(compiler, *map(os.environ.get, ("CPATH", "CPLUS_INCLUDE_PATH")))
     folders = {Path(each).absolute() for each in (*words, *system, ".") if not each.startswith("-")}
     asked = _ASKED_FOR.findall(source.encode())
     for path in paths:
@@ -51,6 +51,12 @@ def record(makefile: Path, source: str, arguments: Sequence[str], compiler: str,
 
 def load(name: str, blobs: Blobs) -> Headers:
     return msgspec.json.decode(blobs.get(name), type=Headers)
+
+
+def outside(folders: Sequence[str], name: str, blobs: Blobs) -> list[str]:
+    """The digests of the headers that were read from elsewhere."""
+    below = tuple(f"{Path(each).resolve()}/" for each in folders)
+    return sorted(each for path, each in load(name, blobs).read.items() if not os.path.realpath(path).startswith(below))
 
 
 @cache
@@ -78,7 +84,7 @@ def _entries(folder: str) -> set[str]:
 
 
 @cache
-def _search_path(compiler: str, *settings: str | None) -> list[str]:
+def search_path(compiler: str, *settings: str | None) -> list[str]:
     """With the folders that do not exist yet."""
     command = [compiler, "-xc++", "-E", "-v", os.devnull]
     said = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"LC_ALL": "C"}).stderr

@@ -167,11 +167,14 @@ class Project:
         for case in file.cases.values():
             targets = [target for target in _every_target() if _fits(case, target)]
             cells = (Cell(file, case, point, target, []) for point in case.params for target in targets)
-            if not any(any(cell.each_variant()) for cell in cells):
+            with module.blamed_on(case.place):
+                has_cell = any(any(cell.each_variant()) for cell in cells)
+            if not has_cell:
                 raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends, archs and when")
         for rule in [] if self.failures else file.rules:
             cases = [case for each in self.files for case in each.cases.values() if rule.scope.has_case(case)]
-            cases = [case for case in cases if _reaches(rule, case)]
+            with module.blamed_on(rule.place):
+                cases = [case for case in cases if _reaches(rule, case)]
             if not cases:
                 kind = type(rule).__name__.lower()
                 raise GoldenError(f"{rule.place}: this {kind} matches no cell: check its cases, params and backends")

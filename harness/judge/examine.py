@@ -192,7 +192,9 @@ class Examiner:
                 findings.faults |= dict.fromkeys(faults, False)
                 # A region may depend on the variant, so variants under such a fault are examined one by one.
                 own = variant if any(fault.where or fault.gives for fault in faults) else None
-                alike[replace(outcome, code=None, plan=None), faults, own, old.get(variant)].append(variant)
+                alike[replace(outcome, code=None, plan=None, source=None), faults, own, old.get(variant)].append(
+                    variant
+                )
         excused: dict[str, list[list[Array]]] = {}
         for (outcome, faults, _, old_bits), variants in alike.items():
             kind, bits = outcome.kind, outcome.bits

@@ -115,7 +115,9 @@ def code_change(result: Result, golden: Golden) -> str | None:
             continue
         if each.code and kind == "refused":
             return "it compiles now"
-        if each.code and recorded and code_digests.same(recorded, each.code) is False:
+        # nvcc does not always make the same code of one source, so other code is a change only if that changed too.
+        is_rebuilt = each.source == golden.source(name)
+        if each.code and recorded and code_digests.same(recorded, each.code) is False and not is_rebuilt:
             return "its code changed"
         if each.plan == NO_PLAN and code_digests.is_whole(recorded):
             return "it has no launch plan any more"

@@ -140,7 +140,11 @@ def _run(buffers: Sequence[Buffer], inputs: Tensors, launch: Launch, poison: int
     offsets, size = layout(buffers)
     spans = [slice(offset, offset + byte_span(buffer)) for offset, buffer in zip(offsets, buffers, strict=True)]
     memory = _filled(size, poison)
-    for buffer, span in zip(buffers, spans, strict=True):
+    for index, (buffer, span) in enumerate(zip(buffers, spans, strict=True)):
+        if buffer.role != "in":
+            # Its own poison, or a copy that runs past the end of both buffers would change nothing.
+            own = poison ^ (1 + index % 254)
+            memory[span.start - GUARD // 2 : span.start] = memory[span.stop : span.stop + GUARD // 2] = own
         if buffer.source is not None:
             _write(memory[span], buffer, inputs[input_name(buffer.source)])
     expected = memory.copy()

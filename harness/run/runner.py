@@ -139,9 +139,11 @@ def _result(task: Task, evidence: Evidence | None, replies: dict[str, Outcome | 
 
 
 def with_code(outcome: Outcome, built: Program | Native | Outcome) -> Outcome:
+    if isinstance(built, Program):
+        return replace(outcome, code=built.code.digest, plan=digest(built.plan), source=built.code.source)
     if isinstance(built, Native) and outcome.kind == "unchecked":
         return replace(outcome, plan=NO_PLAN)
-    return replace(outcome, code=built.code.digest, plan=digest(built.plan)) if isinstance(built, Program) else outcome
+    return outcome
 
 
 @lru_cache(2)

@@ -81,7 +81,7 @@ class Entry:
 class Proof(Record, frozen=True, array_like=True):
     """`entry` is the digest of the ledger's lines, so that a proof cannot vouch for others after a merge.
 
-    `code` and `plans` follow the sorted variants. `plans` is one digest of them all.
+    `code` follows the sorted variants, each with maybe `@` and the digest of its source. `plans` is one for them all.
     """
 
     entry: str
@@ -94,11 +94,9 @@ class Proof(Record, frozen=True, array_like=True):
     def of(
         cls, entry: Entry, evidence: Evidence, toolchain: Mapping[str, str], outcomes: Mapping[str, Outcome]
     ) -> "Proof":
-        ordered = [outcome for _, outcome in sorted(outcomes.items())]
+        code = [f"{each.code}@{each.source}" if each.source else each.code for _, each in sorted(outcomes.items())]
         versions = " ".join(f"{name}={version}" for name, version in sorted(toolchain.items()))
-        return cls(
-            digest(entry.lines), evidence, versions, plans_digest(outcomes), tuple(outcome.code for outcome in ordered)
-        )
+        return cls(digest(entry.lines), evidence, versions, plans_digest(outcomes), tuple(code))
 
     @property
     def versions(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -33,9 +33,16 @@ class Golden:
     entry: Entry
     proof: Proof | None
 
-    @property
+    @cached_property
     def code(self) -> dict[str, str | None]:
         """Each variant's code digest."""
+        return {name: each and each.partition("@")[0] for name, each in self._proved.items()}
+
+    def source(self, variant: str) -> str:
+        return (self._proved.get(variant) or "").partition("@")[2]
+
+    @property
+    def _proved(self) -> dict[str, str | None]:
         return dict(zip(sorted(self.entry.outcomes), self.proof.code if self.proof else (), strict=False))
 
 

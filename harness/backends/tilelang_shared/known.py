@@ -62,7 +62,7 @@ PATCHES = (
     r"tilelang\.(analysis|engine\.(phase|semantic_check)|intrinsics|language|layout|math|tileop|transform|utils"
     r"|backend\.pass_pipeline|(cpu|cuda)\.(_ffi_api|intrinsics|language|op|pipeline|transform))\."
     r"|tvm\.(arith|ir|s_tir|script|tirx?)\."
-    r"|tvm\.registered\.(tl\.|tirx?\.|target\.build\.tilelang_\w+_without_compile|tilelang_callback_\w+_postproc)"
+    r"|tvm\.registered\.(tl\.|tirx?\.|tilelang_callback_(cuda|cutedsl)_postproc)"
 )
 
 
