@@ -41,9 +41,7 @@ def built(folder, keyword, arch, exhaustive=False):
     project = current_project(REPOSITORY)
     cells = Selection.parse(project, ["tilelang-cuda"], [arch]).cells(keyword, exhaustive=exhaustive)
     workspace = Workspace(folder, 60, project.settings)
-    return workspace, zip(
-        cells, engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True), strict=True
-    )
+    return workspace, zip(cells, engine.tasks_for(cells, workspace), strict=True)
 
 
 def exhaustive(folder):

@@ -38,7 +38,7 @@ def main(selection, cells, confirm):
     counts, opcodes, different = defaultdict(Counter), set(), []
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder), settings.timeout, settings)
-        tasks = engine.tasks_for(cells, workspace, native=False, wants_built=lambda _: True)
+        tasks = engine.tasks_for(cells, workspace)
         results = runner.run([(task, "model") for task in tasks], workspace.blobs, workspace, {})
         for cell, task, result in zip(cells, tasks, results, strict=True):
             shelf = Shelf.of(settings.snapshots, cell)

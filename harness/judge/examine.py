@@ -212,7 +212,9 @@ class Examiner:
                     self._hold(each, kind, regions, variants, old_bits, policy, findings)
                 if races and outcome.other_bits and self.is_bitwise:
                     self._hold_steady(outcome, {fault: regions[fault] for fault in races}, variants, findings)
-                excused |= {name: list(regions.values()) for name in variants if name not in foreign}
+                excused |= {
+                    name: list(regions.values()) for name in variants if name not in foreign and kind != "varies"
+                }
             elif covering := [
                 fault
                 for fault in faults

@@ -240,16 +240,17 @@ class TileLangBackend(Backend):
         def call(*values: Any) -> None:
             passed = typed(values)
             results = compiled(*(each for index, each in enumerate(passed) if index not in kernel.returned))
+            misplaced = []
             for index, result in zip(
                 kernel.returned, [results] if len(kernel.returned) == 1 else results or (), strict=True
             ):
                 ours = passed[index]
                 if (result.shape, result.dtype) != (ours.shape, ours.dtype):
-                    raise CrashedError(
-                        f"its launcher returned {result.dtype}{list(result.shape)} for parameter {index}"
-                    )
-                if result.data_ptr() != ours.data_ptr():
-                    ours.copy_(result)
+                    raise CrashedError(f"it returned {result.dtype}{list(result.shape)} for parameter {index}")
+                # It may lie in another output's buffer.
+                misplaced += [(ours, result.clone())] if result.data_ptr() != ours.data_ptr() else []
+            for ours, result in misplaced:
+                ours.copy_(result)
 
         def allocated(*values: Any) -> list[Any]:
             return [
