@@ -41,14 +41,18 @@ def amount(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def explain(error: BaseException, place: str | None = None) -> str:
-    """An exception in a line or so, with the last place in the user's own code that it passed, or else `place`."""
-    text = str(error) if isinstance(error, GoldenError) else f"{type(error).__name__}: {error}"
-    frames = [
+def own_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    return [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
     ]
+
+
+def explain(error: BaseException, place: str | None = None) -> str:
+    """An exception in a line or so, with the last place in the user's own code that it passed, or else `place`."""
+    text = str(error) if isinstance(error, GoldenError) else f"{type(error).__name__}: {error}"
+    frames = own_frames(error)
     if frames:
         return f"{frames[-1].filename}:{frames[-1].lineno}: {text}"
     return f"{place}: {text}" if place and not isinstance(error, GoldenError) else text

@@ -11,12 +11,13 @@ import itertools
 import operator
 import os
 import re
+import subprocess
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 # These patch each other as they load.
@@ -30,11 +31,14 @@ _REGISTRARS = {
     "tvm.ir._ffi_api": ["RegisterOpAttr", "RegisterOpLowerIntrinsic", "OpSetAttr", "OpResetAttr"],
 }
 _TORCH_SWITCHES = re.compile(
-    r"get_default_dtype|is_grad_enabled|_get_(deterministic_algorithms|default_device|float32_matmul_precision"
+    r"get_(default_dtype|num_threads)|is_(autocast|grad|inference_mode)_enabled"
+    r"|_get_(deterministic_algorithms|default_device|float32_matmul_precision"
     r"|(cublas|cudnn|onednn|mkldnn)_(allow_\w+|enabled|benchmark|deterministic)|\w+_sdp_enabled)"
 )
-# Workers turn TileLang's cache off whatever this says.
-_HARMLESS = re.compile(r"tilelang\.env\.CacheState\.|.*\.__warningregistry__$")
+# Workers turn TileLang's cache off whatever these say.
+_HARMLESS = re.compile(
+    r"tilelang\.env\.(CacheState|Environment\.TILELANG_(AUTO_TUNING_\w+|CACHE_DIR|DEFAULT_VERBOSE|PRINT_\w+))\."
+)
 _DEPTH = 4
 _ABSENT = object()
 
@@ -51,6 +55,9 @@ class _Package:
     owners: list[Any] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)
     copies: list[Any] = field(default_factory=list)
+    # A function's code can be replaced while the function stays. `codes` is among the live ones.
+    functions: list[FunctionType] = field(default_factory=list)
+    codes: list[CodeType] = field(default_factory=list)
 
     def add(self, path: str, owner: Any, live: Any) -> None:
         self.paths.append(path)
@@ -58,11 +65,44 @@ class _Package:
         self.live.append(live)
         self.copies.append(live.copy())
 
+    def add_function(self, function: FunctionType) -> None:
+        if not self.functions:
+            self.add(f"{_home(function)}.functions", None, self.codes)
+            self._first_codes = self.copies[-1]
+        self.functions.append(function)
+        self._first_codes.append(function.__code__)
+
     def changed(self) -> Iterable[int]:
+        self.codes[:] = map(operator.attrgetter("__code__"), self.functions)
         try:
             return list(itertools.compress(itertools.count(), map(operator.ne, self.live, self.copies)))
         except Exception:  # Arrays and expressions have no plain equality.
             return range(len(self.live))
+
+
+@dataclass(frozen=True)
+class _Change:
+    package: _Package
+    index: int
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def path(self) -> str:
+        return f"{self.package.paths[self.index]}.{_name(self.key)}"
+
+    @property
+    def owner(self) -> Any:
+        return self.package.owners[self.index]
+
+    def accept(self) -> None:
+        if isinstance(copy := self.package.copies[self.index], list):
+            copy[:] = self.package.live[self.index]
+        elif self.new is _ABSENT:
+            del copy[self.key]
+        else:
+            copy[self.key] = self.new
 
 
 class Watch:
@@ -72,6 +112,8 @@ class Watch:
         self.known: Patches = {}
         # Variables that a toolchain's import has set.
         self.exported: set[str] = set()
+        # Set when a builder has replaced something that a project's module keeps, such as a setting or a counter.
+        self.has_moved_state = False
         self._packages: dict[str, _Package] = defaultdict(_Package)
         self._importing: Counter[str] = Counter()
         self._loaded: list[ModuleType] = []
@@ -84,6 +126,8 @@ class Watch:
         early = {name for name in _TOOLCHAIN if name in sys.modules}
         sys.meta_path.insert(0, self)
         with self.trusting():
+            # Compilers are started through it.
+            self._loaded.append(subprocess)
             self._loaded += [each for name, each in sys.modules.items() if name.partition(".")[0] in early and each]
         for name in early - set(preloaded):
             self._packages[name].add(name, None, marker := {})
@@ -130,28 +174,33 @@ class Watch:
     def look(self, names: Iterable[str] | None = None, *, while_running: bool = False) -> Patches:
         """The patches on these packages, or on all. While a builder runs, a package may change its own state."""
         found = {}
-        for package, index, key, path, value in self._differences(names):
-            owner, old = package.owners[index], _as_dict(package.copies[index]).get(key, _ABSENT)
-            # An object may fill in a part of its own when that is first needed.
-            is_new = old is _ABSENT or (old is None and owner is None and _home(type(value)) in _TOOLCHAIN)
-            if _is_own_state(package, owner, path, key, value, is_new, while_running) and path not in self.known:
-                _copy_over(package, index, key, value)
+        for change in self._changes(names):
+            if change.path in self.known or not (_is_harmless(change) or _is_own_state(change, while_running)):
+                found[change.path] = id(change.new)
             else:
-                found[path] = id(value)
+                self.has_moved_state |= (
+                    change.package.is_projects and change.old is not _ABSENT and not _is_harmless(change)
+                )
+                change.accept()
         return found
 
     def accept(self, names: Iterable[str] | None, patches: Mapping[str, int]) -> None:
         """All that differs now, other than these patches, is as it should be."""
-        for package, index, key, path, value in self._differences(names):
-            if path not in patches:
-                _copy_over(package, index, key, value)
+        for change in self._changes(names):
+            if change.path not in patches:
+                change.accept()
+
+    @staticmethod
+    def may_patch(module: str) -> bool:
+        top = module.partition(".")[0]
+        return not (top in sys.stdlib_module_names or top in _TOOLCHAIN or top == "harness")
 
     @property
     def projects(self) -> list[str]:
         """The packages that were not installed."""
         return [name for name, package in self._packages.items() if package.is_projects]
 
-    def _differences(self, names: Iterable[str] | None) -> Iterator[tuple[_Package, int, Any, str, Any]]:
+    def _changes(self, names: Iterable[str] | None) -> Iterator[_Change]:
         for name in list(self._packages if names is None else names):
             if name == "torch":
                 self._switches.update({key: _answer(get) for key, get in self._getters.items()})
@@ -159,8 +208,8 @@ class Watch:
             for index in package.changed():
                 now, before = _as_dict(package.live[index]), _as_dict(package.copies[index])
                 for key in now.keys() | before.keys():
-                    if (value := now.get(key, _ABSENT)) is not before.get(key, _ABSENT):
-                        yield package, index, key, f"{package.paths[index]}.{_name(key)}", value
+                    if (new := now.get(key, _ABSENT)) is not (old := before.get(key, _ABSENT)):
+                        yield _Change(package, index, key, old, new)
 
     def _copy_new_modules(self, only: str | None) -> None:
         waiting, self._loaded = self._loaded, []
@@ -171,7 +220,7 @@ class Watch:
             elif id(module) not in self._seen:
                 self._seen.add(id(module))
                 is_installed = re.search("(site|dist)-packages", str(vars(module).get("__file__", "site-packages")))
-                self._packages[top].is_projects |= top not in _TOOLCHAIN and not is_installed
+                self._packages[top].is_projects |= self.may_patch(top) and not is_installed
                 self._copy(top, module.__name__, module, vars(module), 0)
                 if module.__name__ == "torch":
                     self._watch_switches(module)
@@ -183,6 +232,9 @@ class Watch:
             kind, name = type(value), _name(key)
             if id(value) in self._seen or name.startswith("__"):
                 continue
+            if kind is FunctionType and top == _home(value) == "tilelang":
+                self._seen.add(id(value))
+                package.add_function(value)
             if issubclass(kind, type) and _home(value) == top:
                 inner = f"{value.__module__}.{value.__qualname__}", value, vars(value)
             elif not (top in _WITH_TABLES or package.is_projects):
@@ -198,6 +250,11 @@ class Watch:
 
     def _watch_switches(self, torch: Any) -> None:
         self._getters = {name: get for name, get in vars(torch._C).items() if _TORCH_SWITCHES.fullmatch(name)}
+        self._getters |= {
+            "cpu_autocast": lambda: torch.is_autocast_enabled("cpu"),
+            "default_device": torch.get_default_device,
+            "flush_denormal": lambda: sys.float_info.min / 2 == 0,
+        }
         self._switches.update({key: _answer(get) for key, get in self._getters.items()})
         self._packages["torch"].add("torch", None, self._switches)
 
@@ -215,23 +272,27 @@ class Watch:
         setattr(module, name, register)
 
 
-def _is_own_state(
-    package: _Package, owner: Any, path: str, key: Any, value: Any, is_new: bool, is_running: bool
-) -> bool:
-    if _HARMLESS.match(path) or (is_new and isinstance(value, ModuleType)):
-        return True
-    if owner is None and package.is_projects:
-        return is_running
-    is_code = isinstance(value, FunctionType | MethodType | functools.partial | type) or _home(type(value)) not in (
-        "builtins",
-        *_TOOLCHAIN,
-    )
+def _is_harmless(change: _Change) -> bool:
+    """A new name in a module, or a function registered under one, changes nothing that does not ask for it."""
+    is_registered = change.package.is_projects and isinstance(change.key, str) and callable(change.new)
+    is_added = change.old is _ABSENT and (isinstance(change.owner, ModuleType) or is_registered)
+    return is_added or bool(_HARMLESS.match(change.path))
+
+
+def _is_own_state(change: _Change, is_running: bool) -> bool:
+    new, owner = change.new, change.owner
+    if change.package.is_projects:
+        return is_running and (owner is None or _assigns(owner, change.key))
+    is_code = isinstance(new, FunctionType | MethodType | functools.partial | type)
+    is_foreign = _home(new if is_code else type(new)) not in ("builtins", *_TOOLCHAIN)
     if owner is None:
-        # A cache gains entries. A table of passes gains code, or has an entry replaced.
-        return is_new and not is_code
-    if package.is_projects and not is_running:
-        return False
-    return _assigns(owner, key) and (is_running or not is_code)
+        # A cache gains entries, and an object fills in its parts. A table of passes gains code, or has it replaced.
+        is_filled_in = change.old is _ABSENT or (change.old is None and _home(type(new)) in _TOOLCHAIN)
+        return is_filled_in and not (is_code or is_foreign)
+    # torch.compile patches torch all over, the first time that it runs.
+    if is_running and change.path.startswith("torch.") and not is_foreign:
+        return True
+    return _assigns(owner, change.key) and (is_running or not (is_code or is_foreign))
 
 
 @functools.cache
@@ -245,15 +306,6 @@ def _assigns(owner: Any, name: str) -> bool:
     return bool(re.search(rf"\bglobal\b.*\b{name}\b|\b(cls|{owner.__name__})\.{name}\s*[-+|]?=(?!=)", source))
 
 
-def _copy_over(package: _Package, index: int, key: Any, value: Any) -> None:
-    if isinstance(copy := package.copies[index], list):
-        copy[:] = package.live[index]
-    elif value is _ABSENT:
-        del copy[key]
-    else:
-        copy[key] = value
-
-
 def _as_dict(space: Any) -> dict[Any, Any]:
     return dict(enumerate(space) if isinstance(space, list) else space)
 
@@ -262,7 +314,7 @@ def _name(key: Any) -> str:
     return str(key) if type(key) in (str, int) else f"<{id(key)}>"
 
 
-def _home(kind: type) -> str:
+def _home(kind: Any) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 

@@ -3,44 +3,77 @@
 Any of them may patch a compiler or set its environment, so workers and the `golden` command need them too.
 """
 
+import ast
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 from _pytest.config import ConftestImportFailure, _prepareconfig
 
 from harness import backends
+from harness.declare.cell import Cell
 from harness.errors import GoldenError, UncheckedError, explain
 from harness.settings import Settings
 
 _ENTRY = "pytest_kernel_golden"
+_T = TypeVar("_T")
+_TEST_HOOKS = (
+    *("pytest_itemcollected", "pytest_collection_modifyitems", "pytest_collection_finish"),
+    *("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_pyfunc_call"),
+)
+_COMPILERS = re.compile("|".join(backends.DSL_MODULES))
+_CHANGES_THINGS = re.compile(
+    r"environ|putenv|setenv|delenv|monkeypatch|mock|subprocess|import_module|__import__|sys\.modules"
+)
+
+
+def _source(plugin: object) -> str:
+    path = getattr(plugin, "__file__", None) or ""
+    return Path(path).read_text(errors="replace") if path.endswith(".py") else ""
 
 
 def _of_others(config: pytest.Config) -> list[object]:
     """Installed plugins that have nothing to do with a compiler. Their hooks would start reports and servers."""
-    compilers = {package for name in backends.names() for package in backends.get(name).packages}
     return [
         plugin
         for plugin, distribution in config.pluginmanager.list_plugin_distinfo()
         if re.search("(site|dist)-packages", getattr(plugin, "__file__", None) or "site-packages")
-        and compilers.isdisjoint(re.split(r"[^\w.-]", each)[0] for each in distribution.requires or ())
-    ] + [config.pluginmanager.get_plugin(_ENTRY)]
+        and not _COMPILERS.search(
+            " ".join([_source(plugin), *(each for each in distribution.requires or () if "extra" not in each)])
+        )
+    ] + [config.pluginmanager.get_plugin(name) for name in (_ENTRY, "harness.plugin")]
 
 
 def is_needed(config: pytest.Config, settings: Settings) -> bool:
-    """Whether the project has any such code."""
+    """Whether any of the project's set-up could reach a kernel. If not, it is spared being run again."""
     others = _of_others(config)
     modules = [each for each in config.pluginmanager.get_plugins() if isinstance(each, ModuleType)]
-    return any(not (_is_builtin(each) or each in others) for each in modules) or any(
-        any(folder.rglob("conftest.py")) or any((each / "conftest.py").exists() for each in folder.parents)
-        for folder in settings.case_folders
+    texts = [_source(each) for each in modules if not (_is_builtin(each) or each in others)]
+    for folder in settings.case_folders:
+        texts += [path.read_text(errors="replace") for path in folder.rglob("conftest.py")]
+    imported = {name for text in texts for name in _imported_by(text)}
+    return not imported <= {"pytest", "_pytest", *sys.stdlib_module_names} or any(
+        _COMPILERS.search(text) or _CHANGES_THINGS.search(text) for text in texts
     )
+
+
+def _imported_by(text: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(text.removeprefix("\ufeff"))
+    except SyntaxError:  # pytest reports it.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each.name.partition(".")[0] for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield "." if node.level else str(node.module).partition(".")[0]
 
 
 def arguments_of(config: pytest.Config) -> list[str]:
@@ -65,17 +98,24 @@ class _Folder(pytest.Directory):
         return []
 
 
-class _File(pytest.File):
-    def collect(self) -> list[pytest.Item]:
+class CaseModule(pytest.Module):
+    """A module to pytest, for fixtures of that scope, but one that it does not import."""
+
+    def _getobj(self) -> ModuleType:
+        module = ModuleType(self.path.stem)
+        module.__file__ = str(self.path)
+        return module
+
+    def collect(self) -> Iterable[pytest.Item]:
         return []
 
 
 class Setup:
     """A pytest session that runs no tests, and writes none of the files that its arguments name."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(self, arguments: Sequence[str], *, is_worker: bool = False) -> None:
         self._nodes: dict[Path, pytest.Collector] = {}
-        self._plain_files: set[Path] = set()
+        self._acts: dict[Path, bool] = {}
         self._scratch = tempfile.TemporaryDirectory()
         quiet = ["-qq", "--no-header", "-s", "--assert=plain", "-p", _ENTRY, f"--golden-json={os.devnull}"]
         quiet.append(f"--golden-emit={os.devnull}")
@@ -85,7 +125,13 @@ class Setup:
             vars(config.option).update(
                 basetemp=self._scratch.name, log_file=os.devnull, cacheclear=False, xmlpath=None, verbose=-2
             )
-            self._others = _of_others(config)
+            # The snapshot fixture needs syrupy's session.
+            self._others = [each for each in _of_others(config) if each is not sys.modules.get("syrupy")]
+            config.pluginmanager.register(self)
+            if is_worker:
+                # By this, code that is written for xdist knows to leave out what must happen once.
+                identity = {"workerid": f"golden{os.getpid()}", "workercount": 1, "testrunuid": str(os.getppid())}
+                vars(config).update(workerinput=identity, workeroutput={})
             self._hook("pytest_configure").call_historic(kwargs={"config": config})
             self._session = pytest.Session.from_config(config)
             self._hook("pytest_sessionstart")(session=self._session)
@@ -102,7 +148,7 @@ class Setup:
         if not self.config.pluginmanager._is_in_confcutdir(path) or path == path.parent:
             return self._session
         if path not in self._nodes:
-            node = (_Folder if path.is_dir() else _File).from_parent(self.node(path.parent), path=path)
+            node = (_Folder if path.is_dir() else CaseModule).from_parent(self.node(path.parent), path=path)
             with _as_golden_error():
                 report = node.ihook.pytest_make_collect_report(collector=node)
             if not report.passed:
@@ -110,32 +156,56 @@ class Setup:
             self._nodes[path] = node
         return self._nodes[path]
 
-    @contextmanager
-    def fixtures(self, path: Path, name: str) -> Iterator[bool]:
-        """The set-up and tear-down of a cell's test, if it has any. Wider scopes stay for the next one."""
-        if path in self._plain_files:
-            yield False
-            return
-        item = pytest.Function.from_parent(self.node(path), name=name, callobj=_no_test)
-        set_up = self._hook("pytest_runtest_setup", item)
-        if not item.fixturenames and all(_is_builtin(each.plugin) for each in set_up.get_hookimpls()):
-            self._plain_files.add(path)
+    def _own_hook(self, name: str, node: pytest.Item | None = None) -> Any:
+        builtin = filter(_is_builtin, self.config.pluginmanager.get_plugins())
+        return self._hook(name, node, without=[*builtin, sys.modules.get("syrupy")])
+
+    def acts_on(self, cell: Cell) -> bool:
+        """Whether any fixture or hook of the project takes part in the tests of this cell's file."""
+        if (path := cell.file.path) not in self._acts:
+            item = pytest.Function.from_parent(self.node(path), name=cell.name, callobj=_no_test)
+            plugins = {each.plugin for name in _TEST_HOOKS for each in self._own_hook(name, item).get_hookimpls()}
+            self._acts[path] = bool(item.fixturenames or plugins - {self})
+        return self._acts[path]
+
+    def as_test(self, cell: Cell, body: Callable[[], _T]) -> _T:
+        """Collects the cell's test alone, and runs `body` in its place. Fixtures of wider scopes stay for the next."""
+        values: list[_T] = []
+        item = pytest.Function.from_parent(
+            self.node(cell.file.path), name=cell.name, callobj=lambda: values.append(body())
+        )
+        vars(item).update(cell=cell)
+        self._session.items = [item]
+        self._own_hook("pytest_itemcollected", item)(item=item)
+        self._own_hook("pytest_collection_modifyitems")(session=self._session, config=self.config, items=[item])
+        self._own_hook("pytest_collection_finish")(session=self._session)
+        self._own_hook("pytest_runtest_protocol")(item=item, nextitem=None)
+        if not values:
+            raise GoldenError("a plugin runs tests in a way of its own, so its set-up cannot be given to the build")
+        return values[0]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        """pytest's own, without the reports."""
         self._session._setupstate.teardown_exact(item)
+        self._own_hook("pytest_runtest_logstart", item)(nodeid=item.nodeid, location=item.location)
         try:
-            set_up(item=item)
-            yield True
+            self._hook("pytest_runtest_setup", item)(item=item)
+            self._hook("pytest_runtest_call", item)(item=item)
         finally:
             # The cell's own test reports a tear-down that fails.
             with suppress(Exception):
                 self._hook("pytest_runtest_teardown", item)(item=item, nextitem=item.parent)
+        return True
 
     def close(self) -> None:
-        """Lets the project's fixtures and hooks stop what they have started."""
+        """Lets the project's fixtures stop what they have started."""
         with self._scratch:
             self._session._setupstate.teardown_exact(None)
-            builtin = list(filter(_is_builtin, self.config.pluginmanager.get_plugins()))
-            self._hook("pytest_sessionfinish", without=builtin)(session=self._session, exitstatus=0)
-            self._hook("pytest_unconfigure", without=builtin)(config=self.config)
+            # In a worker, these would take away what pytest's own process still needs.
+            if not hasattr(self.config, "workerinput"):
+                self._own_hook("pytest_sessionfinish")(session=self._session, exitstatus=0)
+                self._own_hook("pytest_unconfigure")(config=self.config)
 
 
 def _is_builtin(plugin: object) -> bool:

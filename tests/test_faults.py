@@ -35,6 +35,7 @@ def test_a_race_is_excused_in_its_region_and_while_it_lasts(project):
 
 def test_outside_a_race_the_golden_holds_with_no_reference(project):
     project.cases(CASE.format(options="", fault='outcome="unstable", where=lambda a: a == 7'))
+    assert project.update(RESULT="a * 1").status == 0 and verdict(project.pytest(RESULT="a + (a == 7)")) == "known"
     assert project.update(RESULT=f"torch.where(a == 7, {NOISE}, a)").status == 0
     assert verdict(project.pytest(RESULT=f"torch.where(a == 7, {NOISE}, a + 1)")) == "changed"
     assert verdict(project.pytest(RESULT=f"torch.where(a >= 7, {NOISE}, a)")) == "wrong"
@@ -45,7 +46,11 @@ def test_one_wrong_result_replaces_another_only_if_a_fault_states_it(project):
     run = project.update(RESULT="torch.where(a > 13, 0, a + 1)")
     assert run.status == 0 and "excuses 13 elements here, 6 times the 2 that are wrong" in run.text, run
     recorded = project.stored()
-    for result in ("torch.where(a > 13, -1, a + 1)", "torch.where(a > 12, 0, a + 1)"):
+    for result in (
+        "torch.where(a > 13, -1, a + 1)",
+        "torch.where(a > 12, 0, a + 1)",
+        "torch.where(a > 13, -1, a + 1).long()",
+    ):
         run = project.update(RESULT=result)
         assert run.status == 1 and "does not replace another" in run.text and project.stored() == recorded, run
     assert project.update(RESULT="torch.where(a > 14, 0, a + 1)").status == 0

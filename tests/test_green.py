@@ -138,7 +138,7 @@ def test_a_cases_own_error_shows_with_no_gpu(project, arch):
     @case(**GPU, dsl="torch", reference=torch_reference(lambda a: a.cuda()))
     def needs_a_gpu():
         import torch
-        return torch.ones(1).cuda().add
+        assert torch.cuda.is_available()
     """)
     for _ in ("cold", "remembered"):
         verdicts = {name.partition("[")[0]: each for name, each in project.pytest(arch=arch).verdicts.items()}

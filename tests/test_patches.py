@@ -59,8 +59,9 @@ def test_a_patch_reaches_its_own_file_folder_or_kernel_and_no_cache(recorded):
     [
         f"def pytest_addoption(parser): parser.addoption('--off', action='store_true')\ndef pytest_configure(config):\n    if config.getoption('off'): {APPLY}",
         "import pytest\ndef pytest_addoption(parser): parser.addoption('--off', action='store_true')\n@pytest.fixture(autouse=True)\ndef off(monkeypatch):\n    import _off\n    monkeypatch.setattr('tilelang.transform.Simplify', _off.broken)",
+        f"import pytest\ndef pytest_addoption(parser): parser.addoption('--off', action='store_true')\ndef pytest_collection_modifyitems(items):\n    for item in items: item.add_marker(pytest.mark.skipif(False, reason=''))\n@pytest.hookimpl(wrapper=True)\ndef pytest_runtest_call(item):\n    if item.get_closest_marker('skipif'): {APPLY}\n    return (yield)",
     ],
-    ids=["hook", "fixture"],
+    ids=["hook", "fixture", "around-the-call"],
 )
 def test_the_projects_pytest_setup_reaches_every_command(recorded, conftest):
     recorded.write("conftest.py", conftest)
@@ -110,6 +111,61 @@ def test_a_registered_callback_is_a_patch(project):
     hook = "import tilelang\ntilelang.register_cuda_postproc(lambda code, _: code.replace('+ 7', '+ 8'))\n"
     project.cases(hook + plus("b"), "b")
     assert list(project.pytest(*options, arch="sm_90", GOLDEN_JOBS="1").verdicts.values()) == ["pass", "wrong", "pass"]
+
+
+def test_a_patch_reaches_a_kernel_that_a_library_has_compiled_before(recorded):
+    recorded.write(
+        "library.py",
+        """
+        import tilelang
+        from _kernels import mapped
+
+        @tilelang.jit(out_idx=[1])
+        def plus():
+            return mapped(lambda x: x + 7)
+        """,
+    )
+    wrapper = "@case(inputs=counting, reference=lambda a: a + 7)\ndef {}():\n    import library; {}\n    return lambda a: library.plus()(a)\n"
+    recorded.cases(wrapper.format("a", ""), "a")
+    recorded.cases(wrapper.format("b", APPLY), "b/b")
+    assert wrong(recorded.pytest()) == {"b"}
+
+
+def test_builders_that_import_the_same_patch_share_a_worker(recorded):
+    recorded.write("patching.py", f"{APPLY}\nopen('imports', 'a').write('x')")
+    recorded.cases("".join(plus(name, "import patching") for name in ("a", "x", "y")) + plus("z"), "a")
+    assert wrong(recorded.pytest()) == {"a", "x", "y"} and (recorded.root / "imports").read_text() == "x"
+
+
+def test_an_ordinary_conftest_is_not_disturbed(project):
+    project.cases(plus("a"))
+    project.write(
+        "conftest.py",
+        """
+        import pathlib, pytest, torch
+
+        KEY = pytest.StashKey()
+
+        def pytest_sessionstart(session):
+            if not hasattr(session.config, "workerinput"):
+                pathlib.Path("artifacts").mkdir()
+
+        def pytest_sessionfinish():
+            pathlib.Path("artifacts").rmdir()
+
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.stash[KEY] = item.cell.id
+
+        @pytest.fixture(autouse=True, scope="module")
+        def wide(): ...
+
+        @pytest.fixture(autouse=True)
+        def each(request, snapshot, tmp_path):
+            assert request.node.stash[KEY] and request.node in request.session.items and pathlib.Path("artifacts").exists()
+        """,
+    )
+    assert project.update().status == 0
 
 
 def test_a_switch_of_torch_stays_in_its_file(project):

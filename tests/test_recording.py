@@ -98,10 +98,11 @@ def test_tensor_snapshot_sees_all_that_changes(empty):
     empty.write("test_changing.py", CHANGING)
     assert empty.run("pytest", "--snapshot-update").status == empty.run("pytest").status == 0
     before = empty.stored()
+    assert empty.run("pytest", "--setup-only", "--snapshot-update").status == 0 and empty.stored() == before
     run = empty.run("pytest", STEP="1")
     assert "8 failed" in run.text and " passed in" not in run.text and "no longer compares" in run.text, run
     assert empty.run("pytest", "--snapshot-update", STEP="1").status == empty.run("pytest", STEP="1").status == 0
-    assert empty.run("pytest", "-k", "lost").status == 0 and before.keys() <= empty.stored().keys()
+    assert empty.run("pytest", "--snapshot-update").status == 0 and before.items() <= empty.stored().items()
 
 
 def test_a_project_with_its_own_harness_is_left_alone(empty):

@@ -116,6 +116,8 @@ class Backend:
     locators: ClassVar[tuple[str, ...]] = ()
     # The patches, as a pattern of dotted paths, under which `trace` still gives what the launcher would run.
     traced_patches: ClassVar[str] = "(?!)"
+    # Those of them that act only while tracing, so that the key of the traced program covers them.
+    keyed_patches: ClassVar[str] = "(?!)"
 
     @property
     def modules(self) -> list[str]:

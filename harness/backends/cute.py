@@ -82,6 +82,7 @@ class Cute(Backend):
         r"cutlass\.(_mlir\w*|cute|cutlass_dsl|utils|pipeline|base_dsl\.(ast_\w+|compiler|dsl|typing))\."
         r"(?!runtime|.*tvm_ffi)"
     )
+    keyed_patches = r"cutlass\.(cute|pipeline|utils)\.(?!\w*compile)"
 
     def start(self, target: Target) -> Toolchain:
         import cutlass.cute  # noqa: F401

@@ -55,7 +55,7 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         text = re.sub(r"\x1b\[[\d;]*m", "", text).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
         if found := _TOO_OLD.search(text):
             raise UncheckedError(f"the toolchain is too old for this arch: {found[0]}") from error
-        if needs_gpu(text):
+        if _NEEDS_GPU.search(text) and machine().gpu is None:
             raise UncheckedError("its builder needs a GPU") from error
         if isinstance(cause, OSError | MemoryError | ImportError) or _MACHINE.search(text):
             raise GoldenError(f"the compiler could not do its work: {gist(text)}") from error
@@ -66,11 +66,6 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         if compiler is not None and (_API_MISUSE.search(text) or not _raised_within(cause, compiler)):
             raise cause from None
         raise RefusedError(text or type(cause).__name__) from error
-
-
-def needs_gpu(text: str) -> bool:
-    """Whether an error says no more than that this machine has none."""
-    return bool(_NEEDS_GPU.search(text)) and machine().gpu is None
 
 
 def tool_failure(output: str) -> Exception:

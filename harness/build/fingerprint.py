@@ -18,6 +18,7 @@ _SETTINGS = re.compile(
     r"TILELANG_|TL_|TVM_|CUTE_|CUTLASS_|CUDA_(HOME|PATH|TOOLKIT|INC)|NVCC_|PTXAS_|CUDAFE_|CICC_|NVVM|GCC_|COMPILER_PATH"
     r"|(CXX|CC|CPATH|C_INCLUDE_PATH|CPLUS_INCLUDE_PATH|LIBRARY_PATH|(SYSTEM_)?INCLUDES|SOURCE_DATE_EPOCH)$"
 )
+_PLACES_FOR_OUTPUT = re.compile(r"_(CACHE|DUMP|TMP)_DIR$")
 # How the harness lowers and plans is part of the toolchain, too.
 _HARNESS = Path(__file__).parents[1]
 _OWN_PARTS = [
@@ -45,7 +46,7 @@ def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
 
 def compiler_settings() -> dict[str, str]:
     """The environment variables that a compiler may read."""
-    return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key)}
+    return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key) and not _PLACES_FOR_OUTPUT.search(key)}
 
 
 def file_digest(path: Path | str) -> str:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from harness import backends, isolation
@@ -50,9 +51,12 @@ def prepare(workspace: Workspace, address: Address, variant: str) -> Prepared | 
     if not isinstance(toolchain, Toolchain):
         return toolchain
     _identity(address[3])
-    with time_limit(workspace.compile_timeout), isolation.job_at(workspace, address) as job:
-        inputs = _put(job.cell.inputs, workspace.blobs)
-        built = attempt(_build, job, variant, workspace.blobs)
+
+    def work(job: isolation.Job) -> tuple[str, Any]:
+        return _put(job.cell.inputs, workspace.blobs), attempt(_build, job, variant, workspace.blobs)
+
+    with time_limit(workspace.compile_timeout):
+        inputs, built = isolation.run(workspace, address, work)
     value, was_cached = (built, True) if isinstance(built, Outcome) else built
     return Prepared(inputs, toolchain.versions, value, was_cached)
 
@@ -74,7 +78,8 @@ def _build(job: isolation.Job, variant: str, blobs: Blobs) -> tuple[Program | Pe
     settings = compiler_settings()
     identity = digest(identity, settings)
     # What a patch does may rest on anything. Only the compile of the source that comes of it can be found again.
-    key = None if patches or traced.key is None else digest(identity, traced.key)
+    is_keyed = traced.key is not None and all(re.match(backend.keyed_patches, path) for path in patches)
+    key = digest(identity, traced.key) if is_keyed else None
     found = build_cache.load(key, blobs) if key else None
     if (lowered := found) is None:
         lowered = _lower(traced, blobs)

@@ -6,23 +6,24 @@ leaves a cell `unchecked`, as it would be with no trial.
 
 import contextlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from harness import backends, isolation
 from harness.backends.base import Toolchain, installed
-from harness.backends.refusals import needs_gpu
 from harness.declare.cell import Cell
 from harness.declare.project import Address
 from harness.declare.sources import stamp
-from harness.errors import NoPlanError, explain, is_skip
+from harness.errors import NoPlanError, explain, is_skip, own_frames
 from harness.files import write_atomically
 from harness.records import Outcome, digest
 from harness.settings import cache_folder
 from harness.workers import attempt, started, time_limit
 from harness.workspace import Workspace, request_for
 
+_ABOUT_A_GPU = re.compile(r"(?<![\w/-])(cuda|CUDA\w*|GPU|NVIDIA|accelerator|pin_memory)\b")
 _VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_")
 
 
@@ -71,7 +72,7 @@ class Trials:
             raise
         except BaseException as error:
             is_absent = isinstance(error, ModuleNotFoundError) and error.name in backends.DSL_MODULES
-            if not (is_skip(error) or is_absent or needs_gpu(str(error))):
+            if not (is_skip(error) or is_absent or _may_need_gpu(error)):
                 return dict.fromkeys(cell.variants, Outcome("error", explain(error, cell.case.place)))
         return {}
 
@@ -83,9 +84,18 @@ def try_builder(workspace: Workspace, address: Address, variant: str) -> Outcome
         return toolchain
 
     def run(cell: Cell) -> None:
-        with contextlib.suppress(NoPlanError):
+        try:
             backend.try_builder(request_for(cell, variant))
+        except Exception as error:
+            if not (isinstance(error, NoPlanError) or _may_need_gpu(error)):
+                raise
 
-    with time_limit(workspace.compile_timeout), isolation.job_at(workspace, address) as job:
-        outcome: Outcome | None = attempt(run, job.cell)
-    return None if outcome and needs_gpu(outcome.detail) else outcome
+    with time_limit(workspace.compile_timeout):
+        outcome: Outcome | None = isolation.run(workspace, address, lambda job: attempt(run, job.cell))
+    return outcome
+
+
+def _may_need_gpu(error: BaseException) -> bool:
+    """By its words, or by the lines of the project's own code that it came through."""
+    lines = [each.line or "" for each in own_frames(error)]
+    return bool(_ABOUT_A_GPU.search(" ".join([str(error), *lines])))

@@ -30,7 +30,7 @@ class Project:
         self.settings = settings
         self._loaded: dict[Path, CaseFile | Exception] = {}
         self._points: dict[Case, dict[str, Point]] = {}
-        # A front end loads the conftest.py files above a case file here.
+        # Where pytest does not collect, a command loads the conftest.py files above a case file here.
         self.before_import: Callable[[Path], object] = lambda _: None
         sources.prepare_imports(settings)
 

@@ -157,21 +157,32 @@ class Examiner:
         areas = [self._area(fault, variant, outputs) for fault in self.races(variant)]
         return [~_union([area[index] for area in areas], each) for index, each in enumerate(outputs)]
 
-    def swaps_wrong_values(self, variant: str, old_bits: str, new_bits: str) -> bool:
-        """Whether a wrong result gives way to one with other wrong values, which no fault states."""
-        old, new = self.outputs(old_bits), self.outputs(new_bits)
-        if layout_change(new, old) or self.is_right(old_bits) is not False:
+    def swaps_wrong_values(self, variant: str, old_bits: str, new_bits: str, sound_bits: str | None) -> bool:
+        """Whether a wrong result gives way to one with other wrong values, which no fault states.
+
+        With no reference, wrong is what differs from `sound_bits`, those of a variant that has no fault.
+        """
+        was, now = (self._wrong(bits, sound_bits) for bits in (old_bits, new_bits))
+        if not any(mask.any() for mask in was):
             return False
-        faults = [
-            each for each in self.cell.faults(variant, self.toolchain) if each.gives or each.outcome == "unwritten"
-        ]
-        stated = [self._region(fault, variant, new) for fault in faults]
+        old, new = self.outputs(old_bits), self.outputs(new_bits)
+        moved = now if layout_change(new, old) else list(map(differs, new, old))
+        faults = self.cell.faults(variant, self.toolchain)
+        stated = [self._region(each, variant, new) for each in faults if each.gives or each.outcome == "unwritten"]
         return any(
-            (wrong & differs(a, b) & steady & ~_union([each[index] for each in stated], a)).any()
-            for index, (a, b, wrong, steady) in enumerate(
-                zip(new, old, self.rejected(new_bits) or (), self.steady(variant, new), strict=True)
-            )
+            (now[index] & moved[index] & steady & ~_union([each[index] for each in stated], steady)).any()
+            for index, steady in enumerate(self.steady(variant, new) if now else ())
         )
+
+    def _wrong(self, bits: str, sound_bits: str | None) -> list[Array]:
+        outputs = self.outputs(bits)
+        if self.cell.case.reference is None:
+            is_comparable = sound_bits and not layout_change(outputs, self.outputs(sound_bits))
+            return list(map(differs, outputs, self.outputs(sound_bits))) if sound_bits and is_comparable else []
+        try:
+            return self.rejected(bits) or []
+        except GoldenError:  # An old result whose shape the reference no longer has.
+            return []
 
     def examine(
         self,
@@ -257,8 +268,8 @@ class Examiner:
         areas = {
             fault: self._area(fault, variants[0], outputs, policy) if fault.outcome == "unwritten" else masks
             for fault, masks in regions.items()
-            # How often a race shows is luck, so only one with no region at all is measured.
-            if not (fault.gives or (fault.outcome == "unstable" and fault.where)) and (rejected or kind == "unwritten")
+            # How often a race shows is luck, so it is not measured.
+            if not (fault.gives or fault.outcome == "unstable") and (rejected or kind == "unwritten")
         }
         for index, got in enumerate(outputs):
             blank = poisoned(got) if kind == "unwritten" else None

@@ -36,6 +36,8 @@ class Row(msgspec.Struct, omit_defaults=True):
     faults: dict[str, bool] = {}
     # By the place of each that states no value: how many elements are wrong in its region, and how many that has.
     excused: dict[str, tuple[int, int]] = {}
+    # The places of the races that have no region.
+    boundless: list[str] = []
     # Whether its test failed, which a verdict alone does not say under an update or a requirement.
     failed: bool = False
 

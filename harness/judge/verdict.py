@@ -104,6 +104,10 @@ class Hearing:
         found = (
             matching.match(entry, own, self.result, self.examiner) if own and not damage else Match(entry, entry, [])
         )
+        for name in entry.outcomes if self.cell.case.reference is None else ():
+            # With no reference, a race shows as bits other than those of a run in which it did not.
+            if found.seen.outcomes[name][0] == "bits" and found.seen.outcomes[name] != entry.outcomes[name]:
+                findings.faults |= dict.fromkeys(self.examiner.races(name), True)
         if foreign and self.cell.case.reference is None:
             unchecked = unchecked or "only a reference can judge what another arch's tensor cores give, and it has none"
         if unchecked is not None and not findings.problems:
@@ -123,6 +127,7 @@ class Hearing:
             details=account.lines,
             cause=account.cause,
             plot=account.plot,
+            boundless=[each.place for each in findings.faults if each.outcome == "unstable" and not each.where],
             faults={fault.place: occurred for fault, occurred in findings.faults.items()},
             excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
         )
@@ -213,18 +218,32 @@ class Hearing:
         evidence, own, arch = self.result.evidence, self.own, self.cell.target.arch
         if findings.problems:
             return "a wrong result is not recorded"
-        if own and not damage and own.entry.inputs == found.seen.inputs:
-            for name, (kind, bits) in found.seen.outcomes.items():
-                old = own.entry.outcomes.get(name, (None, None))[1]
-                is_golden = kind != "varies" or self.examiner.is_bitwise
-                if is_golden and old and bits and old != bits and self.examiner.swaps_wrong_values(name, old, bits):
-                    return "one wrong result does not replace another, unless a fault states its values with gives="
+        if own and not damage and own.entry.inputs == found.seen.inputs and self._swaps(found.seen, own.entry):
+            return "one wrong result does not replace another, unless a fault states its values with gives="
         if evidence in ("model", "same-code"):
             return f"`{evidence}` evidence is not recorded: run it on {arch}"
         is_of_hardware = own is not None and (own.proof is None or own.proof.evidence == "ran")
         if evidence == "jit" and own and is_of_hardware and not found.kept.equals(own.entry):
             return f"`jit` evidence does not replace a record from real hardware: run it on {arch}"
         return None
+
+    def _swaps(self, new: Entry, old: Entry) -> bool:
+        if not self.examiner.is_bitwise or new.outcomes == old.outcomes:
+            return False
+        faulty = [name for name in new.outcomes if self.cell.faults(name, self.result.toolchain)]
+        sound = next((bits for name, (_, bits) in new.outcomes.items() if bits and name not in faulty), None)
+        # A variant with a new name takes the place of those that are gone.
+        gone = old.outcomes.keys() - new.outcomes.keys()
+        for name in faulty:
+            bits = new.outcomes[name][1]
+            before = {old.outcomes[each][1] for each in ([name] if name in old.outcomes else gone)}
+            if (
+                bits
+                and bits not in before
+                and any(self.examiner.swaps_wrong_values(name, each, bits, sound) for each in before if each)
+            ):
+                return True
+        return False
 
     def _evidence_note(self) -> str:
         if self.result.evidence != "model":

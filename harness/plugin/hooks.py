@@ -80,7 +80,7 @@ class CellItem(pytest.Function):
         return excinfo.value.msg if isinstance(excinfo.value, pytest.fail.Exception) else super().repr_failure(excinfo)
 
 
-class CaseFileCollector(pytest.File):
+class CaseFileCollector(pytest_setup.CaseModule):
     hooks: "Hooks"
 
     def collect(self) -> Iterator[CellItem]:
@@ -124,7 +124,6 @@ class Hooks:
         self.selection = Selection.parse(project_of(self.settings), option.golden_backend, option.golden_arch, targets)
         if option.golden_require and option.golden_results and self.selection.archs is None:
             self.selection = self.selection.owing_all_recorded()
-        self.selection.project.before_import = lambda path: pytest_setup.load_conftests(config, path.parent)
         self.supply = Supply(config, self.selection, given)
 
     @pytest.hookimpl(wrapper=True)

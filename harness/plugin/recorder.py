@@ -44,7 +44,7 @@ class Recorder:
         # Of the test that is running.
         self.updates: list[Update] = []
         self.after_call: list[Callable[[], None]] = []
-        self.has_failed = self.has_skipped = False
+        self.was_called = self.has_failed = self.has_skipped = False
         self._ended_early = self._is_last = False
         self._waiting: list[tuple[str, Update]] = []
         self._lock = ExitStack()
@@ -73,7 +73,7 @@ class Recorder:
         self.has_skipped |= is_skip
         if report.when != "teardown":
             # A subtest's report comes before that of its test.
-            self._ended_early = is_skip
+            self._ended_early, self.was_called = is_skip, report.when == "call"
             return report
         updates, has_passed = self.updates, not (self.has_failed or self._ended_early)
         self.updates, self.after_call, self.has_failed, self.has_skipped = [], [], False, False

@@ -170,6 +170,8 @@ class Summary:
                 )
 
     def _wide_faults(self) -> Iterator[str]:
+        for place in dict.fromkeys(place for row in self._rows for place in row.boundless):
+            yield f"{place}: this fault excuses any value of any element: give the race's region with where="
         wrong, excused = Counter[str](), Counter[str]()
         for place, counts in (pair for row in self._rows for pair in row.excused.items()):
             wrong[place] += counts[0]

@@ -2,12 +2,13 @@
 
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pytest
@@ -49,6 +50,10 @@ class TensorSnapshot:
         """For the next comparison: a name in place of its number, and whether each GPU or CPU arch has its own."""
         self._name, self._target = name, (machine().gpu or HOST) if per_arch else "any"
         return self
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        # A masked array does not leave the comparison to us, and would make it element by element.
+        pytest.fail("this type compares by elements: write tensor_snapshot == result", pytrace=False)
 
     def __repr__(self) -> str:
         return "tensor_snapshot"
@@ -101,7 +106,8 @@ class TensorSnapshot:
             is_damaged=damage is not None,
             may_write=self._may_write(has_golden=golden is not None),
         )
-        if compared.is_update:
+        is_needed_again = golden and golden.is_optional > entry.is_optional and self._may_write(has_golden=True)
+        if compared.is_update or is_needed_again:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
             kept = {key: array.copy() for key, array in arrays.items()}
             self._recorder.updates.append(Update(shelf, target, point, entry, None, lambda _: kept, compared.disown))
@@ -121,7 +127,7 @@ class TensorSnapshot:
         """For a test that asked for the fixture as it ran, and for a comparison in a fixture's tear-down."""
         if self._is_finished:
             self._fail_on_mismatch()
-        else:
+        elif self._recorder.was_called:
             self._finish()
 
     def _finish(self) -> None:
@@ -196,7 +202,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list) or (is_torch and value.is_nested):
         for index, item in enumerate(value.unbind() if is_torch else value):
             yield from _leaves(item, f"{path}[{index}]")
-    elif type(value).__module__.startswith("numpy.ma") and np.ma.is_masked(value):
+    elif "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         yield from {path: value.filled(0), f"{path}.mask": np.ma.getmaskarray(value)}.items()
     elif is_torch and hasattr(value, "get_mask"):
         yield from {path: value.to_tensor(0), f"{path}.mask": value.get_mask()}.items()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness import backends, engine, isolation
-from harness.backends.base import Slot
+from harness.backends.base import Recipe, Slot
 from harness.declare.cell import Cell
 from harness.declare.project import Address, address
 from harness.errors import GoldenError
@@ -117,9 +117,12 @@ def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: 
     if isinstance(failure := started(place[3]), Outcome):
         return failure
     extractor = Extractor(_RESERVED)
-    with isolation.job_at(workspace, place) as job:
-        cell = job.cell
-        recipe = backends.get(cell.target.backend).recipe(request_for(cell, finding.variant), extractor.expression)
+
+    def work(job: isolation.Job) -> tuple[Cell, Recipe]:
+        request = request_for(job.cell, finding.variant)
+        return job.cell, backends.get(place[3].backend).recipe(request, extractor.expression)
+
+    cell, recipe = isolation.run(workspace, place, work)
     given = [position for position, each in enumerate(cell.inputs.arguments) if each.role != "out"]
 
     def argument(slot: Any) -> str:

@@ -188,8 +188,10 @@ def _run_native(workspace: Workspace, address: Address, variant: str) -> _Native
             lambda: arena.observe(launcher.buffers, cell.inputs.tensors, launcher.launch, workspace.blobs),
         )
 
-    with isolation.job_at(workspace, address) as job:
+    def work(job: isolation.Job) -> _NativeReply:
         return _NativeReply(job.cell.inputs.digest, toolchain.versions, attempt(observe, job.cell))
+
+    return isolation.run(workspace, address, work)
 
 
 def _guarded(seconds: float, observe: Callable[[], Outcome]) -> Outcome:

@@ -91,7 +91,7 @@ class TileLangBackend(Backend):
 
     @property
     def modules(self) -> list[str]:
-        return [*super().modules, "tvm", "tvm_ffi"]
+        return [*super().modules, "tvm", "tvm_ffi", "subprocess"]
 
     def target_config(self, target: Target) -> dict[str, Any]:
         raise NotImplementedError
