@@ -23,7 +23,8 @@ from harness.settings import cache_folder
 from harness.workers import attempt, started, time_limit
 from harness.workspace import Workspace, request_for
 
-_ABOUT_A_GPU = re.compile(r"(?<![\w/-])(cuda|CUDA\w*|GPU|NVIDIA|accelerator|pin_memory)\b")
+_NAMES_A_GPU = re.compile(r"\b(CUDA\w*|NVIDIA|libcuda|accelerator|active drivers?)\b|torch\.cuda|\._cuda_")
+_USES_A_GPU = re.compile(r"""\.cuda\b|["']cuda(:\d+)?["']|pin_memory""")
 _VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_")
 
 
@@ -98,4 +99,4 @@ def try_builder(workspace: Workspace, address: Address, variant: str) -> Outcome
 def _may_need_gpu(error: BaseException) -> bool:
     """By its words, or by the lines of the project's own code that it came through."""
     lines = [each.line or "" for each in own_frames(error)]
-    return bool(_ABOUT_A_GPU.search(" ".join([str(error), *lines])))
+    return bool(_NAMES_A_GPU.search(str(error)) or any(map(_USES_A_GPU.search, lines)))
