@@ -50,10 +50,12 @@ def _forget_earlier_run(option: Any, *, is_worker: bool) -> None:
     if option.help or option.version or option.collectonly or is_worker:
         return
     with contextlib.suppress(OSError):  # It shows again when the real output is written.
-        if (emit := option.golden_emit) and not option.golden_results:
-            (emit / "results.json").unlink(missing_ok=True)
         if option.golden_json and (option.golden_json.is_file() or not option.golden_json.exists()):
             option.golden_json.write_text(json.dumps(_UNFINISHED))
+    with contextlib.suppress(OSError):
+        results = option.golden_emit and not option.golden_results and option.golden_emit / "results.json"
+        if results and results.read_bytes().startswith(b'{"format":'):
+            results.unlink()
 
 
 @pytest.hookimpl(tryfirst=True)

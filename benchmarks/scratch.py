@@ -49,7 +49,7 @@ class Scratch:
         return self.run("pytest", "-q", *arguments, **options)
 
     def stock(self, *arguments, **options):
-        return self.pytest("-p", "no:harness.plugin", *arguments, **options)
+        return self.pytest("-p", "no:pytest_kernel_golden", *arguments, **options)
 
 
 def report(what, ours, stock=None, note=""):

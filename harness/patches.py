@@ -58,6 +58,7 @@ class _Package:
     # A function's code can be replaced while the function stays. `codes` is among the live ones.
     functions: list[FunctionType] = field(default_factory=list)
     codes: list[CodeType] = field(default_factory=list)
+    first_codes: list[CodeType] = field(default_factory=list)
 
     def add(self, path: str, owner: Any, live: Any) -> None:
         self.paths.append(path)
@@ -68,9 +69,9 @@ class _Package:
     def add_function(self, function: FunctionType) -> None:
         if not self.functions:
             self.add(f"{_home(function)}.functions", None, self.codes)
-            self._first_codes = self.copies[-1]
+            self.first_codes = self.copies[-1]
         self.functions.append(function)
-        self._first_codes.append(function.__code__)
+        self.first_codes.append(function.__code__)
 
     def changed(self) -> Iterable[int]:
         self.codes[:] = map(operator.attrgetter("__code__"), self.functions)
@@ -272,19 +273,28 @@ class Watch:
         setattr(module, name, register)
 
 
+def _is_code(value: Any) -> bool:
+    return isinstance(value, FunctionType | MethodType | functools.partial | type)
+
+
+def _is_foreign(value: Any) -> bool:
+    return _home(value if _is_code(value) else type(value)) not in ("builtins", *_TOOLCHAIN)
+
+
 def _is_harmless(change: _Change) -> bool:
-    """A new name in a module, or a function registered under one, changes nothing that does not ask for it."""
-    is_registered = change.package.is_projects and isinstance(change.key, str) and callable(change.new)
-    is_added = change.old is _ABSENT and (isinstance(change.owner, ModuleType) or is_registered)
-    return is_added or bool(_HARMLESS.match(change.path))
+    """Only what asks for a new name sees it. Generated code may ask a compiler's modules for any."""
+    if change.old is not _ABSENT:
+        return bool(_HARMLESS.match(change.path))
+    if change.package.is_projects:
+        return isinstance(change.owner, ModuleType) or (isinstance(change.key, str) and callable(change.new))
+    return isinstance(change.owner, ModuleType) and not _is_foreign(change.new)
 
 
 def _is_own_state(change: _Change, is_running: bool) -> bool:
     new, owner = change.new, change.owner
     if change.package.is_projects:
         return is_running and (owner is None or _assigns(owner, change.key))
-    is_code = isinstance(new, FunctionType | MethodType | functools.partial | type)
-    is_foreign = _home(new if is_code else type(new)) not in ("builtins", *_TOOLCHAIN)
+    is_code, is_foreign = _is_code(new), _is_foreign(new)
     if owner is None:
         # A cache gains entries, and an object fills in its parts. A table of passes gains code, or has it replaced.
         is_filled_in = change.old is _ABSENT or (change.old is None and _home(type(new)) in _TOOLCHAIN)

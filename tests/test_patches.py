@@ -113,6 +113,18 @@ def test_a_registered_callback_is_a_patch(project):
     assert list(project.pytest(*options, arch="sm_90", GOLDEN_JOBS="1").verdicts.values()) == ["pass", "wrong", "pass"]
 
 
+def test_a_function_that_is_added_to_a_compiler_is_a_patch(project):
+    project.cases("""
+    @case(inputs=counting, reference=lambda a: a + 7, backends="tilelang-cutedsl")
+    def plus():
+        import tilelang.language as T
+        return mapped(lambda x: T.call_extern("int32", "tl.plus_seven", x))
+    """)
+    assert list(project.pytest(arch="sm_90").verdicts.values()) == ["wrong"]
+    project.write("conftest.py", "import tilelang.contrib.cutedsl as tl\ntl.plus_seven = lambda x: x + 7")
+    assert list(project.pytest(arch="sm_90").verdicts.values()) == ["pass"]
+
+
 def test_a_patch_reaches_a_kernel_that_a_library_has_compiled_before(recorded):
     recorded.write(
         "library.py",

@@ -5,7 +5,6 @@ from _elementwise import FP8, ISSUE, TILELANG_GPU
 
 from harness import fault, numerics
 from harness.declare.reference import differs
-from harness.run.arena import poisoned
 
 CUTE_BASED = ["cute", "tilelang-cutedsl"]
 COMPILED = [*TILELANG_GPU, "cute"]
@@ -120,13 +119,5 @@ def signed_bytes(a):
 INT4 = {"reason": "4-bit integers are addressed as whole bytes", "backends": "tilelang-cutedsl"}
 fault("sub_byte_load", **INT4, variants={"lanes": 1}, gives=signed_bytes)
 fault("sub_byte_load", **INT4, variants={"lanes": [2, 4]}, gives=lambda a, lanes: a.reshape(-1, lanes)[::2].ravel())
-fault(
-    "sub_byte",
-    **INT4,
-    params={"src": "int4", "dst": "int4"},
-    variants={"lanes": [2, 4]},
-    # Every other vector, and the values that look like poison.
-    where=lambda a, lanes: (np.arange(a.size) // lanes % 2 == 1) | poisoned(a),
-    outcome="unwritten",
-)
-fault("sub_byte", **INT4, params={"src": "int32", "dst": "int4"}, outcome="overran")
+fault("sub_byte", **INT4, params={"dst": "int4"}, outcome="overran")
+fault("sub_byte", **INT4, params={"src": "uint4", "dst": "uint4"}, variants={"lanes": [8, 16]}, outcome="overran")

@@ -102,7 +102,7 @@ def _holds(name: str, was: Recorded, now: Recorded, is_unbound: bool, result: Re
 
 
 def code_change(result: Result, golden: Golden) -> str | None:
-    """What is known to differ from the record in the variants that got no values."""
+    """What is known to differ from the record in the variants that got no values, or none that can be judged."""
     if not result.inputs:  # It was not built.
         return None
     if result.inputs != golden.entry.inputs:
@@ -111,7 +111,7 @@ def code_change(result: Result, golden: Golden) -> str | None:
         return "its variants changed"
     for name, each in result.outcomes.items():
         recorded, kind = golden.code.get(name), golden.entry.outcomes[name][0]
-        if each.kind != "unchecked":
+        if each.kind != "unchecked" and name not in foreign_variants(result):
             continue
         if each.code and kind == "refused":
             return "it compiles now"

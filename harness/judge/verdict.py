@@ -85,30 +85,16 @@ class Hearing:
             if outcome.kind == "error":
                 is_placed = re.match(r"/.*?:\d+: ", outcome.detail)
                 return self._stopped("error", outcome.detail, "" if is_placed else f"{self.cell.case.place}: ")
-        unchecked = next((each.detail for each in outcomes.values() if each.kind == "unchecked"), None)
-        if (
-            unchecked is not None
-            and not self.result.inputs
-            and all(each.kind == "unchecked" for each in outcomes.values())
-        ):
+        reasons = [each.detail for each in outcomes.values() if each.kind == "unchecked"]
+        unchecked = next(iter(reasons), None)
+        if len(reasons) == len(outcomes) and not self.result.inputs:
             raise UncheckedError(unchecked)
         if self.result.inputs not in ("", self.cell.inputs.digest):
             raise GoldenError(f"{self.cell.case.place}: {NOT_REPEATABLE}")
-        own, foreign = self.own, matching.foreign_variants(self.result)
+        own = self.own
         damage = self.shelf.damage(self.point, own.entry) if own else None
-        old = {name: bits for name, (_, bits) in own.entry.outcomes.items()} if own else {}
-        usable = own.entry.files if own and not damage and own.entry.inputs == self.cell.inputs.digest else set()
-        self.examiner = Examiner(self.cell, self.result.toolchain, self.load, self._fresh | usable)
-        findings = self.examiner.examine(outcomes, old, foreign=foreign)
-        entry = matching.entry_of(self.result, self.examiner, findings)
-        found = (
-            matching.match(entry, own, self.result, self.examiner) if own and not damage else Match(entry, entry, [])
-        )
-        for name in entry.outcomes if self.cell.case.reference is None else ():
-            # With no reference, a race shows as bits other than those of a run in which it did not.
-            if found.seen.outcomes[name][0] == "bits" and found.seen.outcomes[name] != entry.outcomes[name]:
-                findings.faults |= dict.fromkeys(self.examiner.races(name), True)
-        if foreign and self.cell.case.reference is None:
+        findings, entry, found = self._examine(is_readable=not damage)
+        if matching.foreign_variants(self.result) and self.cell.case.reference is None:
             unchecked = unchecked or "only a reference can judge what another arch's tensor cores give, and it has none"
         if unchecked is not None and not findings.problems:
             return self._without_values(unchecked, None if damage else found.seen)
@@ -135,6 +121,21 @@ class Hearing:
             return Judgement(row)
         seen = golden.entry if golden and golden is not own else found.seen
         return Judgement(row, seen, golden, found.kept, self._proof(found.kept), damage is not None, obstacle)
+
+    def _examine(self, *, is_readable: bool) -> tuple[Findings, Entry, Match]:
+        """Is it right, how would a ledger hold it, and is it what this target's record holds?"""
+        own, result = self.own, self.result
+        old = {name: bits for name, (_, bits) in own.entry.outcomes.items()} if own else {}
+        usable = own.entry.files if own and is_readable and own.entry.inputs == self.cell.inputs.digest else set()
+        self.examiner = Examiner(self.cell, result.toolchain, self.load, self._fresh | usable)
+        findings = self.examiner.examine(result.outcomes, old, foreign=matching.foreign_variants(result))
+        entry = matching.entry_of(result, self.examiner, findings)
+        found = matching.match(entry, own, result, self.examiner) if own and is_readable else Match(entry, entry, [])
+        for name, seen in found.seen.outcomes.items() if self.cell.case.reference is None else ():
+            # With no reference, a race shows as bits other than those of a run in which it did not.
+            if seen[0] == "bits" and seen != entry.outcomes[name]:
+                findings.faults |= dict.fromkeys(self.examiner.races(name), True)
+        return findings, entry, found
 
     def _without_values(self, reason: str, seen: Entry | None) -> Judgement:
         """Some variants got none. It is a skip only if nothing that is known of the cell differs from its record."""
