@@ -89,9 +89,7 @@ class TileLangCuda(TileLangBackend):
                 " ".join([*flags, *(os.environ.get(f"NVCC_{end}PEND_FLAGS", "") for end in ("PRE", "AP"))])
             )
             includes = headers.record(folder / "includes", text, [*words, *self._include_folders], self._host, blobs)
-        # Not the system's headers, which differ from machine to machine.
-        own = headers.outside([*headers.search_path(self._host), self._include_folders[-1]], includes, blobs)
-        given = digest(self._version, words, own)
+        given = digest(self._version, words, headers.of_no_system(includes, self._host, blobs))
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}
         return {
             key: Compiled(replace(module.code(names), source=digest(sources[key], given)), includes)

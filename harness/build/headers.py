@@ -15,6 +15,7 @@ from harness.build.fingerprint import STARTED, file_digest
 from harness.records import Record
 
 _PATH_OPTION = re.compile(r"^-(?:I|B|isystem|iquote|idirafter|include|imacros)")
+_PATH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 _ASKED_FOR = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^>"]+)')
 
 
@@ -32,8 +33,8 @@ def record(makefile: Path, source: str, arguments: Sequence[str], compiler: str,
     listed = shlex.split(makefile.read_text().replace("\\\n", " ").replace("'", r"\'").partition(": ")[2])
     paths = [path for name in listed[1:] if (path := Path(name).absolute()).is_file()]
     words = [_PATH_OPTION.sub("", part) for each in arguments for part in (each, *re.split("[,= ]", each))]
-    system = search_path(compiler, *map(os.environ.get, ("CPATH", "CPLUS_INCLUDE_PATH")))
-    folders = {Path(each).absolute() for each in (*words, *system, ".") if not each.startswith("-")}
+    words += [each for name in _PATH_VARIABLES for each in os.environ.get(name, "").split(os.pathsep)]
+    folders = {Path(each).absolute() for each in (*words, *_system_folders(compiler), ".") if not each.startswith("-")}
     asked = _ASKED_FOR.findall(source.encode())
     for path in paths:
         text = path.read_bytes()
@@ -53,10 +54,12 @@ def load(name: str, blobs: Blobs) -> Headers:
     return msgspec.json.decode(blobs.get(name), type=Headers)
 
 
-def outside(folders: Sequence[str], name: str, blobs: Blobs) -> list[str]:
-    """The digests of the headers that were read from elsewhere."""
-    below = tuple(f"{Path(each).resolve()}/" for each in folders)
-    return sorted(each for path, each in load(name, blobs).read.items() if not os.path.realpath(path).startswith(below))
+def of_no_system(name: str, compiler: str, blobs: Blobs) -> list[str]:
+    """The digests of the headers read, but for the host's and the CUDA toolkit's, which differ between machines."""
+    read = load(name, blobs).read
+    toolkit = [str(Path(each).parent) for each in read if each.endswith("/cuda_runtime.h")]
+    below = tuple(f"{Path(each).resolve()}/" for each in (*_system_folders(compiler), *toolkit))
+    return sorted(each for path, each in read.items() if not os.path.realpath(path).startswith(below))
 
 
 @cache
@@ -84,13 +87,11 @@ def _entries(folder: str) -> set[str]:
 
 
 @cache
-def search_path(compiler: str, *settings: str | None) -> list[str]:
-    """With the folders that do not exist yet."""
-    command = [compiler, "-xc++", "-E", "-v", os.devnull]
-    said = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"LC_ALL": "C"}).stderr
-    return [a or b for a, b in re.findall(r'^ (\S+)$|nonexistent directory "(.*)"', said, re.M)] + [
-        each for setting in settings for each in (setting or "").split(os.pathsep)
-    ]
+def _system_folders(compiler: str) -> list[str]:
+    """With those that do not exist yet."""
+    command, plain = [compiler, "-xc++", "-E", "-v", os.devnull], dict.fromkeys(_PATH_VARIABLES, "") | {"LC_ALL": "C"}
+    said = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | plain).stderr
+    return [a or b for a, b in re.findall(r'^ (/\S+)$|nonexistent directory "(.*)"', said, re.M)]
 
 
 _digest = cache(file_digest)
