@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import posix
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,17 +69,17 @@ def run(workspace: Workspace, address: Address, work: Callable[[Job], _T]) -> _T
             _confine_to(path)
         return _run_builder(job, work, granted)
 
-    environment = dict(os.environ)
+    environment = _variables()
     try:
         return setup.as_test(job.cell, in_test)
     finally:
         # A fixture of wider scope has left its variables behind.
-        if _changed_variables(environment) - {"PYTEST_CURRENT_TEST"}:
+        if _changed_variables(environment) - {b"PYTEST_CURRENT_TEST"}:
             _past.scopes.add(path)
 
 
 def _run_builder(job: Job, work: Callable[[Job], _T], granted: Patches) -> _T:
-    environment, was_fresh, required = dict(os.environ), not _past.jobs, set(_past.imports)
+    environment, was_fresh, required = _variables(), not _past.jobs, set(_past.imports)
     _past.jobs += 1
     watch.has_moved_state = False
     try:
@@ -86,8 +87,8 @@ def _run_builder(job: Job, work: Callable[[Job], _T], granted: Patches) -> _T:
             return work(job)
     finally:
         for key in _changed_variables(environment):
-            os.environ.pop(key, None)
-            os.environ.update({key: environment[key]} if key in environment else {})
+            os.environb.pop(key, None)
+            os.environb.update({key: environment[key]} if key in environment else {})
         is_patched = not (job.look() if job.seen is None else job.seen).items() <= (granted | watch.known).items()
         if is_patched:
             workers.retire()
@@ -125,8 +126,14 @@ def _noting_imports(job: Job) -> Iterator[set[object]]:
         builtins.__import__ = original
 
 
-def _changed_variables(before: dict[str, str]) -> set[str]:
-    return {key for key, _ in os.environ.items() ^ before.items()} - watch.exported
+def _variables() -> dict[bytes, bytes]:
+    """What is behind os.environ, which decodes each entry and takes a tenth of a small job to copy."""
+    return posix.environ.copy()
+
+
+def _changed_variables(before: dict[bytes, bytes]) -> set[bytes]:
+    changed = {key for key, _ in posix.environ.items() ^ before.items()}
+    return {key for key in changed if os.fsdecode(key) not in watch.exported}
 
 
 def need_scope(path: Path | None) -> None:

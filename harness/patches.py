@@ -25,6 +25,8 @@ _TOOLCHAIN = ("tilelang", "tvm", "tvm_ffi", "cutlass", "triton", "torch")
 # Their passes are found through tables and objects. The others keep only their working state in such things.
 _WITH_TABLES = ("tilelang", "tvm")
 _UNWATCHED = ("harness", "golden_cases_", "_pytest", "pytest", "pluggy")
+# For other compilers and other hardware. They are a quarter of what there is to compare after each builder.
+_UNUSED = re.compile(r"tvm\.(relax|topi)\b|tilelang\.(ascend|metal|rocm|webgpu)\b")
 # They keep what they are given in native code, where no copy can see it.
 _REGISTRARS = {
     "tvm_ffi.core": ["_register_global_func"],
@@ -55,6 +57,9 @@ class _Package:
     owners: list[Any] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)
     copies: list[Any] = field(default_factory=list)
+    # The values of all that is live, and what they were when nothing differed. To compare these is quicker.
+    views: list[Iterable[Any]] = field(default_factory=list)
+    clean_values: list[Any] | None = None
     # A function's code can be replaced while the function stays. `codes` is among the live ones.
     functions: list[FunctionType] = field(default_factory=list)
     codes: list[CodeType] = field(default_factory=list)
@@ -64,6 +69,7 @@ class _Package:
         self.paths.append(path)
         self.owners.append(owner)
         self.live.append(live)
+        self.views.append(live if isinstance(live, list) else live.values())
         self.copies.append(live.copy())
 
     def add_function(self, function: FunctionType) -> None:
@@ -75,8 +81,13 @@ class _Package:
 
     def changed(self) -> Iterable[int]:
         self.codes[:] = map(operator.attrgetter("__code__"), self.functions)
+        values = list(itertools.chain.from_iterable(self.views))
         try:
-            return list(itertools.compress(itertools.count(), map(operator.ne, self.live, self.copies)))
+            if values == self.clean_values:
+                return []
+            indices = list(itertools.compress(itertools.count(), map(operator.ne, self.live, self.copies)))
+            self.clean_values = None if indices else values
+            return indices
         except Exception:  # Arrays and expressions have no plain equality.
             return range(len(self.live))
 
@@ -98,6 +109,7 @@ class _Change:
         return self.package.owners[self.index]
 
     def accept(self) -> None:
+        self.package.clean_values = None
         if isinstance(copy := self.package.copies[self.index], list):
             copy[:] = self.package.live[self.index]
         elif self.new is _ABSENT:
@@ -218,7 +230,7 @@ class Watch:
             top = module.__name__.partition(".")[0]
             if only not in (None, top):
                 self._loaded.append(module)
-            elif id(module) not in self._seen:
+            elif id(module) not in self._seen and not _UNUSED.match(module.__name__):
                 self._seen.add(id(module))
                 is_installed = re.search("(site|dist)-packages", str(vars(module).get("__file__", "site-packages")))
                 self._packages[top].is_projects |= self.may_patch(top) and not is_installed
