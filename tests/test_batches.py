@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 CASES = """
 import tilelang.language as T
 
@@ -117,6 +119,7 @@ def test_a_scalar_that_tilelang_cannot_pass_is_left_to_its_launcher(corpus):
     assert "launcher may refuse a scalar of int16" in run.text and "3 cells, 2 programs" in run.text, run
 
 
-def test_a_refusal_in_the_host_code_of_cute_dsl_is_not_passed_over(corpus):
-    run = corpus.pytest("--golden-backend=tilelang-cutedsl", "-k", "largest_scalar", arch="sm_90")
+@pytest.mark.parametrize("host", ["sm_80", "sm_90a"])
+def test_a_refusal_in_the_host_code_of_cute_dsl_has_one_reason_on_any_host(corpus, host):
+    run = corpus.pytest("--golden-backend=tilelang-cutedsl", "-k", "largest_scalar", arch="sm_90", CUTE_DSL_ARCH=host)
     assert [(row["verdict"], row["evidence"]) for row in run.rows.values()] == [("known", "build")], run

@@ -46,7 +46,8 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         yield
     except _OURS:
         raise
-    except Exception as error:
+    except Exception as raised:
+        error = _unwrapped(raised)
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -66,6 +67,12 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         if compiler is not None and (_API_MISUSE.search(text) or not _raised_within(cause, compiler)):
             raise cause from None
         raise RefusedError(text or type(cause).__name__) from error
+
+
+def _unwrapped(error: Exception) -> Exception:
+    """CuTe DSL wraps a failure only where it compiles for the GPU at hand. A reason must not depend on that."""
+    inner = getattr(error, "cause", None)
+    return inner if isinstance(inner, Exception) and getattr(error, "message", "") == "🧊🧊🧊 ICE 🧊🧊🧊" else error
 
 
 def tool_failure(output: str) -> Exception:

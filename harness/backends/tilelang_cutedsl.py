@@ -67,7 +67,9 @@ class TileLangCuteDsl(TileLangBackend):
             generate = runpy.run_path(str(wrapper))["_generate_cubin_if_needed"]
             values = _stand_ins(kernel, artifact, plan)
             # Symbolic extents follow. They stay run-time arguments, so any integer will do here.
-            values += [1] * (len(inspect.signature(generate).parameters) - len(values))
+            if (extents := len(inspect.signature(generate).parameters) - len(values)) < 0:
+                raise NoPlanError("its CuTe DSL wrapper does not take all of its buffers")
+            values += [1] * extents
             try:
                 with mock.patch.object(cutlass.cute, "compile", intercept):
                     generate(*values)
