@@ -133,6 +133,8 @@ class Setup:
                 identity = {"workerid": f"golden{os.getpid()}", "workercount": 1, "testrunuid": str(os.getppid())}
                 vars(config).update(workerinput=identity, workeroutput={})
             self._hook("pytest_configure").call_historic(kwargs={"config": config})
+            # Any conftest.py may list plugins: it can be among the first when pytest is given its folder.
+            config.pluginmanager._configured = False
             self._session = pytest.Session.from_config(config)
             self._hook("pytest_sessionstart")(session=self._session)
 

@@ -71,6 +71,15 @@ def test_the_projects_pytest_setup_reaches_every_command(recorded, conftest):
     assert run.text.splitlines()[0].endswith(": wrong"), run
 
 
+def test_commands_take_cases_from_another_checkout_whose_conftest_lists_plugins(project):
+    project.cases(plus("a"))
+    project.write("conftest.py", "pytest_plugins = ['pytest_kernel_golden']")
+    project.root = project.root.with_name("elsewhere")
+    project.write("pytest.ini", "[pytest]\ngolden_cases = '../my projét/cases'\n")
+    run = project.golden("list", "--arch=cpu")
+    assert run.status == 0 and "demo.py::a[tilelang-c" in run.text, run
+
+
 def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
     recorded.write(
         "mine.py",
