@@ -5,7 +5,7 @@ import os
 
 from scratch import Scratch, report
 
-from harness.targets import machine
+from harness.core.targets import hardware
 
 DTYPES = ["float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64"]
 # TileLang cannot compile these casts for CUDA, and a failing stock test would not be a fair one.
@@ -63,7 +63,7 @@ def suites(folder, backend, count, sample):
     """Both projects. The stock one holds every n-th kernel, `sample` in all."""
     grid = itertools.product([128, 32, 64, 256, 512], [1, 4, 2, 8], DTYPES, DTYPES)
     points = [(src, dst, lanes, threads) for threads, lanes, src, dst in grid if (src, dst) not in REFUSED][:count]
-    on_cpu, gpu = backend == "tilelang-c", machine().gpu
+    on_cpu, gpu = backend == "tilelang-c", hardware().gpu
     arch = {"kind": "cuda", "arch": f"{gpu or 'sm_90'}{'a' * (int((gpu or 'sm_90')[3:]) >= 90)}"}
     options = {
         "tilelang-cuda": {"target": arch},
@@ -87,7 +87,7 @@ def suites(folder, backend, count, sample):
 
 def run(folder, backend, count, sample):
     """End to end where the machine can execute the backend, and otherwise the compile step."""
-    executes = backend == "tilelang-c" or machine().gpu is not None
+    executes = backend == "tilelang-c" or hardware().gpu is not None
     if backend == "tilelang-cutedsl" and not executes:
         print(f"{backend}: left out, since the stock way cannot compile it with no GPU")
         return

@@ -6,15 +6,15 @@ import time
 
 from scratch import REPOSITORY, Scratch, report
 
-from harness import engine
 from harness.cli.common import current_project
+from harness.core.records import Result
+from harness.core.targets import hardware
 from harness.judge.verdict import Hearing
-from harness.ptx import model
-from harness.records import Result
-from harness.selection import Selection
-from harness.store.shelf import Shelf
-from harness.targets import machine
-from harness.workspace import Workspace
+from harness.run import model
+from harness.session import engine
+from harness.session.selection import Selection
+from harness.session.workspace import Workspace
+from harness.store.folder import CaseStore
 
 WITH_TORCH = """
 import time, torch, tilelang, tilelang.language as T
@@ -45,13 +45,13 @@ def built(folder, keyword, arch, exhaustive=False):
 
 
 def exhaustive(folder):
-    if machine().gpu is None:
+    if hardware().gpu is None:
         print("exhaustive: left out, since it needs a GPU")
         return
     from harness.run import cuda, sweep
 
     stock = float(Scratch(folder / "stock", {"sweep.py": WITH_TORCH}).run("sweep").output.split()[-1])
-    workspace, tasks = built(folder, "every_float32_cast", machine().gpu, exhaustive=True)
+    workspace, tasks = built(folder, "every_float32_cast", hardware().gpu, exhaustive=True)
     for cell, task in tasks:
         ((variant, program),) = task.variants.items()
         times = []
@@ -61,7 +61,11 @@ def exhaustive(folder):
                 program.plan, cuda.functions_of(program, workspace.blobs, jit=False), workspace.blobs, None
             )
             result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {variant: outcome}, "ran")
-            row = Hearing(cell, result, workspace.blobs, Shelf.of(workspace.settings.snapshots, cell), None).judge().row
+            row = (
+                Hearing(cell, result, workspace.blobs, CaseStore.of(workspace.settings.snapshots, cell), None)
+                .judge()
+                .row
+            )
             times.append(time.perf_counter() - start)
         report(
             f"2^32 casts to {cell.point.name}, judged {row.verdict}",

@@ -7,21 +7,20 @@ from pathlib import Path
 
 import click
 
-from harness import engine
 from harness.cli.common import selecting
-from harness.declare.reference import differs
-from harness.ptx import model
-from harness.records import Program
-from harness.run import runner
-from harness.store.shelf import Shelf
-from harness.workspace import Workspace
+from harness.core.records import Program
+from harness.core.tolerance import differs
+from harness.run import model, runner
+from harness.session import engine
+from harness.session.workspace import Workspace
+from harness.store.folder import CaseStore
 
 
-def agrees(outcome, recorded, cell, shelf, blobs):
+def agrees(outcome, recorded, cell, store, blobs):
     kind, bits = recorded
     if not (outcome.bits and bits):
         return outcome.kind == kind
-    ours, theirs = blobs.get_tensors(outcome.bits), shelf.outputs(cell.point.name, bits)
+    ours, theirs = blobs.get_tensors(outcome.bits), store.outputs(cell.point.name, bits)
     return not any(differs(ours[name], theirs[name]).any() for name in theirs)
 
 
@@ -33,7 +32,7 @@ def main(selection, cells, confirm):
     cells = [
         cell
         for cell in cells
-        if cell.target.is_gpu and Shelf.of(settings.snapshots, cell).golden(str(cell.target), cell.point.name)
+        if cell.target.is_gpu and CaseStore.of(settings.snapshots, cell).golden(str(cell.target), cell.point.name)
     ]
     counts, opcodes, different = defaultdict(Counter), set(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -41,8 +40,8 @@ def main(selection, cells, confirm):
         tasks = engine.tasks_for(cells, workspace)
         results = runner.run([(task, "model") for task in tasks], workspace.blobs, workspace, {})
         for cell, task, result in zip(cells, tasks, results, strict=True):
-            shelf = Shelf.of(settings.snapshots, cell)
-            recorded = shelf.golden(str(cell.target), cell.point.name).entry.outcomes
+            store = CaseStore.of(settings.snapshots, cell)
+            recorded = store.golden(str(cell.target), cell.point.name).entry.outcomes
             programs = {name: each for name, each in task.variants.items() if isinstance(each, Program)}
             evaluated = [name for name in programs if result.outcomes[name].kind not in ("unchecked", "error")]
             # A result that may vary has no bits to agree with.
@@ -50,7 +49,7 @@ def main(selection, cells, confirm):
             wrong = [
                 name
                 for name in compared
-                if not agrees(result.outcomes[name], recorded[name], cell, shelf, workspace.blobs)
+                if not agrees(result.outcomes[name], recorded[name], cell, store, workspace.blobs)
             ]
             different += [f"{cell.id} {name}" for name in wrong]
             if any(kind != "refused" for kind, _ in recorded.values()):

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from harness.declare.given import Given
+from harness.core.inputs import Input
+from harness.core.tensors import as_array, check_size
 from harness.numerics import FORMATS, Array, Format, codes, convert, format_of, from_codes, is_nan, widen
-from harness.tensors import as_array, check_size
 
 __all__ = ["edges", "every", "inout", "integers", "normal", "out", "pairs", "sweep", "uniform"]
 
@@ -18,25 +18,25 @@ Shape = int | Sequence[int]
 _CHUNK = 1 << 14
 
 
-def inout(array: Any) -> Given:
+def inout(array: Any) -> Input:
     """A buffer that the kernel updates: it starts as `array`, and counts as an output."""
-    return Given("inout", as_array(array, "the inputs"))
+    return Input("inout", as_array(array, "the inputs"))
 
 
-def out(shape: Shape | None = None, dtype: str | None = None) -> Given:
+def out(shape: Shape | None = None, dtype: str | None = None) -> Input:
     """An output at this place among the parameters. Give shape and dtype where no kernel or reference tells them."""
     if (shape is None) != (dtype is None):
         raise ValueError("inputs.out() takes both a shape and a dtype, or neither")
     if shape is None or dtype is None:
-        return Given("out", None)
-    return Given("out", np.broadcast_to(from_codes(0, dtype), shape))
+        return Input("out", None)
+    return Input("out", np.broadcast_to(from_codes(0, dtype), shape))
 
 
-def sweep(*dtypes: str) -> list[Given]:
+def sweep(*dtypes: str) -> list[Input]:
     """All 2^32 inputs, made on the GPU: of one 32-bit operand, or of two 16-bit ones. See docs/exhaustive.md."""
     if [format_of(dtype).bits for dtype in dtypes] not in ([32], [16, 16]):
         raise ValueError(f"inputs.sweep() takes one 32-bit dtype or two 16-bit ones, not {dtypes}")
-    return [Given("sweep", np.broadcast_to(from_codes(0, dtype), Given.SWEEP_CHUNK)) for dtype in dtypes]
+    return [Input("sweep", np.broadcast_to(from_codes(0, dtype), Input.SWEEP_CHUNK)) for dtype in dtypes]
 
 
 @lru_cache(256)

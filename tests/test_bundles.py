@@ -8,10 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from conftest import Project
-from harness.blobs import Blobs
-from harness.records import Outcome, Result, Task, digest
+from harness.core.blobs import Blobs
+from harness.core.records import Outcome, Result, Task, digest
 from harness.run import bundle
-from harness.store.shelf import Shelf
+from harness.store.folder import CaseStore
 
 CASES = """
 @case(inputs=counting, reference=lambda a, n: a + n, params={"n": range(6)})
@@ -114,11 +114,11 @@ def test_jit_evidence_never_replaces_a_real_run(corpus):
 
     corpus.golden("build", "--backend=cute", "--arch=sm_90", "-k", "e4m3fn_decode", "-o", "bundle")
     (task,) = bundle.read_bundle(corpus.root / "bundle")
-    shelf, blobs = (
-        Shelf(corpus.root / "snapshots", corpus.root / "snapshots/founding/e4m3fn_decode"),
+    store, blobs = (
+        CaseStore(corpus.root / "snapshots", corpus.root / "snapshots/founding/e4m3fn_decode"),
         Blobs(corpus.root / "blobs"),
     )
-    outputs = shelf.outputs("default", *shelf.entries("cute:sm_90")["default"].files)
+    outputs = store.outputs("default", *store.entries("cute:sm_90")["default"].files)
     result = Result(
         task.id,
         task.target,

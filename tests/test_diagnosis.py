@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from harness import inputs
-from harness.declare.reference import differs
-from harness.judge.change import account_of
-from harness.judge.difference import difference
-from harness.judge.patterns import is_subnormal, pattern_of
+from harness.core.tolerance import differs
+from harness.explain.change import explanation_of
+from harness.explain.difference import difference
+from harness.explain.patterns import is_subnormal, pattern_of
 from harness.numerics import codes, convert, from_codes, is_nan, widen
 
 HALF, BYTES, UE5M3 = inputs.every("float16"), inputs.every("uint8"), inputs.every("ue5m3")
@@ -72,16 +72,16 @@ def test_random_damage_gets_no_name(source, dtype):
 
 
 def test_a_line_has_range_example_bits_and_distance():
-    account = account_of(PATTERNS["lost top binade"][0])
-    assert account.headline == "7 of 256 elements of output 0: lost top binade"
-    assert account.lines == [
+    explanation = explanation_of(PATTERNS["lost top binade"][0])
+    assert explanation.headline == "7 of 256 elements of output 0: lost top binade"
+    assert explanation.lines == [
         "7 inputs 65536 to 114688: input 65536 (0xf8) gives inf (0x7f800000), right 65536 (0x47800000); up to 939,524,096 ULP"
     ]
-    assert sum(account.plot.counts) == 7 and not any(account.plot.counts[:-3])
+    assert sum(explanation.plot.counts) == 7 and not any(explanation.plot.counts[:-3])
 
 
 def test_one_element_of_a_large_tensor_is_found():
     old = np.zeros((3000, 3000), np.float32)
     new = old.copy()
     new[2999, 17] = 1
-    assert "1 at [2999, 17]" in account_of(difference(0, new, old, [], old=old)).lines[0]
+    assert "1 at [2999, 17]" in explanation_of(difference(0, new, old, [], old=old)).lines[0]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from harness import sweeps
-from harness.blobs import Blobs
-from harness.records import Outcome, Result
+from harness.core import sweeps
+from harness.core.blobs import Blobs
+from harness.core.records import Outcome, Result
 from harness.run import bundle
-from harness.store.shelf import Shelf
+from harness.store.folder import CaseStore
 
 TARGET = "tilelang-cuda:sm_90"
 
@@ -15,10 +15,10 @@ def judged(corpus, case, point, alter):
     keyword = ["-k", f"{case} and [{point}-"]
     corpus.golden("build", "--exhaustive", *keyword, "--backend=tilelang-cuda", "--arch=sm_90", "-o", "bundle")
     (task,) = bundle.read_bundle(corpus.root / "bundle")
-    shelf = Shelf(corpus.root / "snapshots", corpus.root / "snapshots/exhaustive" / case)
-    (bits,) = shelf.golden(TARGET, point).entry.files
+    store = CaseStore(corpus.root / "snapshots", corpus.root / "snapshots/exhaustive" / case)
+    (bits,) = store.golden(TARGET, point).entry.files
     blobs = Blobs(corpus.root.parent / "blobs")
-    outcome = Outcome("bits", bits=blobs.put_tensors(alter(shelf.outputs(point, bits))))
+    outcome = Outcome("bits", bits=blobs.put_tensors(alter(store.outputs(point, bits))))
     result = Result(
         task.id, TARGET, task.stamp, task.inputs, task.toolchain, dict.fromkeys(task.variants, outcome), "ran"
     )

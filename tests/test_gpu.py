@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from harness.targets import machine, sm_number
+from harness.core.targets import hardware, sm_number
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not machine().gpu, reason="needs a GPU")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not hardware().gpu, reason="needs a GPU")]
 BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--golden-native"]], ids=["plan", "native"])
 CUDA = "--golden-backend=tilelang-cuda"
 
@@ -18,15 +18,15 @@ def empty(empty):
 
 
 def by_name(run):
-    return {name.replace(f"tilelang-cuda:{machine().gpu}", "").rstrip("-[]"): row for name, row in run.rows.items()}
+    return {name.replace(f"tilelang-cuda:{hardware().gpu}", "").rstrip("-[]"): row for name, row in run.rows.items()}
 
 
 def test_the_launch_family_is_equal_both_ways(corpus):
     corpus.run("rm", "-r", "snapshots")
-    recording = corpus.update("cases/launches.py", arch=machine().gpu)
+    recording = corpus.update("cases/launches.py", arch=hardware().gpu)
     assert recording.status == 0 and len(recording.rows) > 20, recording
     recorded = corpus.stored()
-    run = corpus.update("cases/launches.py", "--golden-native", "--golden-require=ran", arch=machine().gpu)
+    run = corpus.update("cases/launches.py", "--golden-native", "--golden-require=ran", arch=hardware().gpu)
     assert run.status == 0 and set(run.verdicts.values()) == {"pass", "known"} and corpus.stored() == recorded, run
 
 
@@ -58,7 +58,7 @@ def test_a_kernel_that_misbehaves_fails_alone(project, way):
             return main
         return bind(make)
     """)
-    run = project.pytest(CUDA, *way, "-o", "golden_timeout=8", arch=machine().gpu, GOLDEN_JOBS="2")
+    run = project.pytest(CUDA, *way, "-o", "golden_timeout=8", arch=hardware().gpu, GOLDEN_JOBS="2")
     said = {name.partition("[")[2]: row["summary"] for name, row in by_name(run).items()}
     expected = {
         "illegal": "crashed",
@@ -75,7 +75,7 @@ def test_a_kernel_that_misbehaves_fails_alone(project, way):
 def test_the_limit_of_shared_memory_is_the_drivers(corpus, way):
     """The corpus's own case is at the limit. Sixteen bytes more fail in our check, and in TileLang's launcher."""
     corpus.edit("cases/launches.py", "(SHARED.get(arch, 99) - 1))", "(SHARED.get(arch, 99) - 1) + 4)")
-    run = corpus.pytest("cases/launches.py", "-k", "all_shared_memory", CUDA, *way, arch=machine().gpu)
+    run = corpus.pytest("cases/launches.py", "-k", "all_shared_memory", CUDA, *way, arch=hardware().gpu)
     assert list(run.verdicts.values()) == ["wrong"] and "shared memory" in run.text, run
 
 
@@ -105,13 +105,13 @@ def test_a_sweep_finds_one_wrong_input(project):
                 C[i] = A[i] ^ B[i]
         return main
     """)
-    rows = by_name(project.update("-m", "exhaustive", CUDA, arch=machine().gpu))
+    rows = by_name(project.update("-m", "exhaustive", CUDA, arch=hardware().gpu))
     assert {name: row["verdict"] for name, row in rows.items()} == {"halve[0": "new", "halve[1": "wrong", "mix": "new"}
     assert rows["halve[1"]["summary"].startswith("1 of 4,294,967,296") and "0x3f800123" in rows["halve[1"]["details"][0]
 
 
 def test_jit_keeps_only_a_sample_of_what_tensor_cores_give(corpus):
-    if sm_number(machine().gpu) <= 80:
+    if sm_number(hardware().gpu) <= 80:
         pytest.skip("needs a GPU newer than sm_80")
     corpus.run("rm", "-r", "snapshots")
     run = corpus.update("cases/kernels.py", "-k", "flash_attention or centre_columns", CUDA, arch="sm_80")
@@ -152,7 +152,7 @@ def test_triton_gets_strides_and_a_wrappers_outputs_are_poisoned(project):
             return main
         return lambda a: make()(a)
     """)
-    run = project.pytest(arch=machine().gpu)
+    run = project.pytest(arch=hardware().gpu)
     assert (
         list(run.verdicts.values()) == ["wrong", "new", "wrong"] and "unwritten" in by_name(run)["wrapper"]["summary"]
     ), run

@@ -39,11 +39,11 @@ def test_a_real_fix_is_found_among_real_releases(corpus):
 
 def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelang_copy):
     """Each release is the installed one plus a few lines."""
-    shelf = project.root / "releases"
+    store = project.root / "releases"
     endings = {"1.0": "STEP = 1", "1.1": "import os; os.abort()", "1.2": "", "1.3": "STEP = 2", "1.4": "STEP = 1"}
     for version, ending in endings.items():
         project.run("cp", "-al", tilelang_copy.parent, project.write(f"releases/.{version}", "").with_name(version))
-        start = shelf / version / "tilelang/__init__.py"
+        start = store / version / "tilelang/__init__.py"
         text = start.read_text()
         start.unlink()
         start.write_text(f"{text}\n{ending}\n")
@@ -53,7 +53,7 @@ def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelan
         import tilelang
         return mapped(lambda x: x + tilelang.STEP)
     """)
-    options = ["--arch=cpu", "--releases", shelf, "--old=1.0"]
+    options = ["--arch=cpu", "--releases", store, "--old=1.0"]
     assert project.golden("history", *options, "--new=1.4", "--bundle=bundle").status == 0
     assert project.golden("run", "bundle", "-o", "results").status == 0
     options.append("--results=results")
@@ -68,7 +68,7 @@ def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelan
     text, cells = answer(project, "bisect", *options, "--new=1.3")
     assert cells["plus"]["candidates"] == ["1.1", "1.2", "1.3"] and "a regression" in text
     assert answer(project, "bisect", *options, "--new=1.4")[1]["plus"]["first_changed"] is None
-    shutil.rmtree(shelf)
+    shutil.rmtree(store)
 
 
 def test_git_bisect_lands_on_the_planted_commit(project):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import inputs, numerics, tolerance
-from harness.declare.reference import differs
-from harness.tensors import content_digest
+from harness.core.tensors import content_digest
+from harness.core.tolerance import differs
 
 UE5M3 = gfloat.FormatInfo(
     "ue5m3",

@@ -3,9 +3,9 @@
 import pytest
 from cuda.bindings.driver import CUresult
 
-from harness import workers
-from harness.errors import CrashedError, GoldenError
-from harness.records import Native, Outcome, Program
+from harness.core.errors import CrashedError, GoldenError
+from harness.core.records import Native, Outcome, Program
+from harness.pool import pool as workers
 from harness.run import bundle, cuda
 
 KERNELS = """

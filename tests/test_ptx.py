@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from harness.errors import CrashedError
+from harness.core.errors import CrashedError
 from harness.ptx.checks import check
 from harness.ptx.machine import Machine
 from harness.ptx.memory import GLOBAL

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from harness import inputs, numerics
+from harness.core.errors import GoldenError
 from harness.declare.grid import points
-from harness.errors import GoldenError
-from harness.store.shelf import Shelf
+from harness.store.folder import CaseStore
 
 STEP = 'import os\n@case(dsl="torch", inputs=counting, params={{"n": range({})}})\ndef plus(n): return lambda a: a + int(os.environ.get("STEP", 0))\n'
 FAILING = """
@@ -132,10 +132,10 @@ def test_recording_writes_an_amount_linear_in_the_points(project):
         "conftest.py",
         """
         import pathlib
-        from harness.store import shelf
+        from harness.store import folder as store
 
-        written, format_ledger = [], shelf.format_ledger
-        shelf.format_ledger = lambda entries: written.append(len(entries)) or format_ledger(entries)
+        written, format_ledger = [], store.format_ledger
+        store.format_ledger = lambda entries: written.append(len(entries)) or format_ledger(entries)
 
         def pytest_terminal_summary():
             pathlib.Path("written").write_text(str(sum(written)))
@@ -144,8 +144,8 @@ def test_recording_writes_an_amount_linear_in_the_points(project):
     run = project.update()
     assert run.status == 0 and "1,500 recorded" in run.text, run.text[-2000:]
     assert 1500 < int((project.root / "written").read_text()) < 40 * 1500
-    shelf = Shelf(project.root / "snapshots", project.root / "snapshots/demo/plus")
-    assert len(shelf.entries(*shelf.targets())) == len(shelf.proofs(*shelf.targets())) == 1500
+    store = CaseStore(project.root / "snapshots", project.root / "snapshots/demo/plus")
+    assert len(store.entries(*store.targets())) == len(store.provenances(*store.targets())) == 1500
 
 
 def test_a_result_that_may_vary_keeps_its_dtype(project):

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from conftest import REPOSITORY
-from harness.blobs import Blobs
-from harness.records import Outcome, Result
+from harness.core.blobs import Blobs
+from harness.core.records import Outcome, Result
 from harness.run import bundle, runner
-from harness.store.shelf import Shelf
+from harness.store.folder import CaseStore
 
 
 @pytest.fixture
@@ -36,17 +36,17 @@ def test_tensor_core_bits_of_another_arch_bind_nobody(released):
     """The results are the recorded ones with one bit flipped, labelled as an A100 or a newer GPU would give them."""
     released.golden("build", "--backend=tilelang-cuda", "--arch=sm_80", "-k", "flash_attention", "-o", "bundle")
     (task,) = bundle.read_bundle(released.root / "bundle")
-    shelf = Shelf(released.root / "snapshots", released.root / "snapshots/kernels/flash_attention")
-    blobs, (first,) = Blobs(released.root / "blobs"), shelf.entries(task.target)["default"].files
+    store = CaseStore(released.root / "snapshots", released.root / "snapshots/kernels/flash_attention")
+    blobs, (first,) = Blobs(released.root / "blobs"), store.entries(task.target)["default"].files
 
     def judge(evidence, flipped, *arguments):
-        outputs = shelf.outputs("default", first)
+        outputs = store.outputs("default", first)
         outputs["out0"].view("u2")[0, 0, 0] ^= flipped
         outcome = runner.with_code(Outcome("bits", bits=blobs.put_tensors(outputs)), task.variants["default"])
         result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {"default": outcome}, evidence)
         bundle.write_results(released.root / "results", [result], blobs)
         run = released.pytest("--golden-results=results", "-k", "flash_attention", *arguments, arch=None)
-        return (*run.verdicts.values(), shelf.golden(task.target, "default").entry.outcomes["default"][0])
+        return (*run.verdicts.values(), store.golden(task.target, "default").entry.outcomes["default"][0])
 
     assert judge("ran", 1) == ("pass", "bits")
     assert judge("ran", 0x4000) == judge("jit", 0x4000) == ("wrong", "bits")

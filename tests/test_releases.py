@@ -18,7 +18,7 @@ from urllib.parse import quote
 import pytest
 import uv
 
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 from harness.history.index_settings import index_settings
 from harness.history.overlays import search_path
 from harness.history.releases import Release, between

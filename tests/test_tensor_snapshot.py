@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from harness import inputs, numerics, tensors
+from harness import inputs, numerics
+from harness.core import tensors
 
 TESTS = """
 import numpy as np, pytest, torch

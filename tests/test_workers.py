@@ -3,7 +3,7 @@
 JOBS = """
 import ctypes, os, pathlib, threading
 from collections import Counter
-from harness.workers import Pool, retire
+from harness.pool.pool import Pool, retire
 
 def job(number):
     kind = number % 100

@@ -4,7 +4,7 @@ import numpy as np
 from _elementwise import FP8, ISSUE, TILELANG_GPU
 
 from harness import fault, numerics
-from harness.declare.reference import differs
+from harness.core.tolerance import differs
 
 CUTE_BASED = ["cute", "tilelang-cutedsl"]
 COMPILED = [*TILELANG_GPU, "cute"]

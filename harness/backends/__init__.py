@@ -11,8 +11,8 @@ from harness.backends.tilelang_c import TileLangC
 from harness.backends.tilelang_cuda import TileLangCuda
 from harness.backends.tilelang_cutedsl import TileLangCuteDsl
 from harness.backends.torch import Torch
-from harness.errors import GoldenError
-from harness.targets import Target, is_gpu
+from harness.core.errors import GoldenError
+from harness.core.targets import Target, is_gpu
 
 DSL_MODULES = ("cutlass", "tilelang", "torch", "triton", "tvm")
 

@@ -9,12 +9,12 @@ from importlib import machinery, metadata
 from pathlib import Path
 from typing import Any, ClassVar
 
-from harness.blobs import Blobs
-from harness.declare.given import Inputs
-from harness.errors import GoldenError, NoPlanError
+from harness.core.blobs import Blobs
+from harness.core.errors import GoldenError, NoPlanError
+from harness.core.inputs import Inputs
+from harness.core.records import Buffer, Code, Plan, Record
+from harness.core.targets import CHECKOUT, Target
 from harness.numerics import Array, format_of
-from harness.records import Buffer, Code, Plan, Record
-from harness.targets import CHECKOUT, Target
 
 _MODULES = {"nvidia-cutlass-dsl": "cutlass"}
 
@@ -246,3 +246,10 @@ def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Bu
 @dataclass(frozen=True)
 class Slot:
     buffer: int
+
+
+@dataclass(frozen=True)
+class Bound:
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]

@@ -11,12 +11,12 @@ from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
-from harness import code_digests
-from harness.blobs import Blobs
-from harness.errors import NoPlanError
+from harness.core import code_digests
+from harness.core.blobs import Blobs
+from harness.core.errors import NoPlanError
+from harness.core.ptx_text import PtxText
+from harness.core.records import Code, Plan, Pointer, Resources, Scalar, digest
 from harness.numerics import format_of
-from harness.ptx.text import PtxText
-from harness.records import Code, Plan, Pointer, Resources, Scalar, digest
 
 _OWN_SECTIONS = (".text.", ".nv.constant2.")
 _MODULE_SECTIONS = re.compile(r"\.nv\.(constant\d+|global(\.init)?)$|\.text\.")

@@ -25,10 +25,10 @@ from harness.backends.base import (
 )
 from harness.backends.cute_plan import read_launches
 from harness.backends.refusals import compiling
-from harness.blobs import Blobs
-from harness.errors import GoldenError, NoPlanError, UncheckedError
-from harness.records import Buffer, Plan, digest
-from harness.targets import Target
+from harness.core.blobs import Blobs
+from harness.core.errors import GoldenError, NoPlanError, UncheckedError
+from harness.core.records import Buffer, Plan, digest
+from harness.core.targets import Target
 
 if TYPE_CHECKING:
     from harness.backends.cubin import Module

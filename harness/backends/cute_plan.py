@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.backends.base import Slot
-from harness.errors import NoPlanError
+from harness.core.errors import NoPlanError
+from harness.core.records import Argument, Launch, Pointer, Scalar
 from harness.numerics import codes, convert
-from harness.records import Argument, Launch, Pointer, Scalar
 
 _OPERATION = re.compile(r'^( *)(?:(%\S+) = )?"([\w.]+)"\(([^)]*)\)(.*)', re.M)
 _CONSTANT = re.compile(r"value = (-?\d+(?:\.\d+(?:e[+-]\d+)?)?) : (\w+)", re.I)

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness.errors import CrashedError, GoldenError, NoPlanError, RefusedError, UncheckedError
-from harness.targets import machine
+from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError, UncheckedError
+from harness.core.messages import DIAGNOSTIC, gist
+from harness.core.targets import hardware
 
 _MACHINE = re.compile(
     r"No space left|quota exceeded|Read-only file system|Permission denied|No such file or directory|File too large"
@@ -26,16 +27,7 @@ _DIED = re.compile(
     r"died due to signal|Segmentation fault|internal compiler error"
     r"|CUDA error|CUDA_ERROR_|cudaError[A-Z]|illegal memory"
 )
-_DIAGNOSTIC = re.compile(r"(?:\berror|\bfatal)(?: #[\w-]+)?\s*: (.+)", re.IGNORECASE)
 _API_MISUSE = re.compile(r"module '[\w.]+' has no attribute|unexpected keyword argument|required positional argument")
-_INCIDENTAL = re.compile(
-    r"""(?:"\w+"\()?"[^"]*":\d+:\d+\)?:?| \(\S+, line \d+\)|\[\d\d:\d\d:\d\d\]"""  # Places and times.
-    r"""|(?<![\w.)/])/(?:[^\s/'"`:,][^/'"`:,\n]*/)+|(?<=\.cc):\d+|(?<=\.h):\d+|\bline \d+"""  # Folders and lines.
-    r"|\b0x[0-9a-f]{9,}\b|k?[0-9a-f]{16}(?:_\d+)?|\btmp\w{8}\b"  # Addresses and generated names.
-    r"|; did you mean .*"  # It depends on the other kernels of a batch, and on the headers.
-)
-# GCC's follow the locale.
-_QUOTES = str.maketrans("\u2018\u2019`", "'''")
 _OURS = (GoldenError, RefusedError, CrashedError, UncheckedError, NoPlanError)
 
 
@@ -56,7 +48,7 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
         text = re.sub(r"\x1b\[[\d;]*m", "", text).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
         if found := _TOO_OLD.search(text):
             raise UncheckedError(f"the toolchain is too old for this arch: {found[0]}") from error
-        if _NEEDS_GPU.search(text) and machine().gpu is None:
+        if _NEEDS_GPU.search(text) and hardware().gpu is None:
             raise UncheckedError("its builder needs a GPU") from error
         if isinstance(cause, OSError | MemoryError | ImportError) or _MACHINE.search(text):
             raise GoldenError(f"the compiler could not do its work: {gist(text)}") from error
@@ -77,7 +69,7 @@ def _unwrapped(error: Exception) -> Exception:
 
 def tool_failure(output: str) -> Exception:
     """What an external compiler's failure is, before `compiling` sorts it: without a diagnostic, no refusal."""
-    if any(pattern.search(output) for pattern in (_DIAGNOSTIC, _DIED, _TOO_OLD)):
+    if any(pattern.search(output) for pattern in (DIAGNOSTIC, _DIED, _TOO_OLD)):
         return RuntimeError(output)
     return GoldenError(f"the compiler stopped without a diagnostic: {gist(output)}")
 
@@ -85,10 +77,3 @@ def tool_failure(output: str) -> Exception:
 def _raised_within(error: BaseException, compiler: Sequence[Path]) -> bool:
     last = Path(traceback.extract_tb(error.__traceback__)[-1].filename) if error.__traceback__ else Path()
     return last.suffix != ".py" or any(last.is_relative_to(folder) for folder in compiler)
-
-
-def gist(text: str) -> str:
-    """The telling line of a compiler's message, without what differs between runs, machines and edits nearby."""
-    found = re.search("(undefined reference.*)", text) or _DIAGNOSTIC.search(text)
-    line = found[1] if found else next((line for line in text.splitlines() if line.strip()), "no message")
-    return " ".join(_INCIDENTAL.sub("", line).translate(_QUOTES).split())[:240].strip()

@@ -13,16 +13,15 @@ from typing import Any
 import msgspec
 from packaging.version import Version
 
-from harness.backends import units
+from harness.backends import headers, units
 from harness.backends.base import Compiled, Launcher, Lowered, Request, Source, Toolchain
 from harness.backends.refusals import compiling, tool_failure
-from harness.backends.tilelang_shared.backend import Kernel, Lowering, TileLangBackend, host_compiler
+from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend, host_compiler
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.blobs import Blobs
-from harness.build import headers
-from harness.errors import NoPlanError, RefusedError, UncheckedError
-from harness.records import Code, digest
-from harness.targets import HOST, Target
+from harness.core.blobs import Blobs
+from harness.core.errors import NoPlanError, RefusedError, UncheckedError
+from harness.core.records import Code, digest
+from harness.core.targets import HOST, Target
 
 
 class TileLangC(TileLangBackend):
@@ -44,7 +43,9 @@ class TileLangC(TileLangBackend):
         self._compiler, self._host = host_compiler()
         return Toolchain(tilelang.versions | self._host.versions, [*tilelang.paths, *self._host.paths])
 
-    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
+    ) -> Lowered:
         if lowering.configs.get("tl.cpu_parallel"):
             raise NoPlanError("it needs OpenMP")
         text = lowering.artifact.kernel_source
@@ -113,7 +114,7 @@ def _within_the_wrappers_types() -> Iterator[None]:
         raise
 
 
-def _wrapper_names(kernel: Kernel) -> set[str]:
+def _wrapper_names(kernel: BoundFunction) -> set[str]:
     """Parameters and symbolic extents, and no strides."""
     declared = [kernel.function.buffer_map.get(each, each) for each in kernel.function.params]
     extents = [extent for each in declared for extent in getattr(each, "shape", ())]

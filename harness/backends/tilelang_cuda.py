@@ -11,23 +11,22 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.backends import units
+from harness.backends import headers, units
 from harness.backends.base import Compiled, Lowered, Source, Toolchain
 from harness.backends.refusals import compiling, tool_failure
 from harness.backends.tilelang_shared.backend import (
     DEVICE_FLAGS,
-    Kernel,
+    BoundFunction,
     Lowering,
     TileLangBackend,
     host_compiler,
     listed,
 )
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.blobs import Blobs
-from harness.build import headers
-from harness.errors import NoPlanError, UncheckedError
-from harness.records import digest
-from harness.targets import Target
+from harness.core.blobs import Blobs
+from harness.core.errors import NoPlanError, UncheckedError
+from harness.core.records import digest
+from harness.core.targets import Target
 
 
 def _compile_callback() -> Any:
@@ -60,7 +59,9 @@ class TileLangCuda(TileLangBackend):
         versions = tilelang.versions | {"nvcc": self._version}
         return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])
 
-    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
+    ) -> Lowered:
         if lowering.configs.get("tl.cuda_compiler", "nvcc") != "nvcc":
             raise NoPlanError("it asks for another compiler than nvcc")
         options = msgspec.json.encode(lowering.configs, order="deterministic").decode()

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from harness.backends.base import Compiled, Lowered, Request, Slot, Toolchain, Traced
 from harness.backends.cute import Cute, check_cute_environment, compile_module
 from harness.backends.refusals import compiling
-from harness.backends.tilelang_shared.backend import Kernel, Lowering, TileLangBackend
+from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.blobs import Blobs
-from harness.errors import NoPlanError
+from harness.core.blobs import Blobs
+from harness.core.errors import NoPlanError
+from harness.core.records import Argument, Plan, Scalar, TensorMap
+from harness.core.targets import Target
 from harness.numerics import format_of
-from harness.records import Argument, Plan, Scalar, TensorMap
-from harness.targets import Target
 
 _FFI = "--enable-tvm-ffi"
 
@@ -52,7 +52,9 @@ class TileLangCuteDsl(TileLangBackend):
         check_cute_environment()
         return traced
 
-    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
+    ) -> Lowered:
         import cutlass.cute
 
         _check_host_code(host)
@@ -130,7 +132,7 @@ def _as_read(argument: Argument, size: int) -> Argument:
     return argument
 
 
-def _stand_ins(kernel: Kernel, artifact: Any, plan: Plan) -> list[Any]:
+def _stand_ins(kernel: BoundFunction, artifact: Any, plan: Plan) -> list[Any]:
     """What the wrapper takes first: tensors, here with no memory, and then the scalars."""
     import torch
 

@@ -13,9 +13,9 @@ from harness.backends.base import (
     installed,
     untyped_arguments,
 )
-from harness.errors import GoldenError, RefusedError, UncheckedError
+from harness.core.errors import GoldenError, RefusedError, UncheckedError
+from harness.core.targets import Target
 from harness.numerics import format_of
-from harness.targets import Target
 
 
 class Torch(Backend):

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.backends.base import Launcher, Slot, strides_of
 from harness.backends.refusals import compiling
-from harness.errors import GoldenError, UncheckedError
+from harness.core.buffers import byte_span
+from harness.core.errors import GoldenError, UncheckedError
+from harness.core.records import Buffer
+from harness.core.targets import Target
+from harness.core.tensors import as_array, check_size, dense_size, is_tensor
 from harness.numerics import Array, codes, format_of
-from harness.records import Buffer
-from harness.run.arena import byte_span
-from harness.targets import Target
-from harness.tensors import as_array, check_size, dense_size, is_tensor
 
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 

@@ -17,7 +17,7 @@ from harness.backends.base import (
     installed,
     untyped_arguments,
 )
-from harness.targets import Target
+from harness.core.targets import Target
 
 
 class Triton(Backend):

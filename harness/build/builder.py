@@ -11,14 +11,15 @@ from harness.backends.base import Compiled, Source, installed
 from harness.build import cache, limits
 from harness.build.lowering import Pending, Prepared, compile_batch, prepare
 from harness.build.trial import try_builder
+from harness.core.inputs import NOT_REPEATABLE
+from harness.core.points import keywords
+from harness.core.records import Native, Outcome, Program, Task
+from harness.core.targets import Target
 from harness.declare.cell import Cell
-from harness.declare.grid import keywords
 from harness.declare.project import address
 from harness.declare.sources import stamp
-from harness.records import Native, Outcome, Program, Task
-from harness.targets import Target
-from harness.workers import Pool
-from harness.workspace import Workspace
+from harness.pool.pool import Pool
+from harness.session.workspace import Workspace
 
 # Below the first, a call's time is mostly headers. Above the others, a failure would waste much.
 _SMALLEST_SHARE = 40_000
@@ -28,8 +29,6 @@ _VARIANTS_PER_WORKER = 6
 
 # A target, and the environment variables to compile under.
 _Compiler = tuple[Target, tuple[tuple[str, str], ...]]
-
-NOT_REPEATABLE = "the input generator gave different values on a second call: seed it, or use harness.inputs"
 
 
 def build(

@@ -6,32 +6,32 @@ from functools import cache
 
 import msgspec
 
+from harness.backends import headers
 from harness.backends.base import Compiled, Lowered
-from harness.blobs import Blobs
-from harness.build import headers
-from harness.errors import DamagedError
-from harness.files import write_atomically
-from harness.records import Native, Outcome, digest
-from harness.settings import cache_folder, cache_limit
+from harness.core.blobs import Blobs
+from harness.core.errors import DamagedError
+from harness.core.files import write_atomically
+from harness.core.records import Native, Outcome, digest
+from harness.core.settings import cache_folder, cache_limit
 
-Entry = Lowered | Compiled | Native | Outcome
-_DECODER = msgspec.json.Decoder(Entry)
+Cached = Lowered | Compiled | Native | Outcome
+_DECODER = msgspec.json.Decoder(Cached)
 
 
-def _blob_names(entry: Entry) -> list[str]:
+def _blob_names(entry: Cached) -> list[str]:
     unit = entry.unit if isinstance(entry, Lowered) else entry
     code = [unit.code.binary, unit.code.ptx] if isinstance(unit, Compiled) else []
     return [name for name in [*code, getattr(unit, "includes", None)] if name]
 
 
-def load(key: str, blobs: Blobs) -> Entry | None:
+def load(key: str, blobs: Blobs) -> Cached | None:
     """On a hit, the entry's blobs are copied into `blobs`, out of reach of another run's clean-up."""
     path = cache_folder() / "entries" / key
     try:
         checksum, _, text = path.read_bytes().partition(b"\n")
         if checksum != digest(text).encode():
             return None
-        entry: Entry = _DECODER.decode(text)
+        entry: Cached = _DECODER.decode(text)
         for name in _blob_names(entry):
             if not blobs.path(name).exists():
                 blobs.put(_stored().get(name))
@@ -43,7 +43,7 @@ def load(key: str, blobs: Blobs) -> Entry | None:
         return None
 
 
-def save(key: str, entry: Entry, blobs: Blobs) -> None:
+def save(key: str, entry: Cached, blobs: Blobs) -> None:
     for name in _blob_names(entry):
         _keep(name, blobs)
     text = msgspec.json.encode(entry)

@@ -2,17 +2,14 @@
 
 import os
 import re
-import time
 import uuid
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-import xxhash
-
-from harness.files import write_atomically
-from harness.records import digest
-from harness.settings import cache_folder
+from harness.core.files import STARTED, file_digest, write_atomically
+from harness.core.records import digest
+from harness.core.settings import cache_folder
 
 _SETTINGS = re.compile(
     r"TILELANG_|TL_|TVM_|CUTE_|CUTLASS_|CUDA_(HOME|PATH|TOOLKIT|INC)|NVCC_|PTXAS_|CUDAFE_|CICC_|NVVM|GCC_|COMPILER_PATH"
@@ -20,22 +17,7 @@ _SETTINGS = re.compile(
 )
 _PLACES_FOR_OUTPUT = re.compile(r"_(CACHE|DUMP|TMP)_DIR$")
 # How the harness lowers and plans is part of the toolchain, too.
-_HARNESS = Path(__file__).parents[1]
-_OWN_PARTS = [
-    _HARNESS / name
-    for name in (
-        "backends",
-        "build",
-        "numerics/formats.py",
-        "ptx/text.py",
-        "code_digests.py",
-        "patches.py",
-        "records.py",
-        "targets.py",
-    )
-]
-# A worker imports this module ahead of any compiler.
-STARTED = time.time_ns()
+_OWN_PARTS = [Path(__file__).parents[1] / name for name in ("backends", "build", "core", "numerics/formats.py")]
 
 
 def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
@@ -47,14 +29,6 @@ def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
 def compiler_settings() -> dict[str, str]:
     """The environment variables that a compiler may read."""
     return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key) and not _PLACES_FOR_OUTPUT.search(key)}
-
-
-def file_digest(path: Path | str) -> str:
-    state = xxhash.xxh3_64()
-    with open(path, "rb") as file:  # noqa: PTH123
-        while chunk := file.read(1 << 22):
-            state.update(chunk)
-    return state.hexdigest()
 
 
 @cache

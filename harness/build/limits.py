@@ -2,8 +2,8 @@
 
 import math
 
-from harness.records import Program, TensorMap
-from harness.targets import sm_number
+from harness.core.records import Program, TensorMap
+from harness.core.targets import sm_number
 
 _MOST_THREADS = 1024
 _BLOCK, _GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)

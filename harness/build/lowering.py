@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from harness import backends, isolation
+from harness import backends
 from harness.backends.base import Compiled, Lowered, Source, Toolchain, Traced
-from harness.blobs import Blobs
+from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build.fingerprint import compiler_settings, fingerprint
-from harness.declare.given import Inputs
+from harness.core.blobs import Blobs
+from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
+from harness.core.inputs import Inputs
+from harness.core.records import Native, Outcome, Plan, Program, digest
+from harness.core.targets import Target
 from harness.declare.project import Address
-from harness.errors import CrashedError, GoldenError, NoPlanError, RefusedError
-from harness.patches import watch
-from harness.records import Native, Outcome, Plan, Program, digest
-from harness.targets import Target
-from harness.workers import attempt, outcome_of, started, time_limit
-from harness.workspace import Workspace, request_for
+from harness.pool.pool import attempt, outcome_of, started, time_limit
+from harness.session import isolation
+from harness.session.workspace import Workspace, request_for
 
 # They choose the tools, which a backend finds once, as it starts.
 _TOOL_SETTINGS = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "PATH", "TL_CUTLASS_PATH", "TL_TEMPLATE_PATH")

@@ -11,17 +11,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness import backends, isolation
+from harness import backends
 from harness.backends.base import Toolchain, installed
+from harness.core.errors import NoPlanError, explain, is_skip, own_frames
+from harness.core.files import write_atomically
+from harness.core.records import Outcome, digest
+from harness.core.settings import cache_folder
 from harness.declare.cell import Cell
 from harness.declare.project import Address
 from harness.declare.sources import stamp
-from harness.errors import NoPlanError, explain, is_skip, own_frames
-from harness.files import write_atomically
-from harness.records import Outcome, digest
-from harness.settings import cache_folder
-from harness.workers import attempt, started, time_limit
-from harness.workspace import Workspace, request_for
+from harness.pool.pool import attempt, started, time_limit
+from harness.session import isolation
+from harness.session.workspace import Workspace, request_for
 
 _NAMES_A_GPU = re.compile(r"\b(CUDA\w*|NVIDIA|libcuda|accelerator|active drivers?)\b|torch\.cuda|\._cuda_")
 _USES_A_GPU = re.compile(r"""\.cuda\b|["']cuda(:\d+)?["']|pin_memory""")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from harness.cli import bundles, look, manage, releases, review
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 
 
 class _Group(click.Group):

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import click
 
 from harness.cli.common import FOLDER, selecting, withdrawn, workspace_for
-from harness.errors import GoldenError, amount
+from harness.core.errors import GoldenError, amount
 
 if TYPE_CHECKING:
+    from harness.core.records import Outcome, Task
     from harness.declare.cell import Cell
-    from harness.records import Outcome, Task
-    from harness.selection import Selection
-    from harness.store.shelf import Shelf
+    from harness.session.selection import Selection
+    from harness.store.folder import CaseStore
 
 
 @click.command()
@@ -31,22 +31,23 @@ if TYPE_CHECKING:
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
 def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bool, shard: str | None) -> None:
     """Compile cells into a bundle. Needs no GPU."""
-    from harness import backends, engine
-    from harness.records import Native, Outcome, Program
+    from harness import backends
+    from harness.core.records import Native, Outcome, Program
     from harness.run import bundle
-    from harness.selection import Shard
-    from harness.store.shelf import Shelf
+    from harness.session import engine
+    from harness.session.selection import Shard
+    from harness.store.folder import CaseStore
 
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     workspace = workspace_for(selection)
     tasks = engine.tasks_for(cells, workspace)
     kept, stuck, refusals, wrong = [], [], defaultdict(list), []
     for cell, task in zip(cells, tasks, strict=True):
-        shelf = Shelf.of(selection.project.settings.snapshots, cell)
+        store = CaseStore.of(selection.project.settings.snapshots, cell)
         for reason in {each.detail for each in task.variants.values() if getattr(each, "kind", None) == "refused"}:  # type: ignore[union-attr]
             refusals[reason].append(task.id)
-        wrong += [f"{task.id}: {each}" for each in _not_allowed(cell, task, shelf)]
-        if changed and engine.is_settled(cell, task, shelf):
+        wrong += [f"{task.id}: {each}" for each in _not_allowed(cell, task, store)]
+        if changed and engine.is_settled(cell, task, store):
             continue
         kept.append(task)
         for value in task.variants.values():
@@ -70,15 +71,15 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
         raise GoldenError("\n".join(["no allow_refusal or fault covers these:", *wrong]))
 
 
-def _not_allowed(cell: "Cell", task: "Task", shelf: "Shelf") -> list[str]:
+def _not_allowed(cell: "Cell", task: "Task", store: "CaseStore") -> list[str]:
     """The refusals and crashes of a build that the judge would call wrong."""
+    from harness.core.records import Outcome
     from harness.judge.examine import Examiner
-    from harness.records import Outcome
 
     built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome) and each.kind != "error"}
     if not built:
         return []
-    golden = shelf.golden(task.target, cell.point.name)
+    golden = store.golden(task.target, cell.point.name)
     old = {name: bits for name, (_, bits) in golden.entry.outcomes.items()} if golden else {}
     return [each.text for each in Examiner(cell, task.toolchain, lambda _: {}, ()).examine(built, old).problems]
 
@@ -102,9 +103,9 @@ def run(folder: Path, output: Path, timeout: float) -> None:
 
     `pytest --golden-results DIR` then judges or records the results, on any machine.
     """
+    from harness.core.targets import Target
     from harness.report.tally import counted
     from harness.run import bundle, runner
-    from harness.targets import Target
 
     tasks = bundle.read_bundle(folder)
     workspace = workspace_for(None, timeout)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
     from harness.declare.project import Project
-    from harness.selection import Selection
-    from harness.workspace import Workspace
+    from harness.session.selection import Selection
+    from harness.session.workspace import Workspace
 
 keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cells as pytest -k does.")
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
@@ -27,9 +27,9 @@ def current_project(folder: Path | None = None, *, with_setup: bool = True) -> "
     """The project that `pytest` would see from here, or from that folder, and with the same set-up."""
     import pytest
 
-    from harness import pytest_setup
+    from harness.core.settings import Settings
     from harness.declare.project import project_of
-    from harness.settings import Settings
+    from harness.session import pytest_setup
 
     try:
         config = pytest.Config.fromdictargs(
@@ -89,7 +89,7 @@ def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
     @selection_options
     @functools.wraps(command)
     def with_cells(keyword: str | None, backends: list[str], archs: list[str], exhaustive: bool, **rest: Any) -> Any:
-        from harness.selection import Selection
+        from harness.session.selection import Selection
 
         selection = Selection.parse(current_project(), backends, archs)
         cells = selection.cells(keyword, exhaustive=exhaustive)
@@ -104,7 +104,7 @@ def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def workspace_for(selection: "Selection | None", timeout: float = 60) -> "Workspace":
     """Its folder lasts as long as the command."""
-    from harness.workspace import Workspace
+    from harness.session.workspace import Workspace
 
     scratch = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
     folder = Path(click.get_current_context().with_resource(scratch))

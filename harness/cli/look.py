@@ -5,29 +5,30 @@ from typing import TYPE_CHECKING
 import click
 
 from harness.cli.common import selecting, workspace_for
-from harness.errors import amount
+from harness.core.errors import amount
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
-    from harness.selection import Selection
+    from harness.session.selection import Selection
 
 
 @click.command()
 def targets() -> None:
     """What this machine can build and execute, and what is missing for the rest."""
-    from harness import backends, workers
-    from harness.records import Outcome
+    from harness import backends
+    from harness.core.records import Outcome
+    from harness.core.targets import GPU_ARCHS, HOST, hardware
+    from harness.pool import pool as workers
     from harness.run.runner import way_to_run
-    from harness.targets import GPU_ARCHS, HOST, machine
 
-    archs = list(dict.fromkeys([HOST, *GPU_ARCHS, machine().gpu or HOST]))
+    archs = list(dict.fromkeys([HOST, *GPU_ARCHS, hardware().gpu or HOST]))
     every = backends.targets(backends.names(), archs)
     states = {each: Outcome("unchecked", reason) for each in every if (reason := backends.get(each.backend).missing())}
     with workspace_for(None).pool("starting backends", 1) as pool:
         for target in (each for each in every if each not in states):
             pool.submit(target, workers.started, target)
         states |= pool.finished()
-    click.echo(f"GPU: {machine().gpu or machine().problem or 'none'}")
+    click.echo(f"GPU: {hardware().gpu or hardware().problem or 'none'}")
     for target in every:
         state, builds, way = states[target], backends.get(target.backend).builds, way_to_run(target)
         if isinstance(state, Outcome):
@@ -46,11 +47,11 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
     """The selected cells, and what is recorded for each."""
     from functools import cache
 
-    from harness.store.shelf import Shelf
+    from harness.store.folder import CaseStore
 
-    entries, lines = cache(Shelf.entries), []
+    entries, lines = cache(CaseStore.entries), []
     for cell in cells:
-        entry = entries(Shelf.of(selection.project.settings.snapshots, cell), str(cell.target)).get(cell.point.name)
+        entry = entries(CaseStore.of(selection.project.settings.snapshots, cell), str(cell.target)).get(cell.point.name)
         kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
         lines.append(f"{cell.id}  {', '.join(kinds)}")
     click.echo("\n".join(lines))
@@ -67,7 +68,7 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
 def show(selection: "Selection", cells: "list[Cell]", rows: int) -> None:
     """The recorded outcomes of the selected cells, with evidence and values."""
     from harness.report.show import describe
-    from harness.store.shelf import Shelf
+    from harness.store.folder import CaseStore
 
     for cell in cells:
-        click.echo("\n".join(describe(cell, Shelf.of(selection.project.settings.snapshots, cell), rows)))
+        click.echo("\n".join(describe(cell, CaseStore.of(selection.project.settings.snapshots, cell), rows)))

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from harness.cli.common import current_project, keyword_option
-from harness.errors import amount
+from harness.core.errors import amount
 
 
 @click.command()
@@ -17,10 +17,10 @@ from harness.errors import amount
 def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool) -> None:
     """Delete records of cases that are gone, and files that no ledger names.
 
-    Given ids of cells, or files that list them, forget those records instead.
+    Input ids of cells, or files that list them, forget those records instead.
     """
-    from harness.files import locked
-    from harness.selection import keyword_matcher
+    from harness.core.files import locked
+    from harness.session.selection import keyword_matcher
     from harness.store.prune import plan
 
     ids = [line for each in cells for line in (_listed_in(Path(each[1:])) if each[:1] == "@" else [each])]
@@ -29,8 +29,8 @@ def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool
     project = current_project()
     with locked(project.settings.snapshots):
         pruning = plan(project, list(forgotten), set(ids), keyword_matcher(keyword))
-        for shelf, target, points, reason in pruning.records:
-            click.echo(f"{shelf.ledger_path(target)}: {amount(len(points), 'record')}: {reason}")
+        for store, target, points, reason in pruning.records:
+            click.echo(f"{store.ledger_path(target)}: {amount(len(points), 'record')}: {reason}")
         for path in pruning.files:
             click.echo(f"{path}: no ledger names it")
         if yes:

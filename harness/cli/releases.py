@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, withdrawn, workspace_for
-from harness.errors import GoldenError, amount, explain
+from harness.core.errors import GoldenError, amount, explain
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
-    from harness.selection import Selection
+    from harness.session.selection import Selection
 
 OLD, DIFFERENT, SKIP = 0, 1, 125
 
@@ -55,7 +55,7 @@ def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(with_cells)
     def with_head_start(**given: Any) -> Any:
-        from harness.processes import share_imports
+        from harness.pool.process import share_imports
 
         # Every release of TileLang imports the same torch, which can load while the cases do.
         if given["package"] == "tilelang" and not given["results"]:
@@ -94,17 +94,17 @@ def _search(
     import msgspec
 
     from harness import backends
-    from harness.files import write_atomically
+    from harness.core.files import write_atomically
+    from harness.core.records import Task
     from harness.history import search
-    from harness.history.bench import Bench
     from harness.history.releases import between
-    from harness.records import Task
+    from harness.history.results import ReleaseResults
     from harness.run import bundle
 
     cells = [cell for cell in cells if package in backends.get(cell.target.backend).packages]
     if not cells:
         raise GoldenError(f"no selected cell is compiled by {package}")
-    releases, bench = between(package, old, new, folder), Bench(workspace_for(selection), results)
+    releases, bench = between(package, old, new, folder), ReleaseResults(workspace_for(selection), results)
     if bundle_path:
         built = bench.build(dict.fromkeys(releases, cells)).values()
         if stuck := [each.id for each in built if not isinstance(each, Task)]:
@@ -177,9 +177,9 @@ def probe(
     """For `git bisect run`: exit 0 on the pinned result, 1 on another, and 125 where it cannot be told."""
     import msgspec
 
-    from harness.files import write_atomically
+    from harness.core.files import write_atomically
     from harness.history import probe as prober
-    from harness.selection import Selection
+    from harness.session.selection import Selection
 
     path = path or prober.default_path()
     pinned = None if pin else prober.read(path)

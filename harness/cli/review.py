@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from harness.cli.common import FILE, current_project, keyword_option, only_cell, selecting, workspace_for
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 
 if TYPE_CHECKING:
     from harness.declare.cell import Cell
-    from harness.selection import Selection
+    from harness.session.selection import Selection
 
 
 @click.command()
@@ -24,10 +24,10 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
 
     As with git diff: HEAD against the working tree, REV against the working tree, or one REV against another.
     """
+    from harness.core.rows import Row
     from harness.declare.cell import cell_id
-    from harness.judge.row import Row
     from harness.report import diff as differ
-    from harness.selection import keyword_matcher
+    from harness.session.selection import keyword_matcher
 
     if len(revisions) > (1 if targets else 2):
         raise click.UsageError("too many revisions")
@@ -46,8 +46,10 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
         file, _, case = folder.rpartition("/")
         for point in sorted(old[2].keys() | new[2].keys()):
             if selects(name := cell_id(nodeid_of(file), case, point, new[1])):
-                accounts = differ.accounts(point, old, new)
-                rows += [Row(name, new[1], "changed", None, each.headline, each.lines, each.cause) for each in accounts]
+                explanations = differ.explanations(point, old, new)
+                rows += [
+                    Row(name, new[1], "changed", None, each.headline, each.lines, each.cause) for each in explanations
+                ]
     click.echo("\n".join(differ.lines(rows, every_cell=verbose)) or "no differences")
 
 
@@ -64,10 +66,10 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
     import subprocess
     import sys
 
-    from harness.files import write_atomically
-    from harness.judge.row import VERDICTS, Run, read_run
+    from harness.core.files import write_atomically
+    from harness.core.rows import VERDICTS, Run, read_run
     from harness.report import pages
-    from harness.selection import keyword_matcher
+    from harness.session.selection import keyword_matcher
 
     if not files:
         files = (workspace_for(None).folder / "cells.json",)
@@ -114,8 +116,8 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
 @click.option("-o", "--output", type=FILE, help="Write the script here, and not to standard output.")
 def repro(selection: "Selection", cells: "list[Cell]", variant: str | None, output: Path | None) -> None:
     """A standalone script that shows one cell's fault on a few inputs, for an upstream report."""
-    from harness.files import write_atomically
-    from harness.report.repro import script_for
+    from harness.core.files import write_atomically
+    from harness.repro.script import script_for
 
     script = script_for(only_cell(cells), variant, workspace_for(selection))
     if output:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.files import write_atomically
+from harness.core.files import write_atomically
 
 _ATTRIBUTES = ["*.safetensors binary", "*.ledger text eol=lf", "*.evidence text eol=lf linguist-generated"]
 # In the order in which pytest looks for them.

@@ -6,20 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness import backends as registry
+from harness.backends.base import Bound
+from harness.core.errors import GoldenError
+from harness.core.points import UNNAMED, Point, keywords
+from harness.core.targets import check_arch_pattern
+from harness.core.tolerance import Tolerances
 from harness.declare import module
-from harness.declare.grid import UNNAMED, Grid, Point, keywords, points
-from harness.declare.reference import Tolerances
-from harness.errors import GoldenError
-from harness.targets import check_arch_pattern
+from harness.declare.grid import Grid, points
 
 Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Bound:
-    kernel: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 def bind(kernel: Any, /, *args: Any, **kwargs: Any) -> Bound:

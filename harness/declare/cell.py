@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from harness import backends
+from harness.core.errors import GoldenError, blamed_on
+from harness.core.inputs import Inputs
+from harness.core.points import UNNAMED, Point, call
+from harness.core.targets import Target
+from harness.core.tensors import as_array
+from harness.core.tolerance import Tolerance
 from harness.declare.case import Case
-from harness.declare.given import Inputs
-from harness.declare.grid import UNNAMED, Point, call
-from harness.declare.module import blamed_on
-from harness.declare.reference import Tolerance
 from harness.declare.rules import Fault, Policy, Rule
-from harness.errors import GoldenError
 from harness.numerics import Array
-from harness.targets import Target
-from harness.tensors import as_array
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,31 +1,20 @@
 """Grids of params and variants, and calls that pass a function only the keywords it names."""
 
-import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
+from harness.core.points import UNNAMED, Point
 
 Grid = Mapping[str, Iterable[Any] | Mapping[str, Any]]
 
-UNNAMED = "default"
 MAX_POINTS = 100_000
 _LABEL = re.compile(r"[A-Za-z0-9_+-][A-Za-z0-9_.+-]*")
 _MAX_NAME = 180
 _SUPPLIED = {"backend", "arch", "inputs", "right"}
-
-
-@dataclass(frozen=True, eq=False)
-class Point:
-    name: str
-    labels: dict[str, str]
-    values: dict[str, Any]
-    position: int = 0
 
 
 def points(grid: Grid | list[Grid] | None, what: str) -> list[Point]:
@@ -70,21 +59,3 @@ def _axis(key: str, values: Any, what: str) -> list[tuple[str, str, Any]]:
 
 def _label(value: Any) -> str:
     return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-@cache
-def keywords(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
-    """The names that a function takes, and whether it takes any other keyword as well."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return (), False
-    named = tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
-    return named, any(each.kind == each.VAR_KEYWORD for each in parameters)
-
-
-def call(function: Callable[..., Any], positional: Iterable[Any], grid: Mapping[str, Any], **extra: Any) -> Any:
-    """Offer `grid` to named parameters and to `**kwargs`, and `extra` to named parameters alone."""
-    named, takes_any = keywords(function)
-    chosen = {key: value for key, value in grid.items() if takes_any or key in named}
-    return function(*positional, **chosen, **{key: value for key, value in extra.items() if key in named})

@@ -1,13 +1,10 @@
 """Ties each declaration to the case file and line that made it."""
 
 import sys
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
-
-from harness.errors import GoldenError, explain
 
 _DECLARED = "__golden_declarations__"
 LOST = (
@@ -51,13 +48,3 @@ def count() -> int:
 
 def declared_in(module: ModuleType) -> list[Any]:
     return list(getattr(module, _DECLARED, ()))
-
-
-@contextmanager
-def blamed_on(place: str) -> Iterator[None]:
-    try:
-        yield
-    except GoldenError as error:
-        raise type(error)(f"{place}: {error}") from None
-    except TypeError as error:
-        raise GoldenError(explain(error, place)) from None

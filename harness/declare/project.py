@@ -9,15 +9,15 @@ from pathlib import Path
 from types import ModuleType
 
 from harness import backends
+from harness.core.errors import GoldenError, UncheckedError, blamed_on, explain, is_skip
+from harness.core.points import Point, keywords
+from harness.core.records import digest
+from harness.core.settings import Settings
+from harness.core.targets import CPU_ARCHS, KNOWN_SMS, Target
 from harness.declare import module, sources
 from harness.declare.case import Case
 from harness.declare.cell import CaseFile, Cell
-from harness.declare.grid import Point, keywords
 from harness.declare.rules import Policy, Rule
-from harness.errors import GoldenError, UncheckedError, explain, is_skip
-from harness.records import digest
-from harness.settings import Settings
-from harness.targets import CPU_ARCHS, KNOWN_SMS, Target
 
 MAX_CELLS = 2_000_000
 
@@ -167,13 +167,13 @@ class Project:
         for case in file.cases.values():
             targets = [target for target in _every_target() if _fits(case, target)]
             cells = (Cell(file, case, point, target, []) for point in case.params for target in targets)
-            with module.blamed_on(case.place):
+            with blamed_on(case.place):
                 has_cell = any(any(cell.each_variant()) for cell in cells)
             if not has_cell:
                 raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends, archs and when")
         for rule in [] if self.failures else file.rules:
             cases = [case for each in self.files for case in each.cases.values() if rule.scope.has_case(case)]
-            with module.blamed_on(rule.place):
+            with blamed_on(rule.place):
                 cases = [case for case in cases if _reaches(rule, case)]
             if not cases:
                 kind = type(rule).__name__.lower()

@@ -1,24 +1,13 @@
 """References, and how far a result may lie from one."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from harness.errors import GoldenError, UncheckedError
-from harness.numerics import Array, codes, format_of, is_nan, ulp_distance, widen
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    ulps: int = 0
-    rel: float = 0.0
-    abs: float = 0.0
-
-
-Tolerances = Tolerance | Sequence[Tolerance | None] | Callable[..., Any] | None
+from harness.core.errors import GoldenError, UncheckedError
+from harness.core.tolerance import Tolerance
 
 
 def tolerance(*, ulps: int = 0, rel: float = 0.0, abs: float = 0.0) -> Tolerance:
@@ -29,24 +18,6 @@ def tolerance(*, ulps: int = 0, rel: float = 0.0, abs: float = 0.0) -> Tolerance
     if not all(0 <= bound < float("inf") for bound in (ulps, rel, abs)):
         raise GoldenError("the bounds of a tolerance must be finite and not negative")
     return Tolerance(ulps, rel, abs)
-
-
-def differs(got: Array, right: Array, allowed: Tolerance | None = None) -> Array:
-    """Where two arrays of one format disagree. Any NaN stands for any other."""
-    mask = np.asarray(codes(got) != codes(right))
-    if not mask.any():
-        return mask
-    a, b = got[mask], right[mask]
-    still = ~(is_nan(a) & is_nan(b))
-    if allowed is not None:
-        x, y = widen(a).astype(np.float64), widen(b).astype(np.float64)
-        with np.errstate(all="ignore"):
-            distance = ulp_distance(a, b)
-            gap = np.abs(x - y) if format_of(a).is_float else distance
-            near = (distance <= allowed.ulps) | (gap <= allowed.abs + allowed.rel * np.abs(y))
-        still &= ~(near & np.isfinite(x) & np.isfinite(y))
-    mask[mask.copy()] = still
-    return mask
 
 
 def torch_reference(function: Callable[..., Any]) -> Callable[..., Any]:

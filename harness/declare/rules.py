@@ -9,11 +9,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from harness import backends as registry
+from harness.core.errors import GoldenError
+from harness.core.points import Point, call
+from harness.core.targets import CHECKOUT, Target, check_arch_pattern
 from harness.declare import module
 from harness.declare.case import Case, patterns
-from harness.declare.grid import Point, call
-from harness.errors import GoldenError
-from harness.targets import CHECKOUT, Target, check_arch_pattern
 
 Cases = Case | str | Sequence[Case | str]
 Choices = Mapping[str, Any]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends
-from harness.records import digest
-from harness.settings import Settings
+from harness.core.records import digest
+from harness.core.settings import Settings
 
 
 class _ExactLoader(machinery.SourceFileLoader):

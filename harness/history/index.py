@@ -13,7 +13,7 @@ from packaging.tags import Tag, sys_tags
 from packaging.utils import BuildTag, InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 from harness.history.index_settings import Index, IndexSettings, without_secrets
 
 if TYPE_CHECKING:

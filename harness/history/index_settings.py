@@ -17,7 +17,7 @@ import platformdirs
 from packaging.markers import InvalidMarker, Marker
 from packaging.utils import canonicalize_name
 
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 
 Strategy = Literal["first-index", "unsafe-first-match", "unsafe-best-match"]
 

@@ -4,16 +4,16 @@ from typing import Literal
 
 import numpy as np
 
-from harness.blobs import Blobs
-from harness.build.builder import NOT_REPEATABLE
+from harness.core.blobs import Blobs
+from harness.core.errors import UncheckedError, explain
+from harness.core.inputs import NOT_REPEATABLE
+from harness.core.records import Evidence, Outcome, Record, Result, digest
+from harness.core.tensors import content_digest
 from harness.declare.cell import Cell
-from harness.errors import UncheckedError, explain
-from harness.judge import wording
-from harness.judge.change import account_of, layout_change
+from harness.explain import wording
+from harness.explain.change import explanation_of, layout_change
 from harness.judge.examine import Examiner
 from harness.numerics import codes, is_nan
-from harness.records import Evidence, Outcome, Record, Result, digest
-from harness.tensors import content_digest
 
 Status = Literal["right", "wrong", "refused", "unjudged", "untestable"]
 
@@ -127,6 +127,6 @@ def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
         line
         for each in found
         if each
-        for account in [account_of(each, where)]
-        for line in (account.headline, *account.lines)
+        for explanation in [explanation_of(each, where)]
+        for line in (explanation.headline, *explanation.lines)
     ]

@@ -16,14 +16,13 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from harness.backends.base import locate
-from harness.build.fingerprint import file_digest
-from harness.errors import GoldenError
-from harness.files import locked
+from harness.core.errors import GoldenError
+from harness.core.files import file_digest, locked
+from harness.core.records import digest
+from harness.core.settings import cache_folder
 from harness.history.index import list_wheels
 from harness.history.index_settings import IndexSettings, index_settings, uv_environment, without_secrets
 from harness.history.releases import Release, from_folder, warn
-from harness.records import digest
-from harness.settings import cache_folder
 
 _CUTE = "nvidia-cutlass-dsl"
 _CUDA_13 = "nvidia-cutlass-dsl-libs-cu13"

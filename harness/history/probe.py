@@ -6,14 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from harness import engine
+from harness.core.errors import GoldenError
+from harness.core.records import Record
 from harness.declare.cell import Cell
 from harness.declare.project import address
-from harness.errors import GoldenError
 from harness.history.observation import Observation, observe
-from harness.records import Record
 from harness.run import runner
-from harness.workspace import Workspace
+from harness.session import engine
+from harness.session.workspace import Workspace
 
 
 class Baseline(Record, frozen=True):

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from harness.errors import GoldenError
+from harness.core.errors import GoldenError
 from harness.history.index import list_wheels, tag_fit
 from harness.history.index_settings import index_settings
 from harness.history.order import Clues, clues_in, compare, parse_version, version_in_name

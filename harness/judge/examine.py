@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from harness import sweeps
+from harness.core import sweeps
+from harness.core.buffers import poisoned
+from harness.core.errors import GoldenError, blamed_on
+from harness.core.golden import AS_RECORDED
+from harness.core.points import call
+from harness.core.records import Outcome
+from harness.core.tensors import Tensors, as_array
+from harness.core.tolerance import differs
 from harness.declare.cell import Cell
-from harness.declare.grid import call
-from harness.declare.module import blamed_on
-from harness.declare.reference import differs
 from harness.declare.rules import Fault
-from harness.errors import GoldenError
-from harness.judge.change import layout_change
-from harness.judge.difference import Difference, difference
-from harness.judge.frame import Frame, sweep_frame
+from harness.explain.change import layout_change
+from harness.explain.difference import Difference, difference
+from harness.explain.frame import Frame, sweep_frame
 from harness.numerics import Array, codes, convert, format_of, is_nan, widen
-from harness.records import Outcome
-from harness.run.arena import poisoned
-from harness.store.ledger import AS_RECORDED
-from harness.tensors import Tensors, as_array
 
 _MAY_RACE = ("bits", "unstable", "varies")
 _WORDS = {

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from harness import code_digests
-from harness.declare.reference import differs
-from harness.judge.change import layout_change
+from harness.core import code_digests
+from harness.core.golden import Entry, Golden, Recorded, plans_digest
+from harness.core.records import NO_PLAN, Outcome, Result
+from harness.core.tolerance import differs
+from harness.explain.change import layout_change
 from harness.judge.examine import Examiner, Findings
 from harness.numerics import codes
-from harness.records import NO_PLAN, Outcome, Result
-from harness.store.ledger import Entry, Recorded, plans_digest
-from harness.store.shelf import Golden
 
 _WITH_VALUES = ("bits", "varies")
 
@@ -73,7 +72,7 @@ def match(entry: Entry, golden: Golden, result: Result, examiner: Examiner) -> M
 def _is_of_another_arch(name: str, golden: Golden, result: Result) -> bool:
     """Whether the result or the record has bits that this arch's tensor cores would not give."""
     outcome, code = result.outcomes[name], golden.code.get(name)
-    if result.evidence != "ran" or golden.proof is None or golden.proof.evidence != "jit":
+    if result.evidence != "ran" or golden.provenance is None or golden.provenance.evidence != "jit":
         return name in foreign_variants(result)
     if code_digests.is_whole(code):
         return code_digests.has_mark(code, code_digests.TENSOR_CORES)
@@ -122,6 +121,6 @@ def code_change(result: Result, golden: Golden) -> str | None:
         if each.plan == NO_PLAN and code_digests.is_whole(recorded):
             return "it has no launch plan any more"
     planned = {name for name, each in result.outcomes.items() if each.code}
-    if golden.proof and planned and planned == {name for name, code in golden.code.items() if code}:
-        return "its launch plan changed" if plans_digest(result.outcomes) != golden.proof.plans else None
+    if golden.provenance and planned and planned == {name for name, code in golden.code.items() if code}:
+        return "its launch plan changed" if plans_digest(result.outcomes) != golden.provenance.plans else None
     return None

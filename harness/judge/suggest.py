@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.declare.grid import keywords
+from harness.core.points import keywords
+from harness.core.records import Outcome
 from harness.declare.rules import Policy
+from harness.explain.wording import classes
 from harness.judge.examine import Examiner, Problem
-from harness.judge.wording import classes
 from harness.numerics import OVERFLOWS, ROUNDINGS
-from harness.records import Outcome
 
 _STANDARD: dict[str, list[Any]] = {
     "overflow": [*OVERFLOWS],

@@ -6,24 +6,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness import code_digests, sweeps
-from harness.blobs import Blobs
-from harness.build.builder import NOT_REPEATABLE
+from harness.core import code_digests, sweeps
+from harness.core.blobs import Blobs
+from harness.core.errors import DamagedError, GoldenError, UncheckedError, explain
+from harness.core.golden import Entry, Golden, Provenance, Recorded
+from harness.core.inputs import NOT_REPEATABLE
+from harness.core.records import Result
+from harness.core.rows import Row, Verdict
+from harness.core.tensors import Tensors
 from harness.declare.cell import Cell
-from harness.errors import DamagedError, GoldenError, UncheckedError, explain
-from harness.judge import matching, suggest, wording
-from harness.judge.change import Account, account_of, layout_change, other_refusals
+from harness.explain import wording
+from harness.explain.change import Explanation, explanation_of, layout_change, other_refusals
+from harness.explain.narrow import Fetch, narrow
+from harness.explain.patterns import UNWRITTEN
+from harness.judge import matching, suggest
 from harness.judge.examine import Examiner, Findings, Problem
 from harness.judge.matching import Match
-from harness.judge.narrow import Fetch, narrow
-from harness.judge.patterns import UNWRITTEN
-from harness.judge.row import Row, Verdict
-from harness.records import Result
-from harness.store.ledger import Entry, Proof, Recorded
-from harness.store.shelf import Golden, Shelf
-from harness.tensors import Tensors
+from harness.store.folder import CaseStore
 
-_MOST_ACCOUNTS = 3
+_MOST_EXPLANATIONS = 3
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Judgement:
     entry: Entry | None = None
     golden: Golden | None = None
     kept: Entry | None = None
-    proof: Proof | None = None
+    provenance: Provenance | None = None
     is_damaged: bool = False
     # Why an update must leave the record alone.
     obstacle: str | None = None
@@ -44,11 +45,11 @@ class Hearing:
     """One result before the judge."""
 
     def __init__(
-        self, cell: Cell, result: Result, blobs: Blobs, shelf: Shelf, fetch: Fetch, command: str = "pytest"
+        self, cell: Cell, result: Result, blobs: Blobs, store: CaseStore, fetch: Fetch, command: str = "pytest"
     ) -> None:
         """`command` runs this cell again."""
         self.command = command
-        self.cell, self.result, self.blobs, self.shelf, self.fetch = cell, result, blobs, shelf, fetch
+        self.cell, self.result, self.blobs, self.store, self.fetch = cell, result, blobs, store, fetch
         self.point, self.target = cell.point.name, str(cell.target)
         self._fresh = {bits for each in result.outcomes.values() for bits in (each.bits, each.other_bits) if bits}
 
@@ -57,7 +58,7 @@ class Hearing:
             return self.cell.inputs.tensors
         if name in self._fresh and self.result.evidence != "same-code":
             return self.blobs.get_tensors(name)
-        return self.shelf.outputs(self.point, name)
+        return self.store.outputs(self.point, name)
 
     def judge(self) -> Judgement:
         try:
@@ -73,11 +74,11 @@ class Hearing:
 
     @cached_property
     def own(self) -> Golden | None:
-        return self.shelf.golden(self.target, self.point)
+        return self.store.golden(self.target, self.point)
 
     @cached_property
     def _goldens(self) -> list[Golden]:
-        return self.shelf.goldens(self.point)
+        return self.store.goldens(self.point)
 
     def _judge(self) -> Judgement:
         outcomes = self.result.outcomes
@@ -92,7 +93,7 @@ class Hearing:
         if self.result.inputs not in ("", self.cell.inputs.digest):
             raise GoldenError(f"{self.cell.case.place}: {NOT_REPEATABLE}")
         own = self.own
-        damage = self.shelf.damage(self.point, own.entry) if own else None
+        damage = self.store.damage(self.point, own.entry) if own else None
         findings, entry, found = self._examine(is_readable=not damage)
         if matching.foreign_variants(self.result) and self.cell.case.reference is None:
             unchecked = unchecked or "only a reference can judge what another arch's tensor cores give, and it has none"
@@ -101,18 +102,18 @@ class Hearing:
 
         golden = own or self._borrowed(entry)
         obstacle = self._obstacle(findings, found, damage)
-        verdict, account = self._decide(findings, found, golden, damage)
+        verdict, explanation = self._decide(findings, found, golden, damage)
         if verdict in ("changed", "new"):
-            account.lines.append(obstacle or f"accept: {self.command} --snapshot-update")
+            explanation.lines.append(obstacle or f"accept: {self.command} --snapshot-update")
         row = Row(
             id=self.cell.id,
             target=self.target,
             verdict=verdict,
             evidence=self.result.evidence,
-            summary=account.headline + self._evidence_note(),
-            details=account.lines,
-            cause=account.cause,
-            plot=account.plot,
+            summary=explanation.headline + self._evidence_note(),
+            details=explanation.lines,
+            cause=explanation.cause,
+            plot=explanation.plot,
             boundless=[each.place for each in findings.faults if each.outcome == "unstable" and not each.where],
             faults={fault.place: occurred for fault, occurred in findings.faults.items()},
             excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
@@ -120,7 +121,7 @@ class Hearing:
         if unchecked is not None or (golden is None and self.result.evidence == "model"):
             return Judgement(row)
         seen = golden.entry if golden and golden is not own else found.seen
-        return Judgement(row, seen, golden, found.kept, self._proof(found.kept), damage is not None, obstacle)
+        return Judgement(row, seen, golden, found.kept, self._provenance(found.kept), damage is not None, obstacle)
 
     def _examine(self, *, is_readable: bool) -> tuple[Findings, Entry, Match]:
         """Is it right, how would a ledger hold it, and is it what this target's record holds?"""
@@ -142,10 +143,10 @@ class Hearing:
         own = self.own
         if own is None:
             raise UncheckedError(reason)
-        if seen and seen.inputs == own.entry.inputs and (accounts := self._explain_moves(seen, own.entry)):
-            account = _joined(accounts[:_MOST_ACCOUNTS], len(accounts))
+        if seen and seen.inputs == own.entry.inputs and (explanations := self._explain_moves(seen, own.entry)):
+            explanation = _joined(explanations[:_MOST_EXPLANATIONS], len(explanations))
         elif change := matching.code_change(self.result, own):
-            account = Account(f"{change}, and it got no values: {reason}", f"{change}, and it got no values")
+            explanation = Explanation(f"{change}, and it got no values: {reason}", f"{change}, and it got no values")
         else:
             is_old = any(
                 code_digests.same(own.code.get(name), each.code) is None for name, each in self.result.outcomes.items()
@@ -153,27 +154,29 @@ class Hearing:
             raise UncheckedError(
                 reason + "; its record does not cover static shared memory: update it on a GPU" * is_old
             )
-        lines = [*account.lines, f"run it on {self.cell.target.arch}: {self.command}"]
-        return Judgement(Row(self.cell.id, self.target, "changed", None, account.headline, lines, account.cause))
+        lines = [*explanation.lines, f"run it on {self.cell.target.arch}: {self.command}"]
+        return Judgement(
+            Row(self.cell.id, self.target, "changed", None, explanation.headline, lines, explanation.cause)
+        )
 
     def _decide(
         self, findings: Findings, found: Match, golden: Golden | None, damage: str | None
-    ) -> tuple[Verdict, Account]:
+    ) -> tuple[Verdict, Explanation]:
         entry, has_reference = found.seen, self.cell.case.reference is not None
         if findings.problems:
             return "wrong", self._explain_wrong(findings, entry)
         if damage:
-            return "changed", Account(f"the golden cannot be read: {damage}", "a golden cannot be read")
+            return "changed", Explanation(f"the golden cannot be read: {damage}", "a golden cannot be read")
         if golden is None and self.result.evidence != "model":
-            return "new", Account("no golden yet" + self._refusal_note(), "no golden yet", self._company(entry))
+            return "new", Explanation("no golden yet" + self._refusal_note(), "no golden yet", self._company(entry))
         if golden is None and not has_reference:
             raise UncheckedError("it was evaluated on the CPU, but has neither a golden nor a reference")
         if golden and golden is self.own and not entry.equals(golden.entry):
-            verdict, account = self._explain_change(entry, golden.entry)
-            account.lines += self._company(entry)
-            return verdict, account
+            verdict, explanation = self._explain_change(entry, golden.entry)
+            explanation.lines += self._company(entry)
+            return verdict, explanation
         if found.unbound and not has_reference:
-            return "unchecked", Account("it has no reference, and its record is of another arch's tensor cores", "")
+            return "unchecked", Explanation("it has no reference, and its record is of another arch's tensor cores", "")
         if golden is None or found.unbound:
             basis = "right by the reference"
         else:
@@ -182,10 +185,10 @@ class Hearing:
             reasons = "; ".join(
                 dict.fromkeys(fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known)
             )
-            return "known", Account(reasons if basis == "as recorded" else f"{reasons}; {basis}", known[0].reason)
+            return "known", Explanation(reasons if basis == "as recorded" else f"{reasons}; {basis}", known[0].reason)
         if self.result.is_refused:
-            return "refused", Account(reason := next(iter(self.result.outcomes.values())).detail, reason)
-        return "pass", Account(basis + self._refusal_note(), "")
+            return "refused", Explanation(reason := next(iter(self.result.outcomes.values())).detail, reason)
+        return "pass", Explanation(basis + self._refusal_note(), "")
 
     def _refusal_note(self) -> str:
         refused = {name: each.detail for name, each in self.result.outcomes.items() if each.kind == "refused"}
@@ -197,23 +200,23 @@ class Hearing:
             return None
         for each in self._goldens:
             is_sibling = each.target.startswith(f"{self.cell.target.backend}:") and entry.same_as(each.entry)
-            if is_sibling and not self.shelf.damage(self.point, each.entry):
+            if is_sibling and not self.store.damage(self.point, each.entry):
                 # Samples of a result that varies must agree in shape and dtype.
                 examiner = Examiner(self.cell, self.result.toolchain, self.load, self._fresh | each.entry.files)
                 if matching.match(entry, each, self.result, examiner).seen.equals(each.entry):
                     return each
         return None
 
-    def _proof(self, kept: Entry) -> Proof | None:
+    def _provenance(self, kept: Entry) -> Provenance | None:
         """What an update writes as evidence. Weaker evidence for the same record never replaces stronger."""
         evidence, own = self.result.evidence, self.own
         if evidence not in ("ran", "jit", "build"):
             return None
-        if own and own.proof and kept.lines == own.entry.lines:
-            is_weaker = evidence != "ran" and own.proof.evidence == "ran"
-            if is_weaker or (self.result.is_native and any(own.proof.code)):
+        if own and own.provenance and kept.lines == own.entry.lines:
+            is_weaker = evidence != "ran" and own.provenance.evidence == "ran"
+            if is_weaker or (self.result.is_native and any(own.provenance.code)):
                 return None
-        return Proof.of(kept, evidence, self.result.toolchain, self.result.outcomes)
+        return Provenance.of(kept, evidence, self.result.toolchain, self.result.outcomes)
 
     def _obstacle(self, findings: Findings, found: Match, damage: str | None) -> str | None:
         evidence, own, arch = self.result.evidence, self.own, self.cell.target.arch
@@ -223,7 +226,7 @@ class Hearing:
             return "one wrong result does not replace another, unless a fault states its values with gives="
         if evidence in ("model", "same-code"):
             return f"`{evidence}` evidence is not recorded: run it on {arch}"
-        is_of_hardware = own is not None and (own.proof is None or own.proof.evidence == "ran")
+        is_of_hardware = own is not None and (own.provenance is None or own.provenance.evidence == "ran")
         if evidence == "jit" and own and is_of_hardware and not found.kept.equals(own.entry):
             return f"`jit` evidence does not replace a record from real hardware: run it on {arch}"
         return None
@@ -257,72 +260,74 @@ class Hearing:
     def _where(self, variants: list[str]) -> str:
         return wording.in_variants(variants, len(self.result.outcomes))
 
-    def _explain_wrong(self, findings: Findings, entry: Entry) -> Account:
-        account = _joined(
-            [self._account(problem) for problem in findings.problems[:_MOST_ACCOUNTS]], len(findings.problems)
+    def _explain_wrong(self, findings: Findings, entry: Entry) -> Explanation:
+        explanation = _joined(
+            [self._explanation(problem) for problem in findings.problems[:_MOST_EXPLANATIONS]], len(findings.problems)
         )
         is_about_values = all(each.found and not each.held_to for each in findings.problems)
         if settings := is_about_values and suggest.fitting_policy(self.examiner, self.result.outcomes):
-            account.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"
+            explanation.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"
             advice = suggest.policy_line(self.examiner, settings)
         else:
             advice = suggest.fault_line(self.examiner, findings.problems[0])
         rerun = f"rerun: {self.command}"
-        account.lines += [*self._company(entry), advice, rerun]
-        return account
+        explanation.lines += [*self._company(entry), advice, rerun]
+        return explanation
 
-    def _account(self, problem: Problem) -> Account:
+    def _explanation(self, problem: Problem) -> Explanation:
         where = self._where(problem.variants)
         if problem.found is None:
             what, _, detail = problem.text.partition(": ")
-            account = Account(f"{what}{where}{': ' if detail else ''}{detail}", problem.text)
+            explanation = Explanation(f"{what}{where}{': ' if detail else ''}{detail}", problem.text)
             if problem.held_to:
                 ours, theirs = (self.result.outcomes[name].bits for name in (problem.variants[0], problem.held_to))
-                account.lines = self._narrow(
+                explanation.lines = self._narrow(
                     problem.variants[0], str(ours), str(theirs), [(self.target, problem.held_to)]
                 )
-            return account
+            return explanation
         if not problem.held_to:
-            return account_of(problem.found, where, pattern=UNWRITTEN if problem.outcome == "unwritten" else None)
-        account = account_of(problem.found, f"{where} disagree with {problem.held_to}", problem.held_to)
-        account.cause = f"variants disagree: {account.cause}"
-        return account
+            return explanation_of(problem.found, where, pattern=UNWRITTEN if problem.outcome == "unwritten" else None)
+        explanation = explanation_of(problem.found, f"{where} disagree with {problem.held_to}", problem.held_to)
+        explanation.cause = f"variants disagree: {explanation.cause}"
+        return explanation
 
     def _narrow(self, variant: str, ours: str, theirs: str, witnesses: list[tuple[str, str | None]]) -> list[str]:
         a, b = (self.examiner.load(bits).get(sweeps.DIGESTS) for bits in (ours, theirs))
         return [] if a is None or b is None else narrow(self.examiner, variant, a, b, witnesses, self.fetch)
 
-    def _explain_change(self, entry: Entry, golden: Entry) -> tuple[Verdict, Account]:
+    def _explain_change(self, entry: Entry, golden: Entry) -> tuple[Verdict, Explanation]:
         if entry.inputs != golden.inputs:
-            return "changed", Account("the inputs changed, so the outputs cannot be compared", "the inputs changed")
-        accounts = self._explain_moves(entry, golden)
+            return "changed", Explanation("the inputs changed, so the outputs cannot be compared", "the inputs changed")
+        explanations = self._explain_moves(entry, golden)
         if gone := sorted(golden.outcomes.keys() - entry.outcomes.keys()):
-            accounts.append(Account(f"variants are gone: {wording.listing(gone)}", "variants are gone"))
+            explanations.append(Explanation(f"variants are gone: {wording.listing(gone)}", "variants are gone"))
         added = sorted(entry.outcomes.keys() - golden.outcomes.keys())
-        if not accounts:
-            return "new", Account(f"no golden yet for {wording.listing(added)}", "no golden yet")
-        account = _joined(accounts[:_MOST_ACCOUNTS], len(accounts))
+        if not explanations:
+            return "new", Explanation(f"no golden yet for {wording.listing(added)}", "no golden yet")
+        explanation = _joined(explanations[:_MOST_EXPLANATIONS], len(explanations))
         still = [
             name
             for name, (kind, bits) in entry.outcomes.items()
             if kind == "bits" and self.examiner.is_right(bits) is False
         ]
-        if account.cause.startswith("a fix") and still:
-            account.headline += f"; still wrong{self._where(still)}"
-            account.cause += ", in some variants only" if len(still) < len(entry.outcomes) else ""
-        return "changed", account
+        if explanation.cause.startswith("a fix") and still:
+            explanation.headline += f"; still wrong{self._where(still)}"
+            explanation.cause += ", in some variants only" if len(still) < len(entry.outcomes) else ""
+        return "changed", explanation
 
-    def _explain_moves(self, entry: Entry, golden: Entry) -> list[Account]:
+    def _explain_moves(self, entry: Entry, golden: Entry) -> list[Explanation]:
         moves: dict[tuple[Recorded, Recorded], list[str]] = defaultdict(list)
         for variant in (name for name in entry.outcomes if name in golden.outcomes):
             if entry.outcomes[variant] != golden.outcomes[variant]:
                 moves[golden.outcomes[variant], entry.outcomes[variant]].append(variant)
-        accounts = [each for (old, new), variants in moves.items() for each in self._explain_move(old, new, variants)]
-        return accounts + other_refusals(entry, golden, len(self.result.outcomes))
+        explanations = [
+            each for (old, new), variants in moves.items() for each in self._explain_move(old, new, variants)
+        ]
+        return explanations + other_refusals(entry, golden, len(self.result.outcomes))
 
-    def _explain_move(self, old: Recorded, new: Recorded, variants: list[str]) -> Iterator[Account]:
+    def _explain_move(self, old: Recorded, new: Recorded, variants: list[str]) -> Iterator[Explanation]:
         where, (old_kind, old_bits), (new_kind, new_bits) = self._where(variants), old, new
-        kinds = Account(f"{old_kind} before, {new_kind} now{where}", f"{old_kind} before, {new_kind} now")
+        kinds = Explanation(f"{old_kind} before, {new_kind} now{where}", f"{old_kind} before, {new_kind} now")
         if not (old_bits and new_bits):
             yield kinds
             return
@@ -336,15 +341,18 @@ class Hearing:
         was, now = self.examiner.rejected(old_bits), self.examiner.rejected(new_bits)
         for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):
             if found := self.examiner.differences(index, a, b, bits=new_bits, old_bits=old_bits):
-                account = account_of(found, where)
+                explanation = explanation_of(found, where)
                 if was and now and (was[index] & ~now[index]).any() and not (now[index] & ~was[index]).any():
-                    account.headline, account.cause = f"a fix: {account.headline}", f"a fix: {account.cause}"
+                    explanation.headline, explanation.cause = (
+                        f"a fix: {explanation.headline}",
+                        f"a fix: {explanation.cause}",
+                    )
                 elif now:
-                    account.headline += "; still wrong" if now[index].any() else "; the reference accepts it"
-                yield account
-        others: list[tuple[str, str | None]] = [(each, None) for each in self.shelf.targets() if each != self.target]
+                    explanation.headline += "; still wrong" if now[index].any() else "; the reference accepts it"
+                yield explanation
+        others: list[tuple[str, str | None]] = [(each, None) for each in self.store.targets() if each != self.target]
         if lines := self._narrow(variants[0], new_bits, old_bits, others):
-            yield Account(lines[0] + where, "digests differ", lines[1:])
+            yield Explanation(lines[0] + where, "digests differ", lines[1:])
 
     def _company(self, entry: Entry) -> list[str]:
         """Which other targets' records hold these bits, and which hold others."""
@@ -363,9 +371,12 @@ class Hearing:
         return ["; ".join(parts)] if parts else []
 
 
-def _joined(accounts: list[Account], total: int) -> Account:
-    first, *rest = accounts
+def _joined(explanations: list[Explanation], total: int) -> Explanation:
+    first, *rest = explanations
     lines = first.lines + [line for each in rest for line in (f"also {each.headline}", *each.lines)]
-    return Account(
-        first.headline, first.cause, lines + [f"and {total - len(accounts)} more"] * (total > len(accounts)), first.plot
+    return Explanation(
+        first.headline,
+        first.cause,
+        lines + [f"and {total - len(explanations)} more"] * (total > len(explanations)),
+        first.plot,
     )

@@ -7,22 +7,22 @@ from typing import Any
 
 import pytest
 
+from harness.core.errors import GoldenError, explain
+from harness.core.records import Result
+from harness.core.rows import Row
 from harness.declare.cell import Cell
-from harness.errors import GoldenError, explain
-from harness.judge.row import Row
 from harness.judge.verdict import Hearing, Judgement
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.recorder import Update, recorder_of
 from harness.plugin.supply import Supply
-from harness.records import Result
-from harness.store.shelf import Shelf
+from harness.store.folder import CaseStore
 
 REQUIREMENTS = ("ran", "same-code", "jit", "model")
 
 
 class Checker:
-    def __init__(self, config: pytest.Config, supply: Supply, shelf: Shelf, cell: Cell) -> None:
-        self._config, self._supply, self._shelf, self._cell = config, supply, shelf, cell
+    def __init__(self, config: pytest.Config, supply: Supply, store: CaseStore, cell: Cell) -> None:
+        self._config, self._supply, self._store, self._cell = config, supply, store, cell
         # The bits that an update replaced, for the summary to find on other targets.
         self.replaced: list[str] = []
         self.failure: str | None = None
@@ -50,7 +50,7 @@ class Checker:
     def _judge(self) -> tuple[Hearing, Judgement]:
         fetch = partial(self._supply.fetch_block, self._cell)
         hearings = [
-            Hearing(self._cell, *each, self._shelf, fetch, self._command(each[0]))
+            Hearing(self._cell, *each, self._store, fetch, self._command(each[0]))
             for each in self._supply.results_for(self._cell)
         ]
         judged = [(hearing, hearing.judge()) for hearing in hearings]
@@ -73,7 +73,12 @@ class Checker:
         if required is None or row.evidence == "build" or row.verdict == "error":
             return None
         evidence: str | None = None if row.verdict == "unchecked" else row.evidence
-        if evidence == "same-code" and hearing.own and hearing.own.proof and hearing.own.proof.evidence == "jit":
+        if (
+            evidence == "same-code"
+            and hearing.own
+            and hearing.own.provenance
+            and hearing.own.provenance.evidence == "jit"
+        ):
             evidence = "jit"
         if evidence is not None and REQUIREMENTS.index(evidence) <= REQUIREMENTS.index(required):
             return None
@@ -92,7 +97,7 @@ class Checker:
                 return True
             row.verdict, entry = "new", kept
         golden = own if may_write else judgement.golden
-        place = f"{self._shelf.ledger_path(row.target)}#{point}"
+        place = f"{self._store.ledger_path(row.target)}#{point}"
         compared = assert_entry(
             get_snapshot(),
             place,
@@ -101,9 +106,9 @@ class Checker:
             is_damaged=judgement.is_damaged,
             may_write=may_write,
         )
-        is_stale = own is None or kept != own.entry or judgement.proof not in (None, own.proof)
+        is_stale = own is None or kept != own.entry or judgement.provenance not in (None, own.provenance)
         if compared.is_update or (may_write and is_stale):
-            update = Update(self._shelf, row.target, point, kept, judgement.proof, hearing.load, compared.disown)
+            update = Update(self._store, row.target, point, kept, judgement.provenance, hearing.load, compared.disown)
             recorder_of(self._config).updates.append(update)
         if compared.is_update:
             row.recorded, row.details = True, [line for line in row.details if not line.startswith("accept: ")]

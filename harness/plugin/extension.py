@@ -9,8 +9,8 @@ import pytest
 from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.base import AbstractSyrupyExtension
 
-from harness.errors import GoldenError
-from harness.store.ledger import Entry
+from harness.core.errors import GoldenError
+from harness.core.golden import Entry
 
 
 @dataclass

@@ -9,22 +9,22 @@ from typing import Any
 import msgspec
 import pytest
 
-from harness import pytest_setup
+from harness.core.errors import GoldenError, UncheckedError
+from harness.core.rows import Row
+from harness.core.settings import Settings
+from harness.core.targets import Target
 from harness.declare import module
 from harness.declare.cell import Cell
 from harness.declare.project import project_of
-from harness.errors import GoldenError, UncheckedError
-from harness.judge.row import Row
 from harness.plugin.check import Checker
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words
 from harness.plugin.supply import SHARED_FOLDER, Supply, read_given
 from harness.run import bundle
-from harness.selection import Selection, Shard
-from harness.settings import Settings
-from harness.store.shelf import Shelf
-from harness.targets import Target
+from harness.session import pytest_setup
+from harness.session.selection import Selection, Shard
+from harness.store.folder import CaseStore
 
 _REFUSED = "the compiler refuses it: "
 
@@ -57,7 +57,7 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     item: CellItem = request.node
     hooks = item.config.pluginmanager.get_plugin("kernel-golden")
     assert hooks is not None
-    checker = Checker(item.config, hooks.supply, Shelf.of(hooks.settings.snapshots, item.cell), item.cell)
+    checker = Checker(item.config, hooks.supply, CaseStore.of(hooks.settings.snapshots, item.cell), item.cell)
     row = checker.run(lambda: request.getfixturevalue("snapshot"))
     item.said = {"row": msgspec.to_builtins(row), "replaced": checker.replaced, "refused": checker.is_refused}
     if checker.replaced:

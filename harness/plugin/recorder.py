@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness.errors import GoldenError
-from harness.files import locked
-from harness.store.ledger import Entry, Proof
-from harness.store.shelf import Shelf
-from harness.tensors import Tensors
+from harness.core.errors import GoldenError
+from harness.core.files import locked
+from harness.core.golden import Entry, Provenance
+from harness.core.tensors import Tensors
+from harness.store.folder import CaseStore
 
 _NAME = "kernel-golden-recorder"
 # A ledger is written whole. So that the time stays linear, records wait until they make up this part of it.
@@ -22,11 +22,11 @@ _BATCH = 1 / 32
 class Update:
     """`load` gives the tensors that the entry names. `disown` tells syrupy that nothing was written after all."""
 
-    shelf: Shelf
+    store: CaseStore
     target: str
     point: str
     entry: Entry
-    proof: Proof | None
+    provenance: Provenance | None
     load: Callable[[str], Tensors] | None
     disown: Callable[[], None] = lambda: None
 
@@ -93,7 +93,7 @@ class Recorder:
                 update.disown()
         else:
             self._waiting += [(item.nodeid, update) for update in updates]
-            is_due |= any(len(self._waiting) > _BATCH * len(each.shelf.entries(each.target)) for each in updates)
+            is_due |= any(len(self._waiting) > _BATCH * len(each.store.entries(each.target)) for each in updates)
         if is_due or not self._waiting:
             with self._lock:
                 problems += self._write_ledgers(report)
@@ -103,25 +103,25 @@ class Recorder:
     def _keep_files(self, update: Update) -> None:
         if not self._waiting:
             # A prune waits for this, so it cannot take the files that no ledger names yet.
-            self._lock.enter_context(locked(update.shelf.root, shared=True))
+            self._lock.enter_context(locked(update.store.root, shared=True))
         if update.load:
-            update.shelf.keep_files(update.point, update.entry, update.load)
+            update.store.keep_files(update.point, update.entry, update.load)
             update.load = None
 
     def _write_ledgers(self, report: pytest.TestReport) -> list[str]:
         ledgers, problems, recorded = defaultdict(list), [], []
         for nodeid, update in self._waiting:
-            ledgers[update.shelf, update.target].append((nodeid, update))
+            ledgers[update.store, update.target].append((nodeid, update))
         self._waiting = []
-        for (shelf, target), batch in ledgers.items():
+        for (store, target), batch in ledgers.items():
             updates = [update for _, update in batch]
             try:
-                proofs = {each.point: each.proof for each in updates if each.proof}
-                shelf.record(target, {each.point: each.entry for each in updates}, proofs)
+                provenances = {each.point: each.provenance for each in updates if each.provenance}
+                store.record(target, {each.point: each.entry for each in updates}, provenances)
                 recorded += [nodeid for nodeid, _ in batch]
             except (OSError, GoldenError) as error:
                 points = " ".join(each.point for each in updates)
-                problems.append(f"nothing was recorded for {points} in {shelf.ledger_path(target)}: {error}")
+                problems.append(f"nothing was recorded for {points} in {store.ledger_path(target)}: {error}")
                 for update in updates:
                     update.disown()
         if recorded:

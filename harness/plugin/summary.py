@@ -12,13 +12,13 @@ import pytest
 
 from harness import backends
 from harness.backends.base import locate
-from harness.errors import GoldenError, amount
-from harness.judge.row import Row, Run, write_run
-from harness.judge.wording import listing
+from harness.core.errors import GoldenError, amount
+from harness.core.rows import Row, Run, write_run
+from harness.core.targets import hardware
+from harness.explain.wording import listing
 from harness.report.tally import by_cause, by_target, counted
-from harness.selection import Selection
-from harness.store.shelf import Shelf, recorded_versions
-from harness.targets import machine
+from harness.session.selection import Selection
+from harness.store.folder import CaseStore, recorded_versions
 
 _MOST_LINES = 20
 # A fault is named if its region holds more than this many times the elements that are wrong.
@@ -43,7 +43,7 @@ class Summary:
         packages = dict.fromkeys(
             each for name in self._selection.backends or backends.names() for each in backends.get(name).packages
         )
-        lines = [f"kernel-golden: GPU {machine().gpu or machine().problem or 'none'}"]
+        lines = [f"kernel-golden: GPU {hardware().gpu or hardware().problem or 'none'}"]
         for package in packages:
             version, path = locate(package) or ("not installed", "")
             others = sorted(recorded.get(package, set()) - {version})
@@ -190,7 +190,7 @@ class Summary:
         for row, said in (pair for pair in self._replaced if pair[0].recorded):
             file, case, point = said["record"]
             with contextlib.suppress(GoldenError):
-                for golden in Shelf(self._root, self._root / file / case).goldens(point):
+                for golden in CaseStore(self._root, self._root / file / case).goldens(point):
                     other = f"{row.id.removesuffix(f'{row.target}]')}{golden.target}]"
                     if other != row.id and other not in settled and golden.entry.files & set(said["replaced"]):
                         behind[golden.target][other] = None

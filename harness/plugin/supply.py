@@ -10,20 +10,21 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from harness import engine, pytest_setup, sweeps
-from harness.blobs import Blobs
 from harness.build.builder import unbuilt
+from harness.core import sweeps
+from harness.core.blobs import Blobs
+from harness.core.errors import GoldenError
+from harness.core.files import locked, write_atomically
+from harness.core.inputs import output_name
+from harness.core.records import Outcome, Result
+from harness.core.targets import Target, hardware
 from harness.declare.cell import Cell
-from harness.declare.given import output_name
 from harness.declare.sources import stamp
-from harness.errors import GoldenError
-from harness.files import locked, write_atomically
 from harness.numerics import Array
-from harness.records import Outcome, Result
 from harness.run import bundle
-from harness.selection import Selection
-from harness.targets import Target, machine
-from harness.workspace import Workspace
+from harness.session import engine, pytest_setup
+from harness.session.selection import Selection
+from harness.session.workspace import Workspace
 
 Sourced = tuple[Result, Blobs]
 _STRENGTH = {"ran": 4, "build": 4, "jit": 2}
@@ -131,7 +132,7 @@ class Supply:
     def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
         """Run one block of an exhaustive cell again, maybe on another target."""
         others = list(self._selection.project.cells(cell.file, cell.case, [Target.parse(target)]))
-        others = [each for each in others if each.point is cell.point and machine().executes(each.target.arch)]
+        others = [each for each in others if each.point is cell.point and hardware().executes(each.target.arch)]
         workspace = dataclasses.replace(self.workspace, block=block)
         for result in engine.produce(others, workspace, native=False, wants_built=lambda _: False):
             if bits := result.outcomes[variant or next(iter(result.outcomes))].bits:

@@ -13,17 +13,17 @@ from typing import Any, NoReturn
 import numpy as np
 import pytest
 
-from harness import tensors
-from harness.errors import DamagedError, GoldenError
-from harness.judge.change import compare
+from harness.core import tensors
+from harness.core.errors import DamagedError, GoldenError
+from harness.core.golden import Entry
+from harness.core.records import digest
+from harness.core.settings import project_root, snapshot_folder
+from harness.core.targets import HOST, hardware
+from harness.explain.change import compare
 from harness.numerics import FORMATS, Array
 from harness.plugin.extension import assert_entry, check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
-from harness.records import digest
-from harness.settings import project_root, snapshot_folder
-from harness.store.ledger import Entry
-from harness.store.shelf import NO_INPUTS, TESTS, Shelf
-from harness.targets import HOST, machine
+from harness.store.folder import NO_INPUTS, TESTS, CaseStore
 
 _VARIANT = "default"
 _PER_CHANNEL = ("per_channel_scales", "per_channel_zero_points", "per_channel_axis")
@@ -48,7 +48,7 @@ class TensorSnapshot:
 
     def __call__(self, name: str | None = None, *, per_arch: bool = False) -> "TensorSnapshot":
         """For the next comparison: a name in place of its number, and whether each GPU or CPU arch has its own."""
-        self._name, self._target = name, (machine().gpu or HOST) if per_arch else "any"
+        self._name, self._target = name, (hardware().gpu or HOST) if per_arch else "any"
         return self
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
@@ -75,32 +75,32 @@ class TensorSnapshot:
     __hash__ = None  # type: ignore[assignment]
 
     @cached_property
-    def _place(self) -> tuple[Shelf, str]:
-        """The shelf, and the point of the first comparison."""
+    def _place(self) -> tuple[CaseStore, str]:
+        """The store, and the point of the first comparison."""
         test, bracket, params = self._node.name.partition("[")
         classes = [each.name for each in self._node.listchain() if isinstance(each, pytest.Class)]
         point = _safe(params.removesuffix("]")) if bracket else _VARIANT
-        return _shelf(self._config, self._node.path, ".".join([*classes, test])), point
+        return _store(self._config, self._node.path, ".".join([*classes, test])), point
 
     def _may_write(self, *, has_golden: bool) -> bool:
         return is_updating(self._config, has_golden=has_golden) and not self._node.get_closest_marker("xfail")
 
     def _check(self, arrays: tensors.Tensors, name: str, target: str) -> bool:
-        shelf, point = self._place
+        store, point = self._place
         point += f"+{_safe(name)}" if name else ""
         if (target, point) in self._compared:
             raise GoldenError(f"this test compares twice under the name {name!r}: give each its own")
         self._compared.add((target, point))
         # What a fixture compares as it ends has not been compared yet when the test does.
         entry = Entry(NO_INPUTS, {_VARIANT: ("bits", tensors.content_digest(arrays))}, is_optional=self._is_finished)
-        golden, old, damage = shelf.entries(target).get(point), None, None
+        golden, old, damage = store.entries(target).get(point), None, None
         try:
-            old = golden and shelf.outputs(point, next(iter(golden.files), ""))
+            old = golden and store.outputs(point, next(iter(golden.files), ""))
         except DamagedError as error:
             damage = str(error)
         compared = assert_entry(
             self._snapshot,
-            f"{shelf.ledger_path(target)}#{point}",
+            f"{store.ledger_path(target)}#{point}",
             entry,
             golden,
             is_damaged=damage is not None,
@@ -110,7 +110,7 @@ class TensorSnapshot:
         if compared.is_update or is_needed_again:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
             kept = {key: array.copy() for key, array in arrays.items()}
-            self._recorder.updates.append(Update(shelf, target, point, entry, None, lambda _: kept, compared.disown))
+            self._recorder.updates.append(Update(store, target, point, entry, None, lambda _: kept, compared.disown))
         if not compared.holds:
             lines = (
                 [f"the golden cannot be read: {damage}"]
@@ -136,22 +136,22 @@ class TensorSnapshot:
         self._fail_on_mismatch()
         if self._recorder.has_failed or self._recorder.has_skipped or getattr(self._node, "_excinfo", None):
             return
-        shelf, first = self._place
-        for target in shelf.targets():
-            if target != "any" and target != (machine().gpu or HOST):
+        store, first = self._place
+        for target in store.targets():
+            if target != "any" and target != (hardware().gpu or HOST):
                 continue
-            entries = shelf.entries(target)
-            for point in _points_by_test(shelf, target).get(first, ()):
+            entries = store.entries(target)
+            for point in _points_by_test(store, target).get(first, ()):
                 if (target, point) in self._compared or entries[point].is_optional:
                     continue
                 if not self._may_write(has_golden=True):
                     pytest.fail(
-                        f"this test no longer compares the golden {point} of {shelf.ledger_path(target)}\n"
+                        f"this test no longer compares the golden {point} of {store.ledger_path(target)}\n"
                         "accept that with pytest --snapshot-update, which keeps the golden and marks it optional",
                         pytrace=False,
                     )
                 optional = replace(entries[point], is_optional=True)
-                self._recorder.updates.append(Update(shelf, target, point, optional, None, None))
+                self._recorder.updates.append(Update(store, target, point, optional, None, None))
 
     def _fail_on_mismatch(self) -> None:
         mismatch, self._mismatch = self._mismatch, []
@@ -160,20 +160,20 @@ class TensorSnapshot:
 
 
 @lru_cache(4)
-def _points_by_test(shelf: Shelf, target: str) -> dict[str, list[str]]:
+def _points_by_test(store: CaseStore, target: str) -> dict[str, list[str]]:
     """By the point of the first comparison. Once for all the params of a test, each of which writes only its own."""
     points = defaultdict(list)
-    for point in shelf.entries(target):
+    for point in store.entries(target):
         points[point.partition("+")[0]].append(point)
     return points
 
 
 @lru_cache(1)
-def _shelf(config: pytest.Config, path: Path, test: str) -> Shelf:
+def _store(config: pytest.Config, path: Path, test: str) -> CaseStore:
     root, file = snapshot_folder(config), Path(os.path.relpath(path, project_root(config))).with_suffix("")
     check_apart(config, root, {path.parent})
     folders = (part.replace("..", "__") for part in file.parts)
-    return Shelf(root, root.joinpath(TESTS, *folders, _safe(test)))
+    return CaseStore(root, root.joinpath(TESTS, *folders, _safe(test)))
 
 
 def _safe(text: str) -> str:
@@ -221,13 +221,13 @@ def _explain(new: tensors.Tensors, old: tensors.Tensors) -> Iterator[str]:
         ours, theirs = new[name], old[name]
         if ours.dtype == theirs.dtype:
             ours, theirs = _comparable(ours), _comparable(theirs)
-        for account in compare([ours], [theirs], []):
+        for explanation in compare([ours], [theirs], []):
             yield (
-                account.headline.replace("output 0", name)
-                if "output 0" in account.headline
-                else f"{name}: {account.headline}"
+                explanation.headline.replace("output 0", name)
+                if "output 0" in explanation.headline
+                else f"{name}: {explanation.headline}"
             )
-            yield from account.lines
+            yield from explanation.lines
 
 
 def _comparable(array: Array) -> Array:

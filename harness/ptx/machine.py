@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.errors import CrashedError
+from harness.core.errors import CrashedError
 from harness.numerics import FORMATS, Array, codes, convert, from_codes
 from harness.ptx.checks import CONTROL
 from harness.ptx.memory import Memory

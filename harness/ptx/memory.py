@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from harness.errors import CrashedError
+from harness.core.errors import CrashedError
 from harness.numerics import Array
 from harness.ptx.parser import Kernel, UnmodelledError
 

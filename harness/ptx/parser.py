@@ -9,7 +9,7 @@ from typing import Any
 
 import lark
 
-from harness.errors import UncheckedError
+from harness.core.errors import UncheckedError
 
 _MAX_VARIABLE_BYTES = 1 << 20
 

@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import sweeps
-from harness.errors import DamagedError, GoldenError, amount
-from harness.judge import wording
-from harness.judge.change import Account, compare, layout_change, other_refusals
-from harness.judge.frame import stored_frame
-from harness.judge.row import Row
+from harness.core import sweeps
+from harness.core.errors import DamagedError, GoldenError, amount
+from harness.core.golden import Entry
+from harness.core.rows import Row
+from harness.explain import wording
+from harness.explain.change import Explanation, compare, layout_change, other_refusals
+from harness.explain.frame import stored_frame
 from harness.report.tally import by_cause
-from harness.store.ledger import Entry
-from harness.store.shelf import LEDGER, Shelf, target_of
+from harness.store.folder import LEDGER, CaseStore, target_of
 
-# A shelf, a target and the points' entries.
-Side = tuple[Shelf, str, dict[str, Entry]]
+# A store, a target and the points' entries.
+Side = tuple[CaseStore, str, dict[str, Entry]]
 
 
 def checked_out(snapshots: Path, revision: str, folder: Path) -> Path:
@@ -46,9 +46,9 @@ def between_states(old: Path, new: Path) -> Iterator[tuple[str, Side, Side]]:
     for ledger in sorted(_ledgers(old) | _ledgers(new)):
         target = target_of(ledger)
         before, after = (
-            (shelf, target, shelf.entries(target))
+            (store, target, store.entries(target))
             for root in (old, new)
-            for shelf in [Shelf(root, root / ledger.parent)]
+            for store in [CaseStore(root, root / ledger.parent)]
         )
         yield ledger.parent.as_posix(), before, after
 
@@ -59,24 +59,24 @@ def between_targets(root: Path, first: str, second: str) -> Iterator[tuple[str, 
     if missing := {first, second} - set(map(target_of, ledgers)):
         raise GoldenError(f"nothing is recorded for {' or '.join(sorted(missing))}")
     for folder in sorted({ledger.parent for ledger in ledgers}):
-        shelf = Shelf(root, root / folder)
-        a, b = shelf.entries(first), shelf.entries(second)
+        store = CaseStore(root, root / folder)
+        a, b = store.entries(first), store.entries(second)
         shared = a.keys() & b.keys()
         yield (
             folder.as_posix(),
-            (shelf, first, {key: a[key] for key in shared}),
-            (shelf, second, {key: b[key] for key in shared}),
+            (store, first, {key: a[key] for key in shared}),
+            (store, second, {key: b[key] for key in shared}),
         )
 
 
-def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
+def explanations(point: str, old: Side, new: Side) -> Iterator[Explanation]:
     before, after = old[2].get(point), new[2].get(point)
     if before is None or after is None:
         cause = "added" if before is None else "removed"
-        yield Account(cause, cause)
+        yield Explanation(cause, cause)
         return
     if before.inputs != after.inputs:
-        yield Account("the inputs changed", "the inputs changed")
+        yield Explanation("the inputs changed", "the inputs changed")
         return
     moves, samples = defaultdict(list), defaultdict(list)
     for variant, now in after.compared.items():
@@ -88,18 +88,18 @@ def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
             samples[before.outcomes[variant], after.outcomes[variant]].append(variant)
     yield from other_refusals(after, before, len(after.outcomes)) if old[1] == new[1] else ()
     if old[1] == new[1] and (gone := sorted(before.outcomes.keys() - after.outcomes.keys())):
-        yield Account(f"variants are gone: {wording.listing(gone)}", "variants are gone")
+        yield Explanation(f"variants are gone: {wording.listing(gone)}", "variants are gone")
     for (was, now), variants in (moves | samples).items():
         where = wording.in_variants(variants, len(after.outcomes))
         if was is None or not (was[1] and now[1]):
             cause = f"{was[0]} before, {now[0]} now" if was else "variants were added"
-            yield Account(cause + where, cause)
+            yield Explanation(cause + where, cause)
             continue
         try:
             stored = [new[0].outputs(point, now[1]), old[0].outputs(point, was[1])]
             inputs = new[0].inputs(after.inputs)
         except DamagedError as error:
-            yield Account(str(error), "a file cannot be read")
+            yield Explanation(str(error), "a file cannot be read")
             continue
         frame = stored_frame(inputs, stored)
         if now[0] == "varies":
@@ -108,7 +108,7 @@ def accounts(point: str, old: Side, new: Side) -> Iterator[Account]:
         yield from compare(frame.outputs(stored[0]), frame.outputs(stored[1]), frame.values, frame.weights, where)
         if all(sweeps.DIGESTS in each for each in stored):
             blocks = int((stored[0][sweeps.DIGESTS] != stored[1][sweeps.DIGESTS]).sum())
-            yield Account(f"{blocks:,} blocks of {sweeps.BLOCK:,} inputs differ{where}", "digests differ")
+            yield Explanation(f"{blocks:,} blocks of {sweeps.BLOCK:,} inputs differ{where}", "digests differ")
 
 
 def lines(rows: list[Row], *, every_cell: bool) -> Iterator[str]:

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 import msgspec
 
-from harness.errors import amount
-from harness.judge.row import VERDICTS, Run
+from harness.core.errors import amount
+from harness.core.rows import VERDICTS, Run
 from harness.report.tally import by_cause, by_target, counted
 
 _MOST_CAUSES = 30

@@ -5,21 +5,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from harness import sweeps
+from harness.core import sweeps
 from harness.declare.cell import Cell
-from harness.judge.frame import stored_frame
-from harness.judge.wording import with_bits
-from harness.store.shelf import Shelf
+from harness.explain.frame import stored_frame
+from harness.explain.wording import with_bits
+from harness.store.folder import CaseStore
 
 
-def describe(cell: Cell, shelf: Shelf, rows: int) -> Iterator[str]:
+def describe(cell: Cell, store: CaseStore, rows: int) -> Iterator[str]:
     yield cell.id
     yield from (f"  {line}" for line in cell.case.doc.splitlines()[:1])
-    golden = shelf.golden(str(cell.target), cell.point.name)
+    golden = store.golden(str(cell.target), cell.point.name)
     if golden is None:
         yield "  no golden"
         return
-    yield f"  evidence: {golden.proof.evidence}, {golden.proof.toolchain}" if golden.proof else "  evidence: none"
+    yield (
+        f"  evidence: {golden.provenance.evidence}, {golden.provenance.toolchain}"
+        if golden.provenance
+        else "  evidence: none"
+    )
     groups = defaultdict(list)
     for variant, recorded in golden.entry.outcomes.items():
         groups[recorded].append(variant)
@@ -30,9 +34,9 @@ def describe(cell: Cell, shelf: Shelf, rows: int) -> Iterator[str]:
                 f"    {golden.entry.reasons[name]}" for name in variants if name in golden.entry.reasons
             )
             continue
-        stored = shelf.outputs(cell.point.name, bits)
-        frame = stored_frame(shelf.inputs(golden.entry.inputs), [stored])
-        yield f"    {shelf.output_path(cell.point.name, bits)}"
+        stored = store.outputs(cell.point.name, bits)
+        frame = stored_frame(store.inputs(golden.entry.inputs), [stored])
+        yield f"    {store.output_path(cell.point.name, bits)}"
         yield from (f"    {stored[name].size:,} {name}" for name in (sweeps.STARTS, sweeps.DIGESTS) if name in stored)
         for index, output in enumerate(frame.outputs(stored)):
             yield f"    output {index}: {output.dtype.name}{list(output.shape)}"

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from harness.judge.row import VERDICTS, Row
+from harness.core.rows import VERDICTS, Row
 
 
 def counted(words: Iterable[str]) -> str:

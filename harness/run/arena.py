@@ -1,30 +1,25 @@
 """One block of bytes that holds a kernel's buffers, with poison around them and in its outputs."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from harness.blobs import Blobs
-from harness.declare.given import input_name, output_name
-from harness.errors import GoldenError
-from harness.numerics import Array, codes, format_of, from_codes
-from harness.records import Buffer, Outcome
-from harness.tensors import Tensors, check_size
+from harness.core.blobs import Blobs
+from harness.core.buffers import (
+    POISONS,
+    byte_span,
+    poisoned,
+    read_buffer,
+    write_buffer,
+)
+from harness.core.errors import GoldenError
+from harness.core.inputs import input_name, output_name
+from harness.core.records import Buffer, Outcome
+from harness.core.tensors import Tensors, check_size
+from harness.numerics import Array, codes
 
-POISONS = (0xA5, 0x5A)
 GUARD = 4096
 _ALIGNMENT = 1024
-
-
-def _element_span(buffer: Buffer) -> int:
-    if buffer.strides is None or 0 in buffer.shape:
-        return math.prod(buffer.shape)
-    return 1 + sum((extent - 1) * stride for extent, stride in zip(buffer.shape, buffer.strides, strict=True))
-
-
-def byte_span(buffer: Buffer) -> int:
-    return -(-_element_span(buffer) * format_of(buffer.dtype).bits // 8)
 
 
 def layout(buffers: Sequence[Buffer]) -> tuple[list[int], int]:
@@ -42,56 +37,13 @@ def _filled(size: int, poison: int) -> Array:
     return block[start : start + size]
 
 
-def _elements(raw: Array, buffer: Buffer) -> Array:
-    """The codes in a buffer's bytes: a view, or for sub-byte formats a copy, lowest bits first."""
-    bits = format_of(buffer.dtype).bits
-    if bits >= 8:
-        return raw.view(f"u{bits // 8}")
-    rows = np.unpackbits(raw, count=_element_span(buffer) * bits, bitorder="little").reshape(-1, bits)
-    return np.packbits(rows, axis=1, bitorder="little").reshape(-1)
-
-
-def _shaped(flat: Array, buffer: Buffer) -> Array:
-    if buffer.strides is None:
-        return flat.reshape(buffer.shape)
-    return np.lib.stride_tricks.as_strided(flat, buffer.shape, [each * flat.itemsize for each in buffer.strides])
-
-
-def _read(raw: Array, buffer: Buffer) -> Array:
-    return from_codes(_shaped(_elements(raw, buffer), buffer), buffer.dtype)
-
-
-def _write(raw: Array, buffer: Buffer, values: Array) -> None:
-    flat, bits = _elements(raw, buffer), format_of(buffer.dtype).bits
-    _shaped(flat, buffer)[...] = codes(values)
-    if bits < 8:
-        stream = np.unpackbits(raw, bitorder="little")
-        stream[: flat.size * bits] = np.unpackbits(flat[:, None], axis=1, count=bits, bitorder="little").reshape(-1)
-        raw[...] = np.packbits(stream, bitorder="little")
-
-
-def packed(buffer: Buffer, values: Array) -> Array:
-    """The bytes of a buffer that holds these values."""
-    raw = np.full(byte_span(buffer), POISONS[0], np.uint8)
-    _write(raw, buffer, values)
-    return raw
-
-
-def poisoned(values: Array, poison: int = POISONS[0]) -> Array:
-    """Which elements of an output still hold the poison that they started with."""
-    if format_of(values).bits >= 8:
-        return np.asarray(codes(values) == int.from_bytes(bytes([poison]) * values.itemsize))
-    like = Buffer("out", format_of(values).name, values.shape)
-    return np.asarray(codes(values) == codes(_read(np.full(byte_span(like), poison, np.uint8), like)))
-
-
-Launch = Callable[[Array, list[int]], list[Array]]
+LaunchFunction = Callable[[Array, list[int]], list[Array]]
 
 
 def observe(
     buffers: Sequence[Buffer],
     inputs: Tensors,
-    launch: Launch,
+    launch: LaunchFunction,
     blobs: Blobs,
     *,
     may_vary: Callable[[], bool] = lambda: True,
@@ -136,7 +88,7 @@ def observe(
     )
 
 
-def _run(buffers: Sequence[Buffer], inputs: Tensors, launch: Launch, poison: int) -> list[Array] | Outcome:
+def _run(buffers: Sequence[Buffer], inputs: Tensors, launch: LaunchFunction, poison: int) -> list[Array] | Outcome:
     offsets, size = layout(buffers)
     spans = [slice(offset, offset + byte_span(buffer)) for offset, buffer in zip(offsets, buffers, strict=True)]
     memory = _filled(size, poison)
@@ -146,15 +98,15 @@ def _run(buffers: Sequence[Buffer], inputs: Tensors, launch: Launch, poison: int
             own = poison ^ (1 + index % 254)
             memory[span.start - GUARD // 2 : span.start] = memory[span.stop : span.stop + GUARD // 2] = own
         if buffer.source is not None:
-            _write(memory[span], buffer, inputs[input_name(buffer.source)])
+            write_buffer(memory[span], buffer, inputs[input_name(buffer.source)])
     expected = memory.copy()
     returned = launch(memory, offsets)
 
     outputs = []
     for buffer, span in zip(buffers, spans, strict=True):
         if buffer.role != "in":
-            values = _read(memory[span], buffer)
-            _write(expected[span], buffer, values)
+            values = read_buffer(memory[span], buffer)
+            write_buffer(expected[span], buffer, values)
             outputs += [] if buffer.role == "scratch" else [values]
     if not np.array_equal(memory, expected):
         return Outcome("overran", describe_stray_write(int(np.argmax(memory != expected)), buffers, offsets))

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.blobs import Blobs
-from harness.errors import DamagedError, GoldenError
-from harness.files import write_atomically
-from harness.records import Program, Result, Task, digest
-from harness.targets import Target, sm_number
-from harness.tensors import FORMAT_VERSION, check_version
+from harness.core.blobs import Blobs
+from harness.core.errors import DamagedError, GoldenError
+from harness.core.files import write_atomically
+from harness.core.records import Program, Result, Task, digest
+from harness.core.targets import Target, sm_number
+from harness.core.tensors import FORMAT_VERSION, check_version
 
 BUNDLE, RESULTS = "bundle.json", "results.json"
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from harness.blobs import Blobs
-from harness.errors import CrashedError, GoldenError, UncheckedError
+from harness.core.blobs import Blobs
+from harness.core.errors import CrashedError, GoldenError, UncheckedError
+from harness.core.records import Argument, Launch, Pointer, Program, Scalar, TensorMap
 from harness.numerics import Array
-from harness.records import Argument, Launch, Pointer, Program, Scalar, TensorMap
+from harness.pool.pool import retire
 from harness.run import arena
-from harness.workers import retire
 
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INSUFFICIENT_DRIVER")
 _KERNELS_FAULT = re.compile(
@@ -100,7 +100,7 @@ def functions_of(program: Program, blobs: Blobs, *, jit: bool) -> list[Any]:
     return [function(module, name) for name in program.code.entries]
 
 
-def launcher(program: Program, blobs: Blobs, *, jit: bool) -> arena.Launch:
+def launcher(program: Program, blobs: Blobs, *, jit: bool) -> arena.LaunchFunction:
     functions = functions_of(program, blobs, jit=jit)
 
     def run(memory: Array, offsets: list[int]) -> list[Array]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.blobs import Blobs
-from harness.errors import CrashedError
+from harness.core.blobs import Blobs
+from harness.core.errors import CrashedError
+from harness.core.records import Argument, Program, Scalar
 from harness.numerics import Array, from_codes
-from harness.records import Argument, Program, Scalar
 from harness.run import arena
 
 
@@ -19,7 +19,7 @@ def _library(name: str, blobs: Blobs) -> ctypes.CDLL:
     return ctypes.CDLL(str(blobs.path(name).absolute()))
 
 
-def launcher(program: Program, blobs: Blobs) -> arena.Launch:
+def launcher(program: Program, blobs: Blobs) -> arena.LaunchFunction:
     library = _library(program.code.binary, blobs)
 
     def run(memory: Array, offsets: list[int]) -> list[Array]:

@@ -9,17 +9,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness import backends, isolation
+from harness import backends
 from harness.backends.base import Toolchain
-from harness.blobs import Blobs
+from harness.core.blobs import Blobs
+from harness.core.errors import UncheckedError
+from harness.core.records import NO_PLAN, Evidence, Native, Outcome, Program, Result, Task, digest
+from harness.core.targets import Target, hardware
 from harness.declare.cell import Cell
 from harness.declare.project import Address
-from harness.errors import UncheckedError
-from harness.records import NO_PLAN, Evidence, Native, Outcome, Program, Result, Task, digest
+from harness.pool.pool import attempt, retire, started, time_limit
 from harness.run import arena, host
-from harness.targets import Target, machine
-from harness.workers import attempt, retire, started, time_limit
-from harness.workspace import Workspace, request_for
+from harness.session import isolation
+from harness.session.workspace import Workspace, request_for
 
 # A worker pays for a CUDA context or an import before its first job.
 _PROGRAMS_PER_WORKER = 300
@@ -37,7 +38,7 @@ class _NativeReply:
 
 def way_to_run(target: Target) -> Evidence | None:
     """The evidence that this machine's hardware can give."""
-    return "ran" if machine().executes(target.arch) else "jit" if machine().can_jit(target.arch) else None
+    return "ran" if hardware().executes(target.arch) else "jit" if hardware().can_jit(target.arch) else None
 
 
 def get_ready(cells: Sequence[Cell], workspace: Workspace) -> AbstractContextManager[None]:
@@ -111,9 +112,9 @@ def run(
 
 
 def cannot_run(target: Target, lead: str = "") -> Outcome:
-    if target.is_gpu and (problem := machine().problem):
+    if target.is_gpu and (problem := hardware().problem):
         return Outcome("error", problem)
-    return Outcome("unchecked", lead + machine().why_not(target.arch))
+    return Outcome("unchecked", lead + hardware().why_not(target.arch))
 
 
 def _program_workers(jobs: list[tuple[Any, ...]]) -> float:
@@ -155,7 +156,7 @@ def _run_program(
     workspace: Workspace, source: Blobs, program: Program, inputs: str, target: Target, evidence: Evidence
 ) -> Outcome:
     if evidence == "model":
-        from harness.ptx import model
+        from harness.run import model
 
         return model.observe(program, _inputs(inputs, source), source, workspace.blobs)
     if not target.is_gpu:

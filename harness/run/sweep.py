@@ -9,16 +9,17 @@ import jinja2
 import numpy as np
 from cuda.bindings import driver
 
-from harness import sweeps
-from harness.blobs import Blobs
-from harness.declare.given import Given, output_name
-from harness.errors import GoldenError
+from harness.core import sweeps
+from harness.core.blobs import Blobs
+from harness.core.buffers import POISONS, byte_span
+from harness.core.errors import GoldenError
+from harness.core.inputs import Input, output_name
+from harness.core.records import Buffer, Launch, Outcome, Plan, Scalar
+from harness.core.tensors import Tensors
 from harness.numerics import Array, format_of, from_codes
-from harness.records import Buffer, Launch, Outcome, Plan, Scalar
 from harness.run import arena, cuda
-from harness.tensors import Tensors
 
-_CHUNK = Given.SWEEP_CHUNK
+_CHUNK = Input.SWEEP_CHUNK
 _CHUNKS = sweeps.TOTAL // _CHUNK
 _MOST_RUNS = 1 << 18
 _ROUNDS = 16
@@ -65,10 +66,10 @@ class _Sweep:
         self._guards = [
             start
             for each, address in zip(plan.buffers, self._addresses, strict=True)
-            for start in (address - arena.GUARD, address + arena.byte_span(each))
+            for start in (address - arena.GUARD, address + byte_span(each))
         ]
         for guard in self._guards:
-            _set(guard, arena.POISONS[0], arena.GUARD)
+            _set(guard, POISONS[0], arena.GUARD)
 
     def _help(self, name: str, blocks: int, *values: int, threads: int = _THREADS) -> None:
         arguments = tuple(Scalar("uint64", each) for each in values)
@@ -77,9 +78,9 @@ class _Sweep:
     def _compute(self, chunk: int) -> None:
         is_pair = len(self._inputs) == 2
         for index, shift in zip(self._inputs, (16, 0) if is_pair else (0,), strict=True):
-            blocks = arena.byte_span(self._plan.buffers[index]) // _THREAD_BYTES // _THREADS
+            blocks = byte_span(self._plan.buffers[index]) // _THREAD_BYTES // _THREADS
             self._help("fill", blocks, self._addresses[index], chunk * _CHUNK, is_pair, shift)
-        _set(self._out, arena.POISONS[0], _CHUNK * self._width)
+        _set(self._out, POISONS[0], _CHUNK * self._width)
         for each in self._plan.launches:
             cuda.launch(self._functions[each.entry], each, self._addresses)
 
@@ -138,7 +139,7 @@ class _Sweep:
 
     def stray_write(self) -> str | None:
         for guard in self._guards:
-            if (touched := _fetch(guard, arena.GUARD, np.uint8) != arena.POISONS[0]).any():
+            if (touched := _fetch(guard, arena.GUARD, np.uint8) != POISONS[0]).any():
                 position = guard - self._addresses[0] + self._offsets[0] + int(np.argmax(touched))
                 return arena.describe_stray_write(position, self._plan.buffers, self._offsets[:-1])
         return None

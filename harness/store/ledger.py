@@ -3,15 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 
-from harness.errors import GoldenError
-from harness.records import Evidence, Kind, Outcome, Record, digest
-from harness.tensors import FORMAT_VERSION, check_version
+from harness.core.errors import GoldenError
+from harness.core.golden import Entry, Provenance, Recorded
+from harness.core.tensors import FORMAT_VERSION, check_version
 
 _HEADER = re.compile(r"kernel-golden (?:ledger|evidence) (\d+)")
 _OUTCOME = re.compile(r"(bits|varies|unwritten):([0-9a-f]{16})|(refused|crashed|timed-out|unstable|overran)")
@@ -21,90 +21,6 @@ _POINT = re.compile(r"([\w+-]|\.[0-9a-f]{16})[\w.+-]*")
 _REASON = re.compile(r"#reason\s+(\S+)\s+([^:]+):\s*(.*)")
 _OPTIONAL = re.compile(r"#optional\s+(\S+)")
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
-
-AS_RECORDED = "as recorded"
-
-Recorded = tuple[Kind, str | None]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """What a ledger holds for one params point: the digest of its inputs, and each variant's outcome.
-
-    `reasons` has the compiler's words for variants that it refused. A test may leave out one that `is_optional`.
-    """
-
-    inputs: str
-    outcomes: Mapping[str, Recorded]
-    reasons: Mapping[str, str] = field(default_factory=dict)
-    is_optional: bool = False
-
-    @cached_property
-    def lines(self) -> list[str]:
-        groups = defaultdict(list)
-        for variant, (kind, bits) in sorted(self.outcomes.items()):
-            groups[f"{kind}:{bits}" if bits else kind].append(variant)
-        return [f"inputs:{self.inputs} {outcome} {' '.join(variants)}" for outcome, variants in groups.items()]
-
-    @cached_property
-    def compared(self) -> dict[str, Recorded]:
-        """A result that may vary keeps its bits as a sample, which later runs need not repeat."""
-        return {name: (kind, None if kind == "varies" else bits) for name, (kind, bits) in self.outcomes.items()}
-
-    @property
-    def files(self) -> set[str]:
-        return {bits for _, bits in self.outcomes.values() if bits}
-
-    def equals(self, other: "Entry") -> bool:
-        return self.outcomes == other.outcomes and self.same_as(other)
-
-    def same_as(self, other: "Entry") -> bool:
-        """Samples aside."""
-        return self.inputs == other.inputs and self.compared == other.compared and not self.other_reasons(other)
-
-    def other_reasons(self, other: "Entry") -> list[str]:
-        """The variants that both refuse, on other grounds. A record with no reason stands for any."""
-        return [name for name, reason in self.reasons.items() if other.reasons.get(name, reason) != reason]
-
-    def notes(self, point: str) -> list[str]:
-        """They are comments to a reader that does not know them."""
-        groups = defaultdict(list)
-        for variant, reason in sorted(self.reasons.items()):
-            groups[reason].append(variant)
-        reasons = [f"#reason {point} {' '.join(variants)}: {reason}" for reason, variants in groups.items()]
-        return [*reasons, f"#optional {point}"] if self.is_optional else reasons
-
-    def as_outcomes(self) -> dict[str, Outcome]:
-        return {name: Outcome(kind, AS_RECORDED, bits) for name, (kind, bits) in self.outcomes.items()}
-
-
-class Proof(Record, frozen=True, array_like=True):
-    """`entry` is the digest of the ledger's lines, so that a proof cannot vouch for others after a merge.
-
-    `code` follows the sorted variants, each with maybe `@` and the digest of its source. `plans` is one for them all.
-    """
-
-    entry: str
-    evidence: Evidence
-    toolchain: str
-    plans: str
-    code: tuple[str | None, ...]
-
-    @classmethod
-    def of(
-        cls, entry: Entry, evidence: Evidence, toolchain: Mapping[str, str], outcomes: Mapping[str, Outcome]
-    ) -> "Proof":
-        code = [f"{each.code}@{each.source}" if each.source else each.code for _, each in sorted(outcomes.items())]
-        versions = " ".join(f"{name}={version}" for name, version in sorted(toolchain.items()))
-        return cls(digest(entry.lines), evidence, versions, plans_digest(outcomes), tuple(code))
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return dict(pair.split("=", 1) for pair in self.toolchain.split())
-
-
-def plans_digest(outcomes: Mapping[str, Outcome]) -> str:
-    return digest([(name, outcome.code and outcome.plan) for name, outcome in sorted(outcomes.items())])
 
 
 def _body(data: bytes, path: Path | str, mend: str) -> list[tuple[int, str]]:
@@ -169,21 +85,21 @@ def format_ledger(entries: Mapping[str, Entry]) -> bytes:
     return "\n".join([f"kernel-golden ledger {FORMAT_VERSION}", *lines, ""]).encode()
 
 
-_PROOF = msgspec.json.Decoder(tuple[str, Proof])
+_PROVENANCE = msgspec.json.Decoder(tuple[str, Provenance])
 _EVIDENCE_MEND = "it is generated, so take either side whole; the next --snapshot-update refreshes it"
 
 
-def parse_evidence(data: bytes, path: Path | str) -> dict[str, Proof]:
-    proofs = {}
+def parse_evidence(data: bytes, path: Path | str) -> dict[str, Provenance]:
+    provenances = {}
     for number, line in _body(data, path, _EVIDENCE_MEND):
         try:
-            point, proof = _PROOF.decode(line)
+            point, provenance = _PROVENANCE.decode(line)
         except msgspec.DecodeError:
             raise GoldenError(f"{path}:{number}: bad line: restore the file, or delete it and update") from None
-        proofs[point] = proof
-    return proofs
+        provenances[point] = provenance
+    return provenances
 
 
-def format_evidence(proofs: Mapping[str, Proof]) -> bytes:
+def format_evidence(provenances: Mapping[str, Provenance]) -> bytes:
     header = f"kernel-golden evidence {FORMAT_VERSION}\n".encode()
-    return header + msgspec.json.Encoder().encode_lines(sorted(proofs.items()))
+    return header + msgspec.json.Encoder().encode_lines(sorted(provenances.items()))

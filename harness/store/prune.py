@@ -5,24 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.core.errors import GoldenError
+from harness.core.files import PARTIAL
 from harness.declare.cell import cell_id
 from harness.declare.project import Project
-from harness.errors import GoldenError
-from harness.files import PARTIAL
-from harness.store.shelf import EVIDENCE, INPUTS, TENSORS, Shelf, case_ledgers, target_of
+from harness.store.folder import EVIDENCE, INPUTS, TENSORS, CaseStore, case_ledgers, target_of
 
 
 @dataclass
 class Pruning:
-    """`records` lists a shelf, a target, params points and the reason."""
+    """`records` lists a store, a target, params points and the reason."""
 
-    records: list[tuple[Shelf, str, list[str], str]] = field(default_factory=list)
+    records: list[tuple[CaseStore, str, list[str], str]] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
 
     def carry_out(self) -> None:
         """Ledgers first, so that a kill leaves none naming a deleted file."""
-        for shelf, target, points, _ in self.records:
-            shelf.forget(target, points)
+        for store, target, points, _ in self.records:
+            store.forget(target, points)
         for path in self.files:
             path.unlink(missing_ok=True)
         for folder in {each.folder for each, *_ in self.records} | {path.parent for path in self.files}:
@@ -49,9 +49,9 @@ def plan(project: Project, forgotten: list[str], cells: set[str], selects: Calla
     unseen = set(cells)
     pruning, needed = Pruning(), set()
     for ledger in ledgers:
-        shelf, target = Shelf(root, ledger.parent), target_of(ledger)
-        entries, _ = shelf.entries(target), shelf.proofs(target)
-        file, case = cases.get(shelf.folder, (None, None))
+        store, target = CaseStore(root, ledger.parent), target_of(ledger)
+        entries, _ = store.entries(target), store.provenances(target)
+        file, case = cases.get(store.folder, (None, None))
         if target in forgotten:
             live, reason = set[str](), "named"
         elif file is None or case is None:
@@ -59,18 +59,18 @@ def plan(project: Project, forgotten: list[str], cells: set[str], selects: Calla
         else:
             # Narrowing by `when`, backends or archs may depend on the machine, so only the grid counts.
             live, reason = {point.name for point in case.params}, "the params are gone"
-        where = project.nodeid_of(shelf.folder.parent.relative_to(root).as_posix())
-        ids = {point: cell_id(where, shelf.folder.name, point, target) for point in entries}
+        where = project.nodeid_of(store.folder.parent.relative_to(root).as_posix())
+        ids = {point: cell_id(where, store.folder.name, point, target) for point in entries}
         unseen -= set(ids.values())
         if cells:
             gone, reason = [point for point, name in ids.items() if name in cells], "named"
         else:
             gone = [point for point, name in ids.items() if point not in live and selects(name)]
         if gone:
-            pruning.records.append((shelf, target, gone, reason))
+            pruning.records.append((store, target, gone, reason))
         for point in entries.keys() - set(gone):
-            needed |= {shelf.output_path(point, bits) for bits in entries[point].files}
-            needed |= {shelf.inputs_path(entries[point].inputs), ledger.with_suffix(EVIDENCE)}
+            needed |= {store.output_path(point, bits) for bits in entries[point].files}
+            needed |= {store.inputs_path(entries[point].inputs), ledger.with_suffix(EVIDENCE)}
     if unseen:
         raise GoldenError(f"nothing is pruned, since {min(unseen)!r} has no record")
     ours = ("*" + "[0-9a-f]" * 16 + TENSORS, "*" + EVIDENCE, ".*" + PARTIAL)

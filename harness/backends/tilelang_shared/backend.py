@@ -16,6 +16,7 @@ import numpy as np
 
 from harness.backends.base import (
     Backend,
+    Bound,
     Launcher,
     Lowered,
     Quote,
@@ -32,18 +33,18 @@ from harness.backends.base import untyped_arguments as wrapper_arguments
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared import known, signature
 from harness.backends.tilelang_shared.host_plan import HostCode, read_host_code
-from harness.blobs import Blobs
-from harness.errors import CrashedError, GoldenError, NoPlanError, UncheckedError
+from harness.core.blobs import Blobs
+from harness.core.errors import CrashedError, GoldenError, NoPlanError, UncheckedError
+from harness.core.records import digest
+from harness.core.targets import Target
 from harness.numerics import format_of
-from harness.records import digest
-from harness.targets import Target
 
 DEVICE_FLAGS = "tl.device_compile_flags"
 _EXECUTION_BACKENDS = {"auto", "tvm_ffi", "dlpack", "cython", "nvrtc", "cutedsl"}
 
 
 @dataclass(frozen=True)
-class Kernel:
+class BoundFunction:
     """A PrimFunc with the options that its author gives `tilelang.compile`, bound to a cell's inputs."""
 
     function: Any
@@ -96,7 +97,9 @@ class TileLangBackend(Backend):
     def target_config(self, target: Target) -> dict[str, Any]:
         raise NotImplementedError
 
-    def finish(self, kernel: Kernel, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs) -> Lowered:
+    def finish(
+        self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
+    ) -> Lowered:
         """Turn lowered code into a source for `compile`, or compile it."""
         raise NotImplementedError
 
@@ -120,7 +123,7 @@ class TileLangBackend(Backend):
         from tilelang import tvm
 
         kernel = self._build(request)
-        if not isinstance(kernel, Kernel):
+        if not isinstance(kernel, BoundFunction):
             raise NoPlanError("it is a host wrapper")
         if (launcher := kernel.options["execution_backend"]) != self.execution_backends[0]:
             raise NoPlanError(f"it asks for the execution backend {launcher}")
@@ -134,7 +137,7 @@ class TileLangBackend(Backend):
         key = digest(function, given.configs, kernel.flags, str(given.target), kernel.signature.key)
         return Traced(key, lambda blobs: self._lower(kernel, given, request.target, blobs))
 
-    def _check_arguments(self, kernel: Kernel, given: Lowering) -> None:
+    def _check_arguments(self, kernel: BoundFunction, given: Lowering) -> None:
         computes_shapes = "tilelang_callee_allocated_outputs" in given.function.attrs
         signature.check_launcher_can_bind(kernel.function, kernel.returned, computes_shapes=computes_shapes)
         for index, each in enumerate(kernel.signature.arguments):
@@ -146,13 +149,13 @@ class TileLangBackend(Backend):
                 if buffer.strides or format_of(buffer.dtype).bits < 8:
                     raise NoPlanError("its launcher allocates an output that is strided or packed")
 
-    def _compile(self, kernel: Kernel, target: Target) -> Any:
+    def _compile(self, kernel: BoundFunction, target: Target) -> Any:
         import tilelang
 
         with compiling():
             return tilelang.compile(kernel.function, target=self.tvm_target(target), **kernel.options)
 
-    def _intercept(self, kernel: Kernel, target: Target) -> Lowering:
+    def _intercept(self, kernel: BoundFunction, target: Target) -> Lowering:
         """Goes into `tilelang.compile` as users do, and leaves it where the passes would begin."""
         import tilelang
         from tilelang import tvm
@@ -172,7 +175,7 @@ class TileLangBackend(Backend):
             return intercepted.args[0]  # type: ignore[no-any-return]
         raise NoPlanError("this TileLang compiles in an unknown way")
 
-    def _lower(self, kernel: Kernel, given: Lowering, target: Target, blobs: Blobs) -> Lowered:
+    def _lower(self, kernel: BoundFunction, given: Lowering, target: Target, blobs: Blobs) -> Lowered:
         import tilelang
 
         context = tilelang.tvm.transform.PassContext(given.context.opt_level, config=dict(given.context.config))
@@ -182,9 +185,7 @@ class TileLangBackend(Backend):
         return self.finish(kernel, replace(given, artifact=artifact), host, target, blobs)
 
     def _build(self, request: Request) -> Any:
-        """A Kernel, or the builder's own callable."""
-        from harness.declare.case import Bound
-
+        """A BoundFunction, or the builder's own callable."""
         with compiling(self._folders), self.tvm_target(request.target):
             built, jit = request.kernel(), None
             if isinstance(built, Bound):
@@ -210,7 +211,7 @@ class TileLangBackend(Backend):
         out_idx = (built.attrs or {}).get("tilelang_out_idx", options["out_idx"])
         indices = [] if out_idx is None else [out_idx] if isinstance(out_idx, int) else out_idx
         returned = [int(index) % len(built.params) for index in indices]
-        return Kernel(built, options, signature.bind(built, request.inputs, returned), returned)
+        return BoundFunction(built, options, signature.bind(built, request.inputs, returned), returned)
 
     def _execution_backend(self, asked: str | None) -> str:
         """A case serves every target, so the choice of another target's launcher means the default here."""
@@ -226,7 +227,7 @@ class TileLangBackend(Backend):
 
         os.environ.update(self._defaults(request.target))
         kernel = self._build(request)
-        if not isinstance(kernel, Kernel):
+        if not isinstance(kernel, BoundFunction):
             buffers, arguments = wrapper_arguments(request, with_outputs=False)
             return torch_bridge.launcher(
                 kernel, buffers, arguments, request.target, self._folders, allocated=lambda *_: ()
@@ -262,10 +263,8 @@ class TileLangBackend(Backend):
     def recipe(self, request: Request, quote: Quote) -> Recipe:
         import tilelang
 
-        from harness.declare.case import Bound
-
         kernel, config = self._build(request), self.target_config(request.target)
-        if not isinstance(kernel, Kernel):
+        if not isinstance(kernel, BoundFunction):
             setup = f"{quote(os, 'os')}.environ.update({self._defaults(request.target)})\n"
             return calling(request, quote(kernel, "wrapper"), with_outputs=False, setup=setup)
         with self.tvm_target(request.target):

@@ -7,9 +7,9 @@ from typing import Any
 from harness.backends.base import Slot
 from harness.backends.tilelang_shared import known
 from harness.backends.tilelang_shared.signature import Signature, tir
-from harness.errors import NoPlanError
+from harness.core.errors import NoPlanError
+from harness.core.records import Argument, Buffer, Launch, Plan, Pointer, Scalar, TensorMap
 from harness.numerics import FORMATS, codes, convert, format_of
-from harness.records import Argument, Buffer, Launch, Plan, Pointer, Scalar, TensorMap
 
 _EXTENTS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"]
 _MAX_LAUNCHES = 10_000

@@ -6,7 +6,7 @@ A name belongs here if only the passes, the code generator or the compile callba
 import re
 from collections.abc import Iterable
 
-from harness.errors import NoPlanError
+from harness.core.errors import NoPlanError
 
 
 def _one_of(words: str) -> str:

@@ -6,11 +6,11 @@ from functools import cache
 from typing import Any
 
 from harness.backends.base import Slot, strides_of
-from harness.declare.given import Given, Inputs
-from harness.errors import GoldenError, NoPlanError
+from harness.core.errors import GoldenError, NoPlanError
+from harness.core.inputs import Input, Inputs
+from harness.core.records import Buffer
+from harness.core.tensors import check_size
 from harness.numerics import format_of
-from harness.records import Buffer
-from harness.tensors import check_size
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def check_launcher_can_bind(function: Any, returned: list[int], *, computes_shap
         raise NoPlanError(f"its launcher would have to solve for {min(each.name for each in unknown)}")
 
 
-def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tuple[int | None, Given]]:
+def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tuple[int | None, Input]]:
     outputs = set(out_idx)
     waiting = list(enumerate(inputs.arguments))
     mismatch = GoldenError(
@@ -119,12 +119,12 @@ def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tupl
         + (f" with out_idx={sorted(outputs)}" if outputs else "")
         + f", but inputs returned {len(waiting)} values"
     )
-    matched: list[tuple[int | None, Given]] = []
+    matched: list[tuple[int | None, Input]] = []
     for index in range(len(declared)):
         if waiting and (index not in outputs or waiting[0][1].role == "out"):
             matched.append(waiting.pop(0))
         elif index in outputs or not outputs:
-            matched.append((None, Given("out", None)))
+            matched.append((None, Input("out", None)))
         else:
             raise mismatch
     if waiting:
@@ -134,7 +134,7 @@ def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tupl
     return matched
 
 
-def _describe(position: int | None, given: Given) -> str:
+def _describe(position: int | None, given: Input) -> str:
     if position is None:
         return "inputs returned nothing for it"
     if given.role == "scalar" or given.value is None:
@@ -142,7 +142,7 @@ def _describe(position: int | None, given: Given) -> str:
     return f"input {position} is {given.value.dtype.name}{list(given.value.shape)}"
 
 
-def _scalar(parameter: Any, position: int | None, given: Given) -> Any:
+def _scalar(parameter: Any, position: int | None, given: Input) -> Any:
     form = format_of(str(parameter.dtype))
     if form.is_float:
         return float(given.value)
@@ -163,7 +163,7 @@ def _solve(expressions: Any, actual: Any, values: dict[Any, Any]) -> None:
                 values[unknown[0]] = (value - offset) // (at_one - offset)
 
 
-def _buffer(parameter: Any, position: int | None, given: Given, values: dict[Any, Any]) -> Buffer:
+def _buffer(parameter: Any, position: int | None, given: Input, values: dict[Any, Any]) -> Buffer:
     form = format_of(str(parameter.dtype))
     shape = tuple(evaluate(extent, values) for extent in parameter.shape)
     if None in shape and given.value is None:

@@ -1,0 +1,1 @@
+"""The records through which the stages meet, and what every one of them needs."""

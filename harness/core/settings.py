@@ -1,0 +1,70 @@
+"""A project's settings, small enough to send to a worker process."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import platformdirs
+
+from harness.core.errors import GoldenError
+
+if TYPE_CHECKING:
+    import pytest
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path
+    case_folders: tuple[Path, ...]
+    snapshots: Path
+    timeout: float
+
+    @classmethod
+    def of(cls, config: "pytest.Config") -> "Settings":
+        folders = tuple(config.getini("golden_cases"))
+        for folder in folders:
+            if not folder.is_dir():
+                raise GoldenError(f"{config.inipath}: golden_cases names {folder}, which is no folder")
+        return cls(
+            root=project_root(config),
+            case_folders=tuple(Path(os.path.normpath(folder)) for folder in folders),
+            snapshots=snapshot_folder(config),
+            timeout=_positive("golden_timeout", config.getini("golden_timeout")),
+        )
+
+
+def project_root(config: "pytest.Config") -> Path:
+    """The folder from which pytest finds `golden_cases`. Unlike pytest's own root, --rootdir does not move it."""
+    if config.inipath and config.inipath.is_file():
+        return config.inipath.parent
+    return config.invocation_params.dir if config.getini("golden_cases") else config.rootpath
+
+
+def snapshot_folder(config: "pytest.Config") -> Path:
+    root = project_root(config)
+    folder = Path(os.path.normpath(root / config.getini("golden_snapshots")))
+    if root.is_relative_to(folder):
+        raise GoldenError(f"{config.inipath}: golden_snapshots must name a folder of its own, not {folder}")
+    return folder
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("GOLDEN_CACHE") or platformdirs.user_cache_dir("kernel-golden")).absolute()
+
+
+def cache_limit() -> int:
+    return int(_positive("GOLDEN_CACHE_MB", os.environ.get("GOLDEN_CACHE_MB", "4096")) * 2**20)
+
+
+def cores() -> int:
+    return int(_positive("GOLDEN_JOBS", os.environ.get("GOLDEN_JOBS") or len(os.sched_getaffinity(0)))) or 1
+
+
+def _positive(name: str, text: str | float) -> float:
+    try:
+        if 0 < (number := float(text)) < float("inf"):
+            return number
+    except ValueError:
+        pass
+    raise GoldenError(f"{name} must be a positive number, not {text!r}")

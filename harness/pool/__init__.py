@@ -1,0 +1,1 @@
+"""Worker processes that may die. They know no backend."""

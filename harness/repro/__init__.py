@@ -1,0 +1,1 @@
+"""Standalone scripts that show a fault, for an upstream report."""

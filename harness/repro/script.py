@@ -1,0 +1,208 @@
+"""Writes a standalone script that shows what is wrong in one cell."""
+
+import base64
+import math
+import textwrap
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness import backends
+from harness.backends.base import Recipe, Slot
+from harness.core.buffers import packed
+from harness.core.errors import GoldenError
+from harness.core.records import Buffer, Outcome
+from harness.declare.cell import Cell
+from harness.declare.project import Address, address
+from harness.explain import wording
+from harness.judge.examine import Examiner
+from harness.judge.verdict import Hearing
+from harness.numerics import Array, codes, format_of
+from harness.pool.pool import started
+from harness.report.pages import templates
+from harness.repro.extract import Extractor
+from harness.session import engine, isolation
+from harness.session.workspace import Workspace, request_for
+from harness.store.folder import CaseStore
+
+_SHOWN = 6
+_LISTED = 96
+_RESERVED = {"np", "base64", "zlib", "buffer", "arguments", "outputs", "run"}
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """The elements of one output that show the fault. `values` are inputs that suffice, one array for each."""
+
+    variant: str
+    title: str
+    output: int = 0
+    positions: Array | None = None
+    expected: Array | None = None
+    values: list[Any] | None = None
+
+
+def script_for(cell: Cell, variant: str | None, workspace: Workspace) -> str:
+    if variant is not None and variant not in cell.variants:
+        raise GoldenError(f"{cell.id} has the variants {' '.join(cell.variants)}")
+    assert workspace.settings is not None
+    (result,) = engine.produce([cell], workspace, native=False, wants_built=lambda _: True)
+    hearing = Hearing(cell, result, workspace.blobs, CaseStore.of(workspace.settings.snapshots, cell), lambda *_: None)
+    row = hearing.judge().row
+    if row.verdict in ("error", "unchecked"):
+        raise GoldenError(f"{cell.id} is {row.verdict}: {row.summary}")
+    findings = (_find(hearing, name) for name in ([variant] if variant else cell.variants))
+    finding = next(filter(None, findings), None)
+    if finding is None:
+        raise GoldenError(f"{cell.id} is right and unchanged, so there is nothing to reproduce")
+    with workspace.pool("tracing", 1) as pool:
+        pool.submit(None, _render, workspace, address(cell), finding, result.toolchain)
+        ((_, script),) = pool.finished()
+    if isinstance(script, Outcome):
+        raise GoldenError(script.detail)
+    return str(script)
+
+
+def _find(hearing: Hearing, variant: str) -> _Finding | None:
+    """Faults excuse nothing here: a known one is what people want to report."""
+    outcome, examiner = hearing.result.outcomes[variant], hearing.examiner
+    if outcome.bits is None or (outcome.kind == "unstable" and examiner.is_bitwise):
+        return _Finding(variant, f"{outcome.kind}: {outcome.detail}")
+    outputs = examiner.outputs(outcome.bits)
+    masks, expected = examiner.rejected(outcome.bits), examiner.right(outputs)
+    old = (
+        hearing.own
+        and hearing.own.entry.inputs == hearing.cell.inputs.digest
+        and hearing.own.entry.compared.get(variant, (0, None))[1]
+    )
+    if old and not any(mask.any() for mask in masks or ()) and hearing.result.evidence != "model":
+        expected = examiner.outputs(old)
+        masks = [codes(a) != codes(b) for a, b in zip(outputs, expected, strict=True)]
+    for index, (mask, wanted) in enumerate(zip(masks or (), expected or (), strict=True)):
+        if (wrong := np.flatnonzero(mask)).size:
+            positions = wrong[np.unique(np.linspace(0, wrong.size - 1, _SHOWN).astype(int))]
+            title = f"{wrong.size:,} of {mask.size:,} elements differ from what is expected"
+            values = _few_inputs(examiner, index, positions, outputs)
+            return _Finding(variant, title, index, positions, wanted.reshape(-1)[positions], values)
+    return None
+
+
+def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[Array]) -> list[Any] | None:
+    """The inputs at those positions, if the reference shows that the others do not matter."""
+    values, right = examiner.frame.values, examiner.right(outputs)
+    arrays = [each for each in values if isinstance(each, np.ndarray)]
+    if right is None or any(each.shape != outputs[index].shape or format_of(each).bits < 8 for each in arrays):
+        return None
+
+    def thinned(array: Array) -> Array:
+        kept = np.full(array.size, array.reshape(-1)[positions[0]], array.dtype)
+        kept[positions] = array.reshape(-1)[positions]
+        return kept.reshape(array.shape)
+
+    again = examiner.cell.reference(
+        examiner.policy, [thinned(each) if isinstance(each, np.ndarray) else each for each in values]
+    )
+    before = examiner.cell.reference(examiner.policy, values)
+    assert again is not None and before is not None
+    is_elementwise = (codes(again[index]) == codes(before[index])).reshape(-1)[positions].all()
+    return (
+        [each.reshape(-1)[positions] if isinstance(each, np.ndarray) else each for each in values]
+        if is_elementwise
+        else None
+    )
+
+
+def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: dict[str, str]) -> str | Outcome:
+    if isinstance(failure := started(place[3]), Outcome):
+        return failure
+    extractor = Extractor(_RESERVED)
+
+    def work(job: isolation.Job) -> tuple[Cell, Recipe]:
+        request = request_for(job.cell, finding.variant)
+        return job.cell, backends.get(place[3].backend).recipe(request, extractor.expression)
+
+    cell, recipe = isolation.run(workspace, place, work)
+    given = [position for position, each in enumerate(cell.inputs.arguments) if each.role != "out"]
+
+    def argument(slot: Any) -> str:
+        if not isinstance(slot, Slot):
+            return extractor.expression(slot)
+        buffer = recipe.buffers[slot.buffer]
+        source = None if buffer.source is None else given.index(buffer.source)
+        few = None if source is None or finding.values is None or buffer.strides else finding.values[source]
+        return _buffer_call(buffer, None if source is None else cell.inputs.values[source], few, finding.positions)
+
+    arguments = [argument(each) for each in recipe.arguments]
+    written = [
+        index
+        for index, each in enumerate(recipe.arguments)
+        if isinstance(each, Slot) and recipe.buffers[each.buffer].role in ("out", "inout")
+    ]
+    shown = []
+    for row, position in enumerate(
+        [] if finding.positions is None or finding.expected is None else finding.positions.tolist()
+    ):
+        operands = [wording.with_bits(each, row) for each in finding.values or () if isinstance(each, np.ndarray)]
+        assert finding.expected is not None
+        label = f"input {', '.join(operands)}" if operands else f"element {position}"
+        shown.append(
+            (
+                position,
+                int(codes(finding.expected)[row]),
+                f"{label}: expected {wording.with_bits(finding.expected, row)}",
+            )
+        )
+    versions = ", ".join(f"{package} {version}" for package, version in toolchain.items())
+    return (
+        templates()
+        .get_template("repro.py.jinja")
+        .render(
+            title=[
+                " ".join(each.split())
+                for each in (f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}.")
+            ],
+            imports=sorted(
+                {
+                    "import numpy as np",
+                    "import torch",
+                    *extractor.imports,
+                    *recipe.imports,
+                    *(["import base64", "import zlib"] * any("base64" in each for each in arguments)),
+                }
+            ),
+            definitions=extractor.definitions,
+            device="cuda" if cell.target.is_gpu else "cpu",
+            arguments=arguments,
+            run=recipe.run,
+            written=written,
+            output=finding.output,
+            is_packed=finding.expected is not None and format_of(finding.expected).bits == 4,
+            shown=shown,
+        )
+    )
+
+
+def _buffer_call(buffer: Buffer, values: Array | None, few: Array | None, positions: Array | None) -> str:
+    form, shape = format_of(buffer.dtype), list(buffer.shape)
+    # torch has no such dtypes, so they are passed as bytes.
+    dtype = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "float8_e5m3fnu": "uint8"}.get(
+        form.name, form.name if form.bits >= 8 else "uint8"
+    )
+    if form.bits < 8:
+        shape[-1] = shape[-1] * form.bits // 8
+    start = f"buffer({shape}, torch.{dtype}" + (f", strides={list(buffer.strides)}" if buffer.strides else "")
+    if values is None:
+        return start + ")"
+    if few is not None and positions is not None:
+        places = (positions % math.prod(shape)).tolist()
+        items = [f"{at}: {code:#x}" for at, code in zip(places, codes(few).tolist(), strict=True)]
+        return f"{start}, {{{', '.join(items)}}})"
+    raw = packed(buffer, values)
+    if values.size <= _LISTED and form.bits >= 8 and not buffer.strides:
+        return f"{start}, [{', '.join(map(hex, codes(values).reshape(-1).tolist()))}])"
+    text = "\n".join(
+        f'        "{line}"' for line in textwrap.wrap(base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode(), 100)
+    )
+    return f"{start}, raw=zlib.decompress(base64.b64decode(\n{text}\n    )))"

@@ -1,0 +1,1 @@
+"""Takes cells to verdicts. Only here do the stages meet."""

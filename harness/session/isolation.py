@@ -1,0 +1,191 @@
+"""Gives a worker's job the project's set-up and its own file's patches, and those of no other file or job."""
+
+import builtins
+import os
+import posix
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from harness import backends
+from harness.backends.patches import Patches, watch
+from harness.declare.cell import Cell
+from harness.declare.project import Address, project_of
+from harness.pool import pool as workers
+from harness.session.workspace import Workspace
+
+if TYPE_CHECKING:
+    from harness.session.pytest_setup import Setup
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class _Past:
+    """What this worker has done so far."""
+
+    files: set[Path] = field(default_factory=set)
+    jobs: int = 0
+    # The files and folders whose patches it carries.
+    scopes: set[Path] = field(default_factory=set)
+    # The imports, made by builders, whose patches it carries.
+    imports: set[object] = field(default_factory=set)
+
+
+_past = _Past()
+
+
+@dataclass
+class Job:
+    """`seen` has the patches as of the last look."""
+
+    cell: Cell
+    seen: Patches | None = None
+
+    def look(self) -> Patches:
+        self.seen = self.peek()
+        return self.seen
+
+    def peek(self) -> Patches:
+        return watch.look([*backends.get(self.cell.target.backend).modules, *watch.projects], while_running=True)
+
+
+def run(workspace: Workspace, address: Address, work: Callable[[Job], _T]) -> _T:
+    """Raises UnfitError wherever this worker's past may have had a part in the result."""
+    path = address[0]
+    need_scope(path)
+    if path not in _past.files:
+        _load(workspace, path)
+    assert workspace.settings is not None
+    job = Job(project_of(workspace.settings).cell_at(address))
+    if (setup := _setup(workspace.pytest_arguments)) is None or not setup.acts_on(job.cell):
+        return _run_builder(job, work, watch.known)
+
+    def in_test() -> _T:
+        if (granted := watch.known | job.peek()) != watch.known:
+            _confine_to(path)
+        return _run_builder(job, work, granted)
+
+    environment = _variables()
+    try:
+        return setup.as_test(job.cell, in_test)
+    finally:
+        # A fixture of wider scope has left its variables behind.
+        if _changed_variables(environment) - {b"PYTEST_CURRENT_TEST"}:
+            _past.scopes.add(path)
+
+
+def _run_builder(job: Job, work: Callable[[Job], _T], granted: Patches) -> _T:
+    environment, was_fresh, required = _variables(), not _past.jobs, set(_past.imports)
+    _past.jobs += 1
+    watch.has_moved_state = False
+    try:
+        with _noting_imports(job) as imported:
+            return work(job)
+    finally:
+        for key in _changed_variables(environment):
+            os.environb.pop(key, None)
+            os.environb.update({key: environment[key]} if key in environment else {})
+        is_patched = not (job.look() if job.seen is None else job.seen).items() <= (granted | watch.known).items()
+        if is_patched:
+            workers.retire()
+        if watch.has_moved_state:
+            _past.scopes.add(job.cell.file.path)
+        # A kernel may be remembered from before the patch.
+        if ((is_patched or _past.imports != required) and not was_fresh) or not required <= imported:
+            raise workers.UnfitError
+
+
+@contextmanager
+def _noting_imports(job: Job) -> Iterator[set[object]]:
+    """A library may patch a compiler as it loads. The worker then stays fit for each builder that imports it too."""
+    original, imported, is_importing = builtins.__import__, set[object](), False
+
+    def noted(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        nonlocal is_importing
+        imported.add(key := (name, level and globals.get("__package__"), tuple(fromlist or ())))
+        is_loaded = not level and name in sys.modules and all(hasattr(sys.modules[name], each) for each in key[2])
+        if is_loaded or is_importing or not watch.may_patch(globals["__name__"] if level else name):
+            return original(name, globals, locals, fromlist, level)
+        before, is_importing = job.peek(), True
+        try:
+            return original(name, globals, locals, fromlist, level)
+        finally:
+            is_importing = False
+            if added := dict(job.peek().items() - before.items()):
+                watch.known = watch.known | added
+                _past.imports.add(key)
+
+    builtins.__import__ = noted
+    try:
+        yield imported
+    finally:
+        builtins.__import__ = original
+
+
+def _variables() -> dict[bytes, bytes]:
+    """What is behind os.environ, which decodes each entry and takes a tenth of a small job to copy."""
+    return posix.environ.copy()
+
+
+def _changed_variables(before: dict[bytes, bytes]) -> set[bytes]:
+    changed = {key for key, _ in posix.environ.items() ^ before.items()}
+    return {key for key in changed if os.fsdecode(key) not in watch.exported}
+
+
+def need_scope(path: Path | None) -> None:
+    """Hands the job to a fresh worker if this one has patches that are not meant for the file, or with None any."""
+    if any(path is None or not path.is_relative_to(scope) for scope in _past.scopes) or (_past.imports and not path):
+        raise workers.UnfitError
+
+
+def _confine_to(scope: Path) -> None:
+    _past.scopes.add(scope)
+    # A kernel that another file has compiled may be remembered from before the patch.
+    if not all(each.is_relative_to(scope) for each in _past.files):
+        raise workers.UnfitError
+
+
+def _load(workspace: Workspace, path: Path) -> None:
+    assert workspace.settings is not None
+    project = project_of(workspace.settings)
+    with workers.importing(f"{path} dies as it is imported"):
+        if workspace.pytest_arguments.exists() and not _past.files:
+            with _patching(None):
+                _setup(workspace.pytest_arguments)
+        if setup := _setup(workspace.pytest_arguments):
+            for folder in (each for each in reversed(path.parents) if (each / "conftest.py").exists()):
+                with _patching(folder):
+                    setup.node(folder)
+        with _patching(path):
+            project.load(path)
+    _past.files.add(path)
+
+
+@cache
+def _setup(arguments: Path) -> "Setup | None":
+    if not arguments.exists():
+        return None
+    from harness.session.pytest_setup import Setup
+
+    setup = Setup(os.fsdecode(arguments.read_bytes()).split("\0")[:-1], is_worker=True)
+    workers.at_close(setup.close)
+    return setup
+
+
+@contextmanager
+def _patching(scope: Path | None) -> Iterator[None]:
+    """Patches made inside are for the files within `scope`, or with None for all."""
+    before, environment = watch.look(), dict(os.environ)
+    try:
+        yield
+    finally:
+        # pytest's process has run this code too, and a worker starts with the environment that came of it.
+        os.environ.update({key: value for key, value in environment.items() if key not in watch.exported})
+        watch.known = watch.look()
+        if scope and watch.known != before:
+            _confine_to(scope)

@@ -1,0 +1,143 @@
+"""Which targets and cells a command is about."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from _pytest.mark.expression import Expression
+
+from harness import backends
+from harness.core.errors import GoldenError
+from harness.core.records import digest
+from harness.core.targets import CPU_ARCHS, GPU_ARCHS, HOST, Target, check_arch, hardware, is_gpu, sm_number
+from harness.declare.case import Case
+from harness.declare.cell import CaseFile, Cell
+from harness.declare.project import Project
+from harness.store.folder import case_ledgers, target_of
+
+_USUAL_GPU = "sm_90"
+
+
+def _listed(values: Sequence[str]) -> list[str]:
+    return [each.strip() for value in values for each in value.split(",") if each.strip()]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`backends` and `archs` are None where the user chose none. `given` are the targets of results handed in.
+
+    `owed` are those that must have results too, so that a lost job's cells are there to fail.
+    """
+
+    project: Project
+    backends: list[str] | None = None
+    archs: list[str] | None = None
+    all_archs: bool = False
+    given: frozenset[Target] = frozenset()
+    owed: frozenset[Target] = frozenset()
+
+    @classmethod
+    def parse(
+        cls, project: Project, names: Sequence[str], archs: Sequence[str], given: frozenset[Target] = frozenset()
+    ) -> "Selection":
+        chosen = [name for each in _listed(names) for name in backends.matching("*" if each == "all" else each)]
+        aliases = {"all": [HOST, *GPU_ARCHS], "cpu": [HOST]}
+        named = [arch for each in _listed(archs) for arch in aliases.get(each) or [check_arch(each)]]
+        selection = cls(
+            project,
+            list(dict.fromkeys(chosen)) or None,
+            list(dict.fromkeys(named)) or None,
+            "all" in _listed(archs),
+            given,
+        )
+        if chosen and named and not backends.targets(chosen, named):
+            raise GoldenError(f"none of {', '.join(chosen)} runs on {', '.join(named)}")
+        return selection
+
+    @cached_property
+    def recorded(self) -> set[str]:
+        return set(map(target_of, case_ledgers(self.project.settings.snapshots)))
+
+    def owing_all_recorded(self) -> "Selection":
+        recorded = [each for each in self.recorded if self.backends is None or each.partition(":")[0] in self.backends]
+        if unknown := sorted(each for each in recorded if each.partition(":")[0] not in backends.names()):
+            raise GoldenError(f"--golden-require is not met: the backend of {' '.join(unknown)} is not installed here")
+        return replace(self, owed=frozenset(map(Target.parse, recorded)))
+
+    @cached_property
+    def _gpu(self) -> str:
+        """With no GPU, the newest recorded arch stands in, so that a run shows what it could not check."""
+        if gpu := hardware().gpu:
+            return gpu
+        archs = {arch for each in self.recorded if (arch := each.partition(":")[2]) in GPU_ARCHS}
+        return max(archs, key=sm_number, default=_USUAL_GPU)
+
+    def targets(self, case: Case) -> list[Target]:
+        names = self.backends or backends.names()
+        if self.given and self.archs is None:
+            return sorted(target for target in self.given | self.owed if target.backend in names)
+        own = _own_archs(case) if self.archs is None or self.all_archs else []
+        chosen = backends.targets(names, list(dict.fromkeys([*(self.archs or [HOST, self._gpu]), *own])))
+        return chosen + sorted(target for target in self.given if target.backend in names and target not in chosen)
+
+    def wants_built(self, cell: Cell) -> bool:
+        """Whether to build a cell that this machine cannot execute."""
+        return self.archs is not None or self.backends is not None or cell.target.arch in _own_archs(cell.case)
+
+    def cells_of(self, file: CaseFile) -> Iterator[Cell]:
+        self.project.check_declarations(file)
+        for case in file.cases.values():
+            yield from self.project.cells(file, case, self.targets(case))
+
+    def cells(self, keyword: str | None = None, *, exhaustive: bool = False) -> list[Cell]:
+        """For commands other than pytest, which have no way to report one file and go on."""
+        self.project.check_test_modules()
+        for error in self.project.failures.values():
+            if isinstance(error, GoldenError):
+                raise error
+        selects = keyword_matcher(keyword)
+        return [
+            cell
+            for file in self.project.files
+            for cell in self.cells_of(file)
+            if cell.case.exhaustive == exhaustive and selects(cell.id)
+        ]
+
+
+def _own_archs(case: Case) -> list[str]:
+    return [
+        check_arch(each) for each in case.archs or () if each in CPU_ARCHS or (is_gpu(each) and not each.endswith("+"))
+    ]
+
+
+def keyword_matcher(keyword: str | None) -> Callable[[str], bool]:
+    """pytest's -k, on a cell's id."""
+    if not keyword:
+        return lambda _: True
+    try:
+        expression = Expression.compile(keyword)
+    except Exception as error:
+        raise GoldenError(f"bad -k expression {keyword!r}: {error}") from None
+
+    def matches(cell_id: str) -> bool:
+        parts = cell_id.lower().replace("::", "/").split("/")
+        return expression.evaluate(lambda word, /, **_: any(word.lower() in part for part in parts))
+
+    return matches
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        number, _, count = text.partition("/")
+        if not (number.isdecimal() and count.isdecimal() and 1 <= int(number) <= int(count)):
+            raise GoldenError(f"a shard is I/N with I from 1 to N, not {text!r}")
+        return cls(int(number), int(count))
+
+    def holds(self, cell: Cell) -> bool:
+        """Each case's points are dealt in turn, from a seat of its own: no other case can move them."""
+        return (int(digest(cell.file.name, cell.case.name), 16) + cell.point.position) % self.count == self.number - 1
