@@ -14,7 +14,7 @@ from harness.run import model
 from harness.session import engine
 from harness.session.selection import Selection
 from harness.session.workspace import Workspace
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 WITH_TORCH = """
 import time, torch, tilelang, tilelang.language as T
@@ -62,7 +62,7 @@ def exhaustive(folder):
             )
             result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {variant: outcome}, "ran")
             row = (
-                Hearing(cell, result, workspace.blobs, CaseStore.of(workspace.settings.snapshots, cell), None)
+                Hearing(cell, result, workspace.blobs, store_at(workspace.settings.snapshots).case(cell.folder), None)
                 .judge()
                 .row
             )

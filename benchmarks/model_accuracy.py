@@ -13,7 +13,7 @@ from harness.core.tolerance import differs
 from harness.run import model, runner
 from harness.session import engine
 from harness.session.workspace import Workspace
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 
 def agrees(outcome, recorded, cell, store, blobs):
@@ -32,7 +32,8 @@ def main(selection, cells, confirm):
     cells = [
         cell
         for cell in cells
-        if cell.target.is_gpu and CaseStore.of(settings.snapshots, cell).golden(str(cell.target), cell.point.name)
+        if cell.target.is_gpu
+        and store_at(settings.snapshots).case(cell.folder).golden(str(cell.target), cell.point.name)
     ]
     counts, opcodes, different = defaultdict(Counter), set(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +41,7 @@ def main(selection, cells, confirm):
         tasks = engine.tasks_for(cells, workspace)
         results = runner.run([(task, "model") for task in tasks], workspace.blobs, workspace, {})
         for cell, task, result in zip(cells, tasks, results, strict=True):
-            store = CaseStore.of(settings.snapshots, cell)
+            store = store_at(settings.snapshots).case(cell.folder)
             recorded = store.golden(str(cell.target), cell.point.name).entry.outcomes
             programs = {name: each for name, each in task.variants.items() if isinstance(each, Program)}
             evaluated = [name for name in programs if result.outcomes[name].kind not in ("unchecked", "error")]

@@ -11,7 +11,7 @@ from conftest import Project
 from harness.core.blobs import Blobs
 from harness.core.records import Outcome, Result, Task, digest
 from harness.run import bundle
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 CASES = """
 @case(inputs=counting, reference=lambda a, n: a + n, params={"n": range(6)})
@@ -115,7 +115,7 @@ def test_jit_evidence_never_replaces_a_real_run(corpus):
     corpus.golden("build", "--backend=cute", "--arch=sm_90", "-k", "e4m3fn_decode", "-o", "bundle")
     (task,) = bundle.read_bundle(corpus.root / "bundle")
     store, blobs = (
-        CaseStore(corpus.root / "snapshots", corpus.root / "snapshots/founding/e4m3fn_decode"),
+        store_at(corpus.root / "snapshots").case("founding/e4m3fn_decode"),
         Blobs(corpus.root / "blobs"),
     )
     outputs = store.outputs("default", *store.entries("cute:sm_90")["default"].files)

@@ -40,7 +40,7 @@ def test_commands_options_and_links_exist(empty):
 
 def test_every_fault_is_a_finding():
     from harness.cli.common import current_project
-    from harness.declare.rules import Fault
+    from harness.core.rules import Fault
 
     findings = (REPOSITORY / "docs/findings.md").read_text().replace("`", "")
     reasons = {

@@ -6,7 +6,7 @@ from harness.core import sweeps
 from harness.core.blobs import Blobs
 from harness.core.records import Outcome, Result
 from harness.run import bundle
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 TARGET = "tilelang-cuda:sm_90"
 
@@ -15,7 +15,7 @@ def judged(corpus, case, point, alter):
     keyword = ["-k", f"{case} and [{point}-"]
     corpus.golden("build", "--exhaustive", *keyword, "--backend=tilelang-cuda", "--arch=sm_90", "-o", "bundle")
     (task,) = bundle.read_bundle(corpus.root / "bundle")
-    store = CaseStore(corpus.root / "snapshots", corpus.root / "snapshots/exhaustive" / case)
+    store = store_at(corpus.root / "snapshots").case(f"exhaustive/{case}")
     (bits,) = store.golden(TARGET, point).entry.files
     blobs = Blobs(corpus.root.parent / "blobs")
     outcome = Outcome("bits", bits=blobs.put_tensors(alter(store.outputs(point, bits))))

@@ -11,7 +11,7 @@ import pytest
 from harness import inputs, numerics
 from harness.core.errors import GoldenError
 from harness.declare.grid import points
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 STEP = 'import os\n@case(dsl="torch", inputs=counting, params={{"n": range({})}})\ndef plus(n): return lambda a: a + int(os.environ.get("STEP", 0))\n'
 FAILING = """
@@ -144,8 +144,8 @@ def test_recording_writes_an_amount_linear_in_the_points(project):
     run = project.update()
     assert run.status == 0 and "1,500 recorded" in run.text, run.text[-2000:]
     assert 1500 < int((project.root / "written").read_text()) < 40 * 1500
-    store = CaseStore(project.root / "snapshots", project.root / "snapshots/demo/plus")
-    assert len(store.entries(*store.targets())) == len(store.provenances(*store.targets())) == 1500
+    store = store_at(project.root / "snapshots").case("demo/plus")
+    assert len(store.entries(*store.targets)) == len(store.provenances(*store.targets)) == 1500
 
 
 def test_a_result_that_may_vary_keeps_its_dtype(project):

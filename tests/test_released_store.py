@@ -8,7 +8,7 @@ from conftest import REPOSITORY
 from harness.core.blobs import Blobs
 from harness.core.records import Outcome, Result
 from harness.run import bundle, runner
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_tensor_core_bits_of_another_arch_bind_nobody(released):
     """The results are the recorded ones with one bit flipped, labelled as an A100 or a newer GPU would give them."""
     released.golden("build", "--backend=tilelang-cuda", "--arch=sm_80", "-k", "flash_attention", "-o", "bundle")
     (task,) = bundle.read_bundle(released.root / "bundle")
-    store = CaseStore(released.root / "snapshots", released.root / "snapshots/kernels/flash_attention")
+    store = store_at(released.root / "snapshots").case("kernels/flash_attention")
     blobs, (first,) = Blobs(released.root / "blobs"), store.entries(task.target)["default"].files
 
     def judge(evidence, flipped, *arguments):

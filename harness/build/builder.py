@@ -11,13 +11,11 @@ from harness.backends.base import Compiled, Source, installed
 from harness.build import cache, limits
 from harness.build.lowering import Pending, Prepared, compile_batch, prepare
 from harness.build.trial import try_builder
+from harness.core.cell import Cell
 from harness.core.inputs import NOT_REPEATABLE
 from harness.core.points import keywords
 from harness.core.records import Native, Outcome, Program, Task
 from harness.core.targets import Target
-from harness.declare.cell import Cell
-from harness.declare.project import address
-from harness.declare.sources import stamp
 from harness.pool.pool import Pool
 from harness.session.workspace import Workspace
 
@@ -52,8 +50,8 @@ def build(
     if jobs:
         with workspace.pool("building", len(jobs) / _VARIANTS_PER_WORKER) as pool:
             # File by file, since a worker that a file has patched must give way to a fresh one.
-            for cell, variant in sorted(jobs, key=lambda pair: pair[0].file.name):
-                pool.submit((cell, variant), jobs[cell, variant], workspace, address(cell), variant)
+            for cell, variant in sorted(jobs, key=lambda pair: pair[0].folder.rpartition("/")[0]):
+                pool.submit((cell, variant), jobs[cell, variant], workspace, (cell.origin, cell.target), variant)
             prepared = dict(pool.finished())
             pending = [
                 (cell.target, each.value)
@@ -71,9 +69,9 @@ def build(
 
 
 def _builder_call(cell: Cell, variant: str) -> object:
-    named = keywords(cell.case.builders[cell.dsl])[0]
+    named = keywords(cell.builder)[0]
     where = [getattr(cell.target, name) for name in ("backend", "arch") if name in named]
-    return cell.point, cell.dsl, variant, *where
+    return cell.point, cell.builder, variant, *where
 
 
 def unbuilt(cell: Cell, value: Native | Outcome, workspace: Workspace) -> Task:
@@ -81,7 +79,7 @@ def unbuilt(cell: Cell, value: Native | Outcome, workspace: Workspace) -> Task:
     return Task(
         cell.id,
         str(cell.target),
-        stamp(cell.file.path, workspace.settings),
+        cell.origin.stamp,
         "",
         {},
         dict.fromkeys(cell.variants, value),
@@ -107,7 +105,7 @@ def _task(
         variants[name] = value
     whole = [reply for reply in replies.values() if isinstance(reply, Prepared)]
     if len({reply.inputs for reply in whole}) > 1:
-        return unbuilt(cell, Outcome("error", f"{cell.case.place}: {NOT_REPEATABLE}"), workspace)
+        return unbuilt(cell, Outcome("error", f"{cell.place}: {NOT_REPEATABLE}"), workspace)
     toolchain = whole[0].toolchain if whole else _versions(cell.target.backend, workspace.front)
     return Task(task.id, task.target, task.stamp, whole[0].inputs if whole else "", toolchain, variants)
 

@@ -14,11 +14,11 @@ from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build.fingerprint import compiler_settings, fingerprint
 from harness.core.blobs import Blobs
+from harness.core.cell import Address
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
 from harness.core.inputs import Inputs
 from harness.core.records import Native, Outcome, Plan, Program, digest
 from harness.core.targets import Target
-from harness.declare.project import Address
 from harness.pool.pool import attempt, outcome_of, started, time_limit
 from harness.session import isolation
 from harness.session.workspace import Workspace, request_for
@@ -48,10 +48,10 @@ class Prepared:
 
 def prepare(workspace: Workspace, address: Address, variant: str) -> Prepared | Outcome:
     """Trace one variant, and lower it unless the cache has it."""
-    toolchain = started(address[3])
+    toolchain = started(address[1])
     if not isinstance(toolchain, Toolchain):
         return toolchain
-    _identity(address[3])
+    _identity(address[1])
 
     def work(job: isolation.Job) -> tuple[str, Any]:
         return _put(job.cell.inputs, workspace.blobs), attempt(_build, job, variant, workspace.blobs)

@@ -13,13 +13,11 @@ from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Toolchain, installed
+from harness.core.cell import Address, Cell
 from harness.core.errors import NoPlanError, explain, is_skip, own_frames
 from harness.core.files import write_atomically
 from harness.core.records import Outcome, digest
 from harness.core.settings import cache_folder
-from harness.declare.cell import Cell
-from harness.declare.project import Address
-from harness.declare.sources import stamp
 from harness.pool.pool import attempt, started, time_limit
 from harness.session import isolation
 from harness.session.workspace import Workspace, request_for
@@ -46,8 +44,8 @@ class Trials:
 
     def _memo(self, cell: Cell) -> Path:
         assert self._workspace.settings is not None
-        if (key := (cell.file.path, cell.target.backend)) not in self._paths:
-            source = stamp(cell.file.path, self._workspace.settings)
+        if (key := (cell.origin.path, cell.target.backend)) not in self._paths:
+            source = cell.origin.stamp
             name = digest(source, self.versions(cell), repr(sorted(self._environment.items())))
             self._paths[key] = path = cache_folder() / "entries" / f"tried-{name}"
             with contextlib.suppress(FileNotFoundError):
@@ -67,22 +65,22 @@ class Trials:
     def try_reference(self, cell: Cell) -> dict[str, Outcome]:
         """An error for each variant, or none."""
         try:
-            values = [each[:1] for each in cell.inputs.values] if cell.case.exhaustive else cell.inputs.values
-            if (expected := cell.reference(cell.policy(self.versions(cell)), values)) is not None:
+            values = [each[:1] for each in cell.inputs.values] if cell.exhaustive else cell.inputs.values
+            if (expected := cell.expected(cell.policy(self.versions(cell)), values)) is not None:
                 cell.tolerances(len(expected))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             is_absent = isinstance(error, ModuleNotFoundError) and error.name in backends.DSL_MODULES
             if not (is_skip(error) or is_absent or _may_need_gpu(error)):
-                return dict.fromkeys(cell.variants, Outcome("error", explain(error, cell.case.place)))
+                return dict.fromkeys(cell.variants, Outcome("error", explain(error, cell.place)))
         return {}
 
 
 def try_builder(workspace: Workspace, address: Address, variant: str) -> Outcome | None:
     """For workers."""
-    backend = backends.get(address[3].backend)
-    if backend.builds and not isinstance(toolchain := started(address[3]), Toolchain):
+    backend = backends.get(address[1].backend)
+    if backend.builds and not isinstance(toolchain := started(address[1]), Toolchain):
         return toolchain
 
     def run(cell: Cell) -> None:

@@ -10,8 +10,8 @@ from harness.cli.common import FOLDER, selecting, withdrawn, workspace_for
 from harness.core.errors import GoldenError, amount
 
 if TYPE_CHECKING:
+    from harness.core.cell import Cell
     from harness.core.records import Outcome, Task
-    from harness.declare.cell import Cell
     from harness.session.selection import Selection
     from harness.store.folder import CaseStore
 
@@ -36,14 +36,13 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     from harness.run import bundle
     from harness.session import engine
     from harness.session.selection import Shard
-    from harness.store.folder import CaseStore
 
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     workspace = workspace_for(selection)
     tasks = engine.tasks_for(cells, workspace)
     kept, stuck, refusals, wrong = [], [], defaultdict(list), []
     for cell, task in zip(cells, tasks, strict=True):
-        store = CaseStore.of(selection.project.settings.snapshots, cell)
+        store = selection.store.case(cell.folder)
         for reason in {each.detail for each in task.variants.values() if getattr(each, "kind", None) == "refused"}:  # type: ignore[union-attr]
             refusals[reason].append(task.id)
         wrong += [f"{task.id}: {each}" for each in _not_allowed(cell, task, store)]

@@ -13,7 +13,7 @@ import click
 from harness.core.errors import GoldenError
 
 if TYPE_CHECKING:
-    from harness.declare.cell import Cell
+    from harness.core.cell import Cell
     from harness.declare.project import Project
     from harness.session.selection import Selection
     from harness.session.workspace import Workspace

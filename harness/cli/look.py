@@ -8,7 +8,7 @@ from harness.cli.common import selecting, workspace_for
 from harness.core.errors import amount
 
 if TYPE_CHECKING:
-    from harness.declare.cell import Cell
+    from harness.core.cell import Cell
     from harness.session.selection import Selection
 
 
@@ -51,7 +51,7 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
 
     entries, lines = cache(CaseStore.entries), []
     for cell in cells:
-        entry = entries(CaseStore.of(selection.project.settings.snapshots, cell), str(cell.target)).get(cell.point.name)
+        entry = entries(selection.store.case(cell.folder), str(cell.target)).get(cell.point.name)
         kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
         lines.append(f"{cell.id}  {', '.join(kinds)}")
     click.echo("\n".join(lines))
@@ -68,7 +68,6 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
 def show(selection: "Selection", cells: "list[Cell]", rows: int) -> None:
     """The recorded outcomes of the selected cells, with evidence and values."""
     from harness.report.show import describe
-    from harness.store.folder import CaseStore
 
     for cell in cells:
-        click.echo("\n".join(describe(cell, CaseStore.of(selection.project.settings.snapshots, cell), rows)))
+        click.echo("\n".join(describe(cell, selection.store.case(cell.folder), rows)))

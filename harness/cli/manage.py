@@ -20,8 +20,8 @@ def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool
     Input ids of cells, or files that list them, forget those records instead.
     """
     from harness.core.files import locked
+    from harness.session.prune import plan
     from harness.session.selection import keyword_matcher
-    from harness.store.prune import plan
 
     ids = [line for each in cells for line in (_listed_in(Path(each[1:])) if each[:1] == "@" else [each])]
     if cells and (forgotten or keyword or not ids):

@@ -13,7 +13,7 @@ from harness.cli.common import FILE, FOLDER, current_project, selecting, selecti
 from harness.core.errors import GoldenError, amount, explain
 
 if TYPE_CHECKING:
-    from harness.declare.cell import Cell
+    from harness.core.cell import Cell
     from harness.session.selection import Selection
 
 OLD, DIFFERENT, SKIP = 0, 1, 125

@@ -10,7 +10,7 @@ from harness.cli.common import FILE, current_project, keyword_option, only_cell,
 from harness.core.errors import GoldenError
 
 if TYPE_CHECKING:
-    from harness.declare.cell import Cell
+    from harness.core.cell import Cell
     from harness.session.selection import Selection
 
 
@@ -24,8 +24,8 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
 
     As with git diff: HEAD against the working tree, REV against the working tree, or one REV against another.
     """
+    from harness.core.cell import cell_id
     from harness.core.rows import Row
-    from harness.declare.cell import cell_id
     from harness.report import diff as differ
     from harness.session.selection import keyword_matcher
 

@@ -17,6 +17,9 @@ class Point:
     position: int = 0
 
 
+DEFAULT = Point(UNNAMED, {}, {})
+
+
 @cache
 def keywords(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
     """The names that a function takes, and whether it takes any other keyword as well."""

@@ -34,6 +34,11 @@ class Target:
         return cls(backend, check_arch(arch))
 
     @property
+    def keywords(self) -> dict[str, str]:
+        """What a user's function may ask for by name."""
+        return {"backend": self.backend, "arch": self.arch}
+
+    @property
     def is_gpu(self) -> bool:
         return is_gpu(self.arch)
 

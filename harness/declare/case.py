@@ -1,15 +1,16 @@
 """A case: kernel builders, an input generator and a reference."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from harness import backends as registry
 from harness.backends.base import Bound
 from harness.core.errors import GoldenError
-from harness.core.points import UNNAMED, Point, keywords
-from harness.core.targets import check_arch_pattern
+from harness.core.points import UNNAMED, Point, call, keywords
+from harness.core.targets import Target, check_arch, check_arch_pattern
 from harness.core.tolerance import Tolerances
 from harness.declare import module
 from harness.declare.grid import Grid, points
@@ -63,8 +64,24 @@ class Case:
 
         return add
 
-    def variants_in(self, dsl: str) -> list[Point]:
-        return self._variants[dsl]
+    def variants_on(self, point: Point, target: Target) -> Iterator[Point]:
+        """Of a target that fits, those that `when` lets through."""
+        for variant in self._variants[registry.get(target.backend).dsl]:
+            grid = point.values | self.variants[0].values | variant.values
+            if self.when is None or call(self.when, (), grid, **target.keywords):
+                yield variant
+
+    def fits(self, target: Target) -> bool:
+        return registry.get(target.backend).dsl in self.builders and target.among(self.backends, self.archs)
+
+    @cached_property
+    def named_archs(self) -> list[str]:
+        """Those that it names one by one."""
+        return [check_arch(each) for each in self.archs or () if each not in ("gpu", "cpu") and not each.endswith("+")]
+
+    @cached_property
+    def points(self) -> dict[str, Point]:
+        return {each.name: each for each in self.params}
 
 
 def case(
@@ -112,8 +129,8 @@ def case(
         patterns(list(declared.pass_configs), registry.matching)
         _check_variants(declared, builder)
         declared.kernel(dsl)(builder)
-        declared.place = module.register(declared)
-        return declared
+        declared.place = module.place()
+        return module.register(declared)
 
     return declare
 

@@ -1,35 +1,68 @@
 """Loads a project's case files and lays out their cells."""
 
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import ModuleType
 
 from harness import backends
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError, UncheckedError, blamed_on, explain, is_skip
 from harness.core.points import Point, keywords
 from harness.core.records import digest
+from harness.core.rules import Policy, Rule
 from harness.core.settings import Settings
 from harness.core.targets import CPU_ARCHS, KNOWN_SMS, Target
 from harness.declare import module, sources
 from harness.declare.case import Case
-from harness.declare.cell import CaseFile, Cell
-from harness.declare.rules import Policy, Rule
 
 MAX_CELLS = 2_000_000
 
-# What a worker needs to find a cell again: path, case, point, target.
-Address = tuple[Path, str, str, Target]
+
+@dataclass(frozen=True, eq=False)
+class CaseFile:
+    """`nodeid` is its path as pytest prints it, and `name` its folder in the store."""
+
+    path: Path
+    nodeid: str
+    name: str
+    cases: dict[str, Case]
+    rules: list[Rule]
+
+
+@dataclass(frozen=True)
+class CasePoint:
+    """The origin of a declared cell."""
+
+    settings: Settings
+    path: Path
+    case: str
+    point: str
+
+    @property
+    def stamp(self) -> str:
+        return sources.stamp(self.path, self.settings)
+
+    def cell(self, target: Target) -> Cell:
+        project = project_of(self.settings)
+        file = project.load(self.path)
+        case = file.cases[self.case]
+        if target.backend not in backends.names() or not case.fits(target):
+            raise UncheckedError(f"{case.name} is not for {target}")
+        return project._cell(file, case, case.points[self.point], target)
 
 
 class Project:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._loaded: dict[Path, CaseFile | Exception] = {}
-        self._points: dict[Case, dict[str, Point]] = {}
+        self._rules: dict[Case, list[Rule]] = {}
         # Where pytest does not collect, a command loads the conftest.py files above a case file here.
         self.before_import: Callable[[Path], object] = lambda _: None
         sources.prepare_imports(settings)
@@ -138,41 +171,62 @@ class Project:
                 failures[path] = error
         return failures
 
-    def rules_for(self, case: Case) -> list[Rule]:
-        return [rule for file in self.files for rule in file.rules if rule.scope.has_case(case)]
+    def _rules_for(self, case: Case) -> list[Rule]:
+        if case not in self._rules:
+            rules = (rule for file in self.files for rule in file.rules)
+            self._rules[case] = [rule for rule in rules if rule.scope.has_case(case.name, case.place)]
+        return self._rules[case]
 
     def cells(self, file: CaseFile, case: Case, targets: Iterable[Target]) -> Iterator[Cell]:
         """Point by point, so that neighbours share their inputs."""
-        rules = self.rules_for(case)
-        fitting = [target for target in targets if _fits(case, target)]
+        fitting = list(filter(case.fits, targets))
         if len(fitting) * len(case.params) > MAX_CELLS:
             raise GoldenError(f"{case.place}: more than {MAX_CELLS:,} cells: choose fewer params or targets")
-        for point in case.params:
-            for target in fitting:
-                cell = Cell(file, case, point, target, rules)
-                if any(cell.each_variant()):
-                    yield cell
+        cells = (self._cell(file, case, point, target) for point in case.params for target in fitting)
+        return (cell for cell in cells if cell.variants)
 
-    def cell_at(self, address: Address) -> Cell:
-        """For building and running, which need no rules and so load one file only."""
-        path, name, point, target = address
-        file = self.load(path)
-        case = file.cases[name]
-        if case not in self._points:
-            self._points[case] = {each.name: each for each in case.params}
-        return Cell(file, case, self._points[case][point], target, [])
+    def _cell(self, file: CaseFile, case: Case, point: Point, target: Target) -> Cell:
+        backend = backends.get(target.backend)
+        configs = [each for name, each in case.pass_configs.items() if fnmatchcase(target.backend, name)]
+        return Cell(
+            origin=CasePoint(self.settings, file.path, case.name, point.name),
+            target=target,
+            file=file.nodeid,
+            case=case.name,
+            point=point,
+            folder=f"{file.name}/{case.name}",
+            place=case.place,
+            doc=case.doc,
+            builder=case.builders[backend.dsl],
+            generator=case.inputs,
+            reference=case.reference,
+            tolerance=case.tolerance,
+            variants={each.name: each for each in case.variants_on(point, target)},
+            first_variant=case.variants[0],
+            pass_configs={key: value for each in configs for key, value in each.items()},
+            allow_refusal=case.allow_refusal,
+            deterministic=case.deterministic,
+            exhaustive=case.exhaustive,
+            is_always_built=target.arch in case.named_archs,
+            rules=partial(self._rules_for, case),
+            compiler=backend.packages[0],
+        )
 
     def check_declarations(self, file: CaseFile) -> None:
         """A case or rule that can never apply is a typo, unless a rule's cases may be in a file that did not load."""
         for case in file.cases.values():
-            targets = [target for target in _every_target() if _fits(case, target)]
-            cells = (Cell(file, case, point, target, []) for point in case.params for target in targets)
+            pairs = itertools.product(case.params, filter(case.fits, _every_target()))
             with blamed_on(case.place):
-                has_cell = any(any(cell.each_variant()) for cell in cells)
+                has_cell = any(any(case.variants_on(*pair)) for pair in pairs)
             if not has_cell:
                 raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends, archs and when")
         for rule in [] if self.failures else file.rules:
-            cases = [case for each in self.files for case in each.cases.values() if rule.scope.has_case(case)]
+            cases = [
+                case
+                for each in self.files
+                for case in each.cases.values()
+                if rule.scope.has_case(case.name, case.place)
+            ]
             with blamed_on(rule.place):
                 cases = [case for case in cases if _reaches(rule, case)]
             if not cases:
@@ -185,15 +239,9 @@ class Project:
                     raise GoldenError(f"{rule.place}: no reference that this policy reaches takes the keyword {key!r}")
 
 
-def _fits(case: Case, target: Target) -> bool:
-    return backends.get(target.backend).dsl in case.builders and target.among(case.backends, case.archs)
-
-
 def _reaches(rule: Rule, case: Case) -> bool:
     scope = rule.scope
-    targets = [
-        target for target in _every_target() if _fits(case, target) and target.among(scope.backends, scope.archs)
-    ]
+    targets = [target for target in _every_target() if case.fits(target) and target.among(scope.backends, scope.archs)]
     return any(
         scope.has_variant(point, target, variant)
         for target in targets
@@ -206,10 +254,6 @@ def _reaches(rule: Rule, case: Case) -> bool:
 @cache
 def _every_target() -> list[Target]:
     return backends.targets(backends.names(), [*CPU_ARCHS, *(f"sm_{number}" for number in KNOWN_SMS)])
-
-
-def address(cell: Cell) -> Address:
-    return cell.file.path, cell.case.name, cell.point.name, cell.target
 
 
 @cache

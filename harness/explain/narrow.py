@@ -37,7 +37,7 @@ def narrow(
         return lines
     got = fetched[1]
     operands = sweeps.operands(np.arange(sweeps.BLOCK, dtype=np.uint32) + np.uint32(block * sweeps.BLOCK), dtypes)
-    right = next(iter(cell.reference(examiner.policy, operands) or []), None)
+    right = next(iter(cell.expected(examiner.policy, operands) or []), None)
     right = None if right is None else examiner.fitted([right], [got])[0]
     found, held_to = None, ""
     for target, other in witnesses:

@@ -10,10 +10,9 @@ from tqdm import tqdm
 from harness import backends
 from harness.backends.base import is_within
 from harness.build.builder import unbuilt
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.records import Native, Outcome, Result, Task
-from harness.declare.cell import Cell
-from harness.declare.project import address
 from harness.history.overlays import search_path
 from harness.history.releases import Release
 from harness.run import runner
@@ -67,6 +66,6 @@ def _build(cells: Sequence[Cell], workspace: Workspace) -> list[Built]:
         for cell, task in zip(cells, tasks, strict=True)
         if any(isinstance(value, Native) for value in task.variants.values())
     ]
-    results = runner.run(native, workspace.blobs, workspace, {cell.id: address(cell) for cell in cells})
+    results = runner.run(native, workspace.blobs, workspace, {cell.id: (cell.origin, cell.target) for cell in cells})
     ran = {each.id: each for each in results}
     return [ran.get(task.id, task) for task in tasks]

@@ -5,11 +5,11 @@ from typing import Literal
 import numpy as np
 
 from harness.core.blobs import Blobs
+from harness.core.cell import Cell
 from harness.core.errors import UncheckedError, explain
 from harness.core.inputs import NOT_REPEATABLE
 from harness.core.records import Evidence, Outcome, Record, Result, digest
 from harness.core.tensors import content_digest
-from harness.declare.cell import Cell
 from harness.explain import wording
 from harness.explain.change import explanation_of, layout_change
 from harness.judge.examine import Examiner

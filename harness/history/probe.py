@@ -6,10 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.records import Record
-from harness.declare.cell import Cell
-from harness.declare.project import address
 from harness.history.observation import Observation, observe
 from harness.run import runner
 from harness.session import engine
@@ -47,5 +46,5 @@ def observe_here(cells: Sequence[Cell], workspace: Workspace) -> dict[str, Obser
     """No ledger is read, since a checkout may change them."""
     tasks = engine.tasks_for(cells, workspace)
     routed = [(task, engine.way_to_values(cell)) for cell, task in zip(cells, tasks, strict=True)]
-    results = runner.run(routed, workspace.blobs, workspace, {cell.id: address(cell) for cell in cells})
+    results = runner.run(routed, workspace.blobs, workspace, {cell.id: (cell.origin, cell.target) for cell in cells})
     return {cell.id: observe(cell, result, workspace.blobs) for cell, result in zip(cells, results, strict=True)}

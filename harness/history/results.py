@@ -4,11 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
 from harness.core.records import Outcome, Program, Result, Task, digest
-from harness.declare.cell import Cell
-from harness.declare.sources import stamp
 from harness.history.building import Built, Wanted, build_under
 from harness.history.observation import Observation, observe
 from harness.history.releases import Release
@@ -78,7 +77,7 @@ class ReleaseResults:
         if (label := _label(release, cell)) not in self._given:
             raise GoldenError(f"the results hold nothing for {label}")
         result, blobs = self._given[label]
-        if result.stamp != stamp(cell.file.path, self.workspace.settings):
+        if result.stamp != cell.origin.stamp:
             raise GoldenError(f"the result of {label} is refused: its case changed since the build")
         for name in filter(None, (each.bits for each in result.outcomes.values())):
             write_atomically(self.workspace.blobs.path(name), blobs.path(name).read_bytes())

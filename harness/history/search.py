@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from harness.declare.cell import Cell
+from harness.core.cell import Cell
 from harness.history.observation import Observation, difference
 from harness.history.releases import Release, compare_link
 from harness.history.results import ReleaseResults

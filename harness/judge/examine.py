@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from harness.core import sweeps
 from harness.core.buffers import poisoned
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError, blamed_on
 from harness.core.golden import AS_RECORDED
 from harness.core.points import call
 from harness.core.records import Outcome
+from harness.core.rules import Fault
 from harness.core.tensors import Tensors, as_array
 from harness.core.tolerance import differs
-from harness.declare.cell import Cell
-from harness.declare.rules import Fault
 from harness.explain.change import layout_change
 from harness.explain.difference import Difference, difference
 from harness.explain.frame import Frame, sweep_frame
@@ -64,19 +64,19 @@ class Examiner:
         """`stored` names all outputs that will be looked at."""
         self.cell, self.toolchain, self.load = cell, toolchain, cache(load)
         self.policy = cell.policy(toolchain)
-        self.is_bitwise = cell.case.deterministic and self.policy.get("bitwise", True)
+        self.is_bitwise = cell.deterministic and self.policy.get("bitwise", True)
         self._stored = sorted(set(stored))
         self._right: dict[object, list[Array] | None] = {}
-        if not self.is_bitwise and cell.case.reference is None:
-            raise GoldenError(f"{cell.case.place}: a policy lets its bits vary, so it needs a reference")
+        if not self.is_bitwise and cell.reference is None:
+            raise GoldenError(f"{cell.place}: a policy lets its bits vary, so it needs a reference")
 
     @cached_property
     def frame(self) -> Frame:
         values = self.cell.inputs.values
-        if not self.cell.case.exhaustive:
+        if not self.cell.exhaustive:
             return Frame(values)
         dtypes = [each.dtype.name for each in values]
-        return sweep_frame(dtypes, map(self.load, self._stored), lambda each: self.cell.reference(self.policy, each))
+        return sweep_frame(dtypes, map(self.load, self._stored), lambda each: self.cell.expected(self.policy, each))
 
     def outputs(self, bits: str) -> list[Array]:
         return self.frame.outputs(self.load(bits))
@@ -85,12 +85,12 @@ class Examiner:
         """The reference's outputs, in the dtypes of the kernel's."""
         key = repr(policy), *((each.dtype, each.shape) for each in like)
         if key not in self._right:
-            expected = self.cell.reference(policy or self.policy, self.frame.values)
+            expected = self.cell.expected(policy or self.policy, self.frame.values)
             self._right[key] = None if expected is None else self.fitted(expected, like)
         return self._right[key]
 
     def fitted(self, expected: list[Array], like: list[Array]) -> list[Array]:
-        place = self.cell.case.place
+        place = self.cell.place
         shapes = [[list(each.shape) for each in arrays] for arrays in (expected, like)]
         if shapes[0] != shapes[1]:
             raise GoldenError(
@@ -120,7 +120,7 @@ class Examiner:
     def _ask(self, fault: Fault, function: Any, variant: str, outputs: list[Array], policy: Any) -> list[Array]:
         """A fault's `where` or `gives`, in the shape of each output."""
         right = self.right(outputs, policy)
-        grid = self.cell.point.values | self.cell.variants[variant].values
+        grid = self.cell.grid(variant)
         with np.errstate(all="ignore"), blamed_on(fault.place):
             answers = call(function, self.frame.values, grid, right=right[0] if right and len(right) == 1 else right)
         answers = answers if isinstance(answers, tuple | list) else [answers] * len(outputs)
@@ -175,7 +175,7 @@ class Examiner:
 
     def _wrong(self, bits: str, sound_bits: str | None) -> list[Array]:
         outputs = self.outputs(bits)
-        if self.cell.case.reference is None:
+        if self.cell.reference is None:
             is_comparable = sound_bits and not layout_change(outputs, self.outputs(sound_bits))
             return list(map(differs, outputs, self.outputs(sound_bits))) if sound_bits and is_comparable else []
         try:
@@ -231,7 +231,7 @@ class Examiner:
                 if fault.outcome == kind and (not fault.where or outcome.detail == AS_RECORDED)
             ]:
                 findings.faults |= dict.fromkeys(covering, True)
-            elif not (kind == "refused" and self.cell.case.allow_refusal and old_bits is None):
+            elif not (kind == "refused" and self.cell.allow_refusal and old_bits is None):
                 lost = " what the golden has bits for" if kind == "refused" and old_bits else ""
                 _add(findings, Problem(kind, f"{_WORDS[kind]}{lost}: {outcome.detail}", variants))
         if self.is_bitwise and not findings.problems:
@@ -312,7 +312,7 @@ class Examiner:
             right=right[index] if right else None,
             old=old[index] if index < len(old) else None,
             weights=self.frame.weights,
-            reference=lambda operands: (self.cell.reference(self.policy, operands) or [])[index],
+            reference=lambda operands: (self.cell.expected(self.policy, operands) or [])[index],
             **masks,
         )
 
@@ -349,7 +349,7 @@ class Examiner:
             if mask.any():
                 found = self.differences(index, got, expected, mask=mask, bits=bits[variant], old_bits=None)
                 return Problem("bits", f"{bits[variant]} {other}", [variant], found, other)
-            if apart.any() and (self.cell.case.reference is None or self.cell.case.tolerance is not None):
+            if apart.any() and (self.cell.reference is None or self.cell.tolerance is not None):
                 faults = [fault for name in (variant, other) for fault in self.cell.faults(name, self.toolchain)]
                 findings.faults |= {fault: True for fault in faults if fault.outcome == "bits"}
         if sweeps.DIGESTS in self.load(bits[variant]) and not regions:

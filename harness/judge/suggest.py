@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.core.points import keywords
 from harness.core.records import Outcome
-from harness.declare.rules import Policy
+from harness.core.rules import Policy
 from harness.explain.wording import classes
 from harness.judge.examine import Examiner, Problem
 from harness.numerics import OVERFLOWS, ROUNDINGS
@@ -34,9 +34,9 @@ def fitting_policy(examiner: Examiner, outcomes: Mapping[str, Outcome]) -> dict[
 
 def _candidates(examiner: Examiner) -> Iterator[dict[str, Any]]:
     cell = examiner.cell
-    taken = keywords(cell.case.reference)[0] if cell.case.reference else ()
+    taken = keywords(cell.reference)[0] if cell.reference else ()
     choices = {key: list(values) for key, values in _STANDARD.items() if key in taken and key not in cell.point.values}
-    for rule in cell.rules:
+    for rule in cell.rules():
         for key, value in rule.settings.items() if isinstance(rule, Policy) else ():
             if key in taken and value not in choices.setdefault(key, []):
                 choices[key].append(value)
@@ -73,7 +73,7 @@ def fault_line(examiner: Examiner, problem: Problem) -> str:
 def _scope(examiner: Examiner) -> str:
     cell = examiner.cell
     params = f", params={_literal(cell.point.labels)}" if cell.point.labels else ""
-    return f'"{cell.case.name}", "why", backends="{cell.target.backend}"{params}'
+    return f'"{cell.case}", "why", backends="{cell.target.backend}"{params}'
 
 
 def _literal(value: Any) -> str:

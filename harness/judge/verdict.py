@@ -8,13 +8,13 @@ from functools import cached_property
 
 from harness.core import code_digests, sweeps
 from harness.core.blobs import Blobs
+from harness.core.cell import Cell
 from harness.core.errors import DamagedError, GoldenError, UncheckedError, explain
 from harness.core.golden import Entry, Golden, Provenance, Recorded
 from harness.core.inputs import NOT_REPEATABLE
 from harness.core.records import Result
 from harness.core.rows import Row, Verdict
 from harness.core.tensors import Tensors
-from harness.declare.cell import Cell
 from harness.explain import wording
 from harness.explain.change import Explanation, explanation_of, layout_change, other_refusals
 from harness.explain.narrow import Fetch, narrow
@@ -66,7 +66,7 @@ class Hearing:
         except UncheckedError as reason:
             return self._stopped("unchecked", str(reason))
         except Exception as error:
-            return self._stopped("error", explain(error, self.cell.case.place))
+            return self._stopped("error", explain(error, self.cell.place))
 
     def _stopped(self, verdict: Verdict, text: str, place: str = "") -> Judgement:
         summary, *details = text.splitlines() or [""]
@@ -85,17 +85,17 @@ class Hearing:
         for outcome in outcomes.values():
             if outcome.kind == "error":
                 is_placed = re.match(r"/.*?:\d+: ", outcome.detail)
-                return self._stopped("error", outcome.detail, "" if is_placed else f"{self.cell.case.place}: ")
+                return self._stopped("error", outcome.detail, "" if is_placed else f"{self.cell.place}: ")
         reasons = [each.detail for each in outcomes.values() if each.kind == "unchecked"]
         unchecked = next(iter(reasons), None)
         if len(reasons) == len(outcomes) and not self.result.inputs:
             raise UncheckedError(unchecked)
         if self.result.inputs not in ("", self.cell.inputs.digest):
-            raise GoldenError(f"{self.cell.case.place}: {NOT_REPEATABLE}")
+            raise GoldenError(f"{self.cell.place}: {NOT_REPEATABLE}")
         own = self.own
         damage = self.store.damage(self.point, own.entry) if own else None
         findings, entry, found = self._examine(is_readable=not damage)
-        if matching.foreign_variants(self.result) and self.cell.case.reference is None:
+        if matching.foreign_variants(self.result) and self.cell.reference is None:
             unchecked = unchecked or "only a reference can judge what another arch's tensor cores give, and it has none"
         if unchecked is not None and not findings.problems:
             return self._without_values(unchecked, None if damage else found.seen)
@@ -132,7 +132,7 @@ class Hearing:
         findings = self.examiner.examine(result.outcomes, old, foreign=matching.foreign_variants(result))
         entry = matching.entry_of(result, self.examiner, findings)
         found = matching.match(entry, own, result, self.examiner) if own and is_readable else Match(entry, entry, [])
-        for name, seen in found.seen.outcomes.items() if self.cell.case.reference is None else ():
+        for name, seen in found.seen.outcomes.items() if self.cell.reference is None else ():
             # With no reference, a race shows as bits other than those of a run in which it did not.
             if seen[0] == "bits" and seen != entry.outcomes[name]:
                 findings.faults |= dict.fromkeys(self.examiner.races(name), True)
@@ -162,7 +162,7 @@ class Hearing:
     def _decide(
         self, findings: Findings, found: Match, golden: Golden | None, damage: str | None
     ) -> tuple[Verdict, Explanation]:
-        entry, has_reference = found.seen, self.cell.case.reference is not None
+        entry, has_reference = found.seen, self.cell.reference is not None
         if findings.problems:
             return "wrong", self._explain_wrong(findings, entry)
         if damage:
@@ -350,7 +350,7 @@ class Hearing:
                 elif now:
                     explanation.headline += "; still wrong" if now[index].any() else "; the reference accepts it"
                 yield explanation
-        others: list[tuple[str, str | None]] = [(each, None) for each in self.store.targets() if each != self.target]
+        others: list[tuple[str, str | None]] = [(each, None) for each in self.store.targets if each != self.target]
         if lines := self._narrow(variants[0], new_bits, old_bits, others):
             yield Explanation(lines[0] + where, "digests differ", lines[1:])
 

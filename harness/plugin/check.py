@@ -7,10 +7,10 @@ from typing import Any
 
 import pytest
 
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError, explain
 from harness.core.records import Result
 from harness.core.rows import Row
-from harness.declare.cell import Cell
 from harness.judge.verdict import Hearing, Judgement
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.recorder import Update, recorder_of
@@ -63,7 +63,7 @@ class Checker:
 
     def _command(self, result: Result) -> str:
         option, cell = self._config.option, self._cell
-        words = ["pytest", f"{os.path.relpath(cell.file.path, self._config.invocation_params.dir)}::{cell.name}"]
+        words = ["pytest", f"{os.path.relpath(cell.origin.path, self._config.invocation_params.dir)}::{cell.name}"]
         words += [f"--golden-results={each}" for each in option.golden_results]
         words += [f"--golden-arch={cell.target.arch}"] * (cell.target.is_gpu and result.evidence != "ran")
         return shlex.join(words + ["--golden-native"] * option.golden_native)

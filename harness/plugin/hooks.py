@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import pytest
 
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError, UncheckedError
 from harness.core.rows import Row
 from harness.core.settings import Settings
 from harness.core.targets import Target
 from harness.declare import module
-from harness.declare.cell import Cell
 from harness.declare.project import project_of
 from harness.plugin.check import Checker
 from harness.plugin.extension import check_apart
@@ -24,7 +24,7 @@ from harness.plugin.supply import SHARED_FOLDER, Supply, read_given
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.selection import Selection, Shard
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 _REFUSED = "the compiler refuses it: "
 
@@ -57,11 +57,11 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     item: CellItem = request.node
     hooks = item.config.pluginmanager.get_plugin("kernel-golden")
     assert hooks is not None
-    checker = Checker(item.config, hooks.supply, CaseStore.of(hooks.settings.snapshots, item.cell), item.cell)
+    checker = Checker(item.config, hooks.supply, store_at(hooks.settings.snapshots).case(item.cell.folder), item.cell)
     row = checker.run(lambda: request.getfixturevalue("snapshot"))
     item.said = {"row": msgspec.to_builtins(row), "replaced": checker.replaced, "refused": checker.is_refused}
     if checker.replaced:
-        item.said["record"] = [item.cell.file.name, item.cell.case.name, item.cell.point.name]
+        item.said["record"] = [item.cell.folder, item.cell.point.name]
     if checker.failure:
         pytest.fail(checker.failure, pytrace=False)
     if row.verdict == "unchecked":
@@ -73,7 +73,7 @@ class CellItem(pytest.Function):
     said: dict[str, Any] | None = None
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, int(self.cell.case.place.rpartition(":")[2]) - 1, self.name
+        return self.path, int(self.cell.place.rpartition(":")[2]) - 1, self.name
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:  # type: ignore[override]
         # pytest's own would read and parse the source of every frame, for each of maybe thousands of cells.
@@ -96,7 +96,7 @@ class CaseFileCollector(pytest_setup.CaseModule):
         for cell in cells:
             item = CellItem.from_parent(self, name=cell.name, callobj=check_cell, fixtureinfo=fixtures)
             item.cell, fixtures = cell, item._fixtureinfo
-            if cell.case.exhaustive:
+            if cell.exhaustive:
                 item.add_marker("exhaustive")
             yield item
 
@@ -166,7 +166,7 @@ class Hooks:
             if not isinstance(item, CellItem):
                 return True
             is_asked_for = (
-                not item.cell.case.exhaustive
+                not item.cell.exhaustive
                 or "exhaustive" in config.option.markexpr
                 or any(each.endswith(f"::{item.name}") for each in config.args)
             )

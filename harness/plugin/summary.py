@@ -18,7 +18,6 @@ from harness.core.targets import hardware
 from harness.explain.wording import listing
 from harness.report.tally import by_cause, by_target, counted
 from harness.session.selection import Selection
-from harness.store.folder import CaseStore, recorded_versions
 
 _MOST_LINES = 20
 # A fault is named if its region holds more than this many times the elements that are wrong.
@@ -28,7 +27,6 @@ _MOST_EXCUSED = 4
 class Summary:
     def __init__(self, config: pytest.Config, selection: Selection) -> None:
         self._config, self._selection = config, selection
-        self._root = selection.project.settings.snapshots
         self._by_nodeid: dict[str, Row] = {}
         # The tests whose goldens are not yet known to be written, and what failed other than a cell.
         self._unconfirmed: set[str] = set()
@@ -39,7 +37,7 @@ class Summary:
         self._checked_nothing = False
 
     def pytest_report_header(self) -> list[str]:
-        recorded = recorded_versions(self._root)
+        recorded = self._selection.store.recorded_versions()
         packages = dict.fromkeys(
             each for name in self._selection.backends or backends.names() for each in backends.get(name).packages
         )
@@ -188,9 +186,9 @@ class Summary:
         behind: dict[str, dict[str, None]] = defaultdict(dict)
         settled = {row.id for row in self._rows if row.verdict in ("pass", "known", "refused")}
         for row, said in (pair for pair in self._replaced if pair[0].recorded):
-            file, case, point = said["record"]
+            folder, point = said["record"]
             with contextlib.suppress(GoldenError):
-                for golden in CaseStore(self._root, self._root / file / case).goldens(point):
+                for golden in self._selection.store.case(folder).goldens(point):
                     other = f"{row.id.removesuffix(f'{row.target}]')}{golden.target}]"
                     if other != row.id and other not in settled and golden.entry.files & set(said["replaced"]):
                         behind[golden.target][other] = None

@@ -13,13 +13,12 @@ import pytest
 from harness.build.builder import unbuilt
 from harness.core import sweeps
 from harness.core.blobs import Blobs
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.files import locked, write_atomically
 from harness.core.inputs import output_name
 from harness.core.records import Outcome, Result
 from harness.core.targets import Target, hardware
-from harness.declare.cell import Cell
-from harness.declare.sources import stamp
 from harness.numerics import Array
 from harness.run import bundle
 from harness.session import engine, pytest_setup
@@ -101,12 +100,9 @@ class Supply:
                 )
             ]
         for result, blobs in given:
-            if result.stamp != stamp(cell.file.path, self._selection.project.settings) or list(result.outcomes) != list(
-                cell.variants
-            ):
+            if result.stamp != cell.origin.stamp or list(result.outcomes) != list(cell.variants):
                 raise GoldenError(
-                    f"its result in {blobs.folder.parent} is refused: "
-                    f"{cell.file.nodeid} or a helper changed since the build"
+                    f"its result in {blobs.folder.parent} is refused: {cell.file} or a helper changed since the build"
                 )
             if result.inputs not in ("", cell.inputs.digest):
                 raise GoldenError(f"its result in {blobs.folder.parent} is refused: the inputs changed since the build")
@@ -131,8 +127,8 @@ class Supply:
 
     def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
         """Run one block of an exhaustive cell again, maybe on another target."""
-        others = list(self._selection.project.cells(cell.file, cell.case, [Target.parse(target)]))
-        others = [each for each in others if each.point is cell.point and hardware().executes(each.target.arch)]
+        others = [cell.origin.cell(Target.parse(target))]
+        others = [each for each in others if each.variants and hardware().executes(each.target.arch)]
         workspace = dataclasses.replace(self.workspace, block=block)
         for result in engine.produce(others, workspace, native=False, wants_built=lambda _: False):
             if bits := result.outcomes[variant or next(iter(result.outcomes))].bits:

@@ -23,7 +23,7 @@ from harness.explain.change import compare
 from harness.numerics import FORMATS, Array
 from harness.plugin.extension import assert_entry, check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
-from harness.store.folder import NO_INPUTS, TESTS, CaseStore
+from harness.store.folder import NO_INPUTS, TESTS, CaseStore, store_at
 
 _VARIANT = "default"
 _PER_CHANNEL = ("per_channel_scales", "per_channel_zero_points", "per_channel_axis")
@@ -137,7 +137,7 @@ class TensorSnapshot:
         if self._recorder.has_failed or self._recorder.has_skipped or getattr(self._node, "_excinfo", None):
             return
         store, first = self._place
-        for target in store.targets():
+        for target in store.targets:
             if target != "any" and target != (hardware().gpu or HOST):
                 continue
             entries = store.entries(target)
@@ -173,7 +173,7 @@ def _store(config: pytest.Config, path: Path, test: str) -> CaseStore:
     root, file = snapshot_folder(config), Path(os.path.relpath(path, project_root(config))).with_suffix("")
     check_apart(config, root, {path.parent})
     folders = (part.replace("..", "__") for part in file.parts)
-    return CaseStore(root, root.joinpath(TESTS, *folders, _safe(test)))
+    return store_at(root).case("/".join([TESTS, *folders, _safe(test)]))
 
 
 def _safe(text: str) -> str:

@@ -15,7 +15,7 @@ from harness.explain import wording
 from harness.explain.change import Explanation, compare, layout_change, other_refusals
 from harness.explain.frame import stored_frame
 from harness.report.tally import by_cause
-from harness.store.folder import LEDGER, CaseStore, target_of
+from harness.store.folder import LEDGER, CaseStore, store_at, target_of
 
 # A store, a target and the points' entries.
 Side = tuple[CaseStore, str, dict[str, Entry]]
@@ -48,7 +48,7 @@ def between_states(old: Path, new: Path) -> Iterator[tuple[str, Side, Side]]:
         before, after = (
             (store, target, store.entries(target))
             for root in (old, new)
-            for store in [CaseStore(root, root / ledger.parent)]
+            for store in [store_at(root).case(ledger.parent.as_posix())]
         )
         yield ledger.parent.as_posix(), before, after
 
@@ -59,7 +59,7 @@ def between_targets(root: Path, first: str, second: str) -> Iterator[tuple[str, 
     if missing := {first, second} - set(map(target_of, ledgers)):
         raise GoldenError(f"nothing is recorded for {' or '.join(sorted(missing))}")
     for folder in sorted({ledger.parent for ledger in ledgers}):
-        store = CaseStore(root, root / folder)
+        store = store_at(root).case(folder.as_posix())
         a, b = store.entries(first), store.entries(second)
         shared = a.keys() & b.keys()
         yield (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from harness.core import sweeps
-from harness.declare.cell import Cell
+from harness.core.cell import Cell
 from harness.explain.frame import stored_frame
 from harness.explain.wording import with_bits
 from harness.store.folder import CaseStore
@@ -14,7 +14,7 @@ from harness.store.folder import CaseStore
 
 def describe(cell: Cell, store: CaseStore, rows: int) -> Iterator[str]:
     yield cell.id
-    yield from (f"  {line}" for line in cell.case.doc.splitlines()[:1])
+    yield from (f"  {line}" for line in cell.doc.splitlines()[:1])
     golden = store.golden(str(cell.target), cell.point.name)
     if golden is None:
         yield "  no golden"

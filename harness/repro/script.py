@@ -12,10 +12,9 @@ import numpy as np
 from harness import backends
 from harness.backends.base import Recipe, Slot
 from harness.core.buffers import packed
+from harness.core.cell import Address, Cell
 from harness.core.errors import GoldenError
 from harness.core.records import Buffer, Outcome
-from harness.declare.cell import Cell
-from harness.declare.project import Address, address
 from harness.explain import wording
 from harness.judge.examine import Examiner
 from harness.judge.verdict import Hearing
@@ -25,7 +24,7 @@ from harness.report.pages import templates
 from harness.repro.extract import Extractor
 from harness.session import engine, isolation
 from harness.session.workspace import Workspace, request_for
-from harness.store.folder import CaseStore
+from harness.store.folder import store_at
 
 _SHOWN = 6
 _LISTED = 96
@@ -49,7 +48,9 @@ def script_for(cell: Cell, variant: str | None, workspace: Workspace) -> str:
         raise GoldenError(f"{cell.id} has the variants {' '.join(cell.variants)}")
     assert workspace.settings is not None
     (result,) = engine.produce([cell], workspace, native=False, wants_built=lambda _: True)
-    hearing = Hearing(cell, result, workspace.blobs, CaseStore.of(workspace.settings.snapshots, cell), lambda *_: None)
+    hearing = Hearing(
+        cell, result, workspace.blobs, store_at(workspace.settings.snapshots).case(cell.folder), lambda *_: None
+    )
     row = hearing.judge().row
     if row.verdict in ("error", "unchecked"):
         raise GoldenError(f"{cell.id} is {row.verdict}: {row.summary}")
@@ -58,7 +59,7 @@ def script_for(cell: Cell, variant: str | None, workspace: Workspace) -> str:
     if finding is None:
         raise GoldenError(f"{cell.id} is right and unchanged, so there is nothing to reproduce")
     with workspace.pool("tracing", 1) as pool:
-        pool.submit(None, _render, workspace, address(cell), finding, result.toolchain)
+        pool.submit(None, _render, workspace, (cell.origin, cell.target), finding, result.toolchain)
         ((_, script),) = pool.finished()
     if isinstance(script, Outcome):
         raise GoldenError(script.detail)
@@ -101,10 +102,10 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
         kept[positions] = array.reshape(-1)[positions]
         return kept.reshape(array.shape)
 
-    again = examiner.cell.reference(
+    again = examiner.cell.expected(
         examiner.policy, [thinned(each) if isinstance(each, np.ndarray) else each for each in values]
     )
-    before = examiner.cell.reference(examiner.policy, values)
+    before = examiner.cell.expected(examiner.policy, values)
     assert again is not None and before is not None
     is_elementwise = (codes(again[index]) == codes(before[index])).reshape(-1)[positions].all()
     return (
@@ -115,13 +116,13 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
 
 
 def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: dict[str, str]) -> str | Outcome:
-    if isinstance(failure := started(place[3]), Outcome):
+    if isinstance(failure := started(place[1]), Outcome):
         return failure
     extractor = Extractor(_RESERVED)
 
     def work(job: isolation.Job) -> tuple[Cell, Recipe]:
         request = request_for(job.cell, finding.variant)
-        return job.cell, backends.get(place[3].backend).recipe(request, extractor.expression)
+        return job.cell, backends.get(place[1].backend).recipe(request, extractor.expression)
 
     cell, recipe = isolation.run(workspace, place, work)
     given = [position for position, each in enumerate(cell.inputs.arguments) if each.role != "out"]

@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from harness import backends
 from harness.backends.base import Toolchain
 from harness.core.blobs import Blobs
+from harness.core.cell import Address, Cell
 from harness.core.errors import UncheckedError
 from harness.core.records import NO_PLAN, Evidence, Native, Outcome, Program, Result, Task, digest
 from harness.core.targets import Target, hardware
-from harness.declare.cell import Cell
-from harness.declare.project import Address
 from harness.pool.pool import attempt, retire, started, time_limit
 from harness.run import arena, host
 from harness.session import isolation
@@ -175,7 +174,7 @@ def _run_program(
 
 
 def _run_native(workspace: Workspace, address: Address, variant: str) -> _NativeReply | Outcome:
-    toolchain = started(address[3])
+    toolchain = started(address[1])
     if not isinstance(toolchain, Toolchain):
         return toolchain
 

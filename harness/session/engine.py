@@ -8,15 +8,14 @@ from harness import backends
 from harness.build.builder import build, unbuilt
 from harness.build.trial import Trials
 from harness.core import code_digests
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.golden import Golden, plans_digest
 from harness.core.records import Evidence, Native, Outcome, Program, Result, Task
 from harness.core.targets import hardware
-from harness.declare.cell import Cell
-from harness.declare.project import address
 from harness.run import runner
 from harness.session.workspace import Workspace
-from harness.store.folder import CaseStore
+from harness.store.folder import CaseStore, store_at
 
 
 def tasks_for(cells: Sequence[Cell], workspace: Workspace) -> list[Task]:
@@ -86,7 +85,7 @@ def _results(cells: Sequence[Cell], tasks: Sequence[Task], workspace: Workspace)
         golden = (
             None
             if way == "ran" or hardware().problem
-            else same_code(cell, task, CaseStore.of(workspace.settings.snapshots, cell))
+            else same_code(cell, task, store_at(workspace.settings.snapshots).case(cell.folder))
         )
         if golden and golden.provenance and (way is None or golden.provenance.evidence == "ran"):
             recorded = golden.entry.as_outcomes()
@@ -96,12 +95,14 @@ def _results(cells: Sequence[Cell], tasks: Sequence[Task], workspace: Workspace)
             settled.append(Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, outcomes, "same-code"))
         else:
             routed.append((task, way_to_values(cell)))
-    return settled + runner.run(routed, workspace.blobs, workspace, {cell.id: address(cell) for cell in cells})
+    return settled + runner.run(
+        routed, workspace.blobs, workspace, {cell.id: (cell.origin, cell.target) for cell in cells}
+    )
 
 
 def way_to_values(cell: Cell) -> Evidence | None:
     # A GPU that is present and broken must fail the run, and not be stood in for.
-    can_model = cell.target.is_gpu and not cell.case.exhaustive and not hardware().problem
+    can_model = cell.target.is_gpu and not cell.exhaustive and not hardware().problem
     return runner.way_to_run(cell.target) or ("model" if can_model else None)
 
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness import backends
 from harness.backends.patches import Patches, watch
-from harness.declare.cell import Cell
-from harness.declare.project import Address, project_of
+from harness.core.cell import Address, Cell, Origin
+from harness.core.targets import Target
+from harness.declare.project import project_of
 from harness.pool import pool as workers
 from harness.session.workspace import Workspace
 
@@ -56,12 +57,12 @@ class Job:
 
 def run(workspace: Workspace, address: Address, work: Callable[[Job], _T]) -> _T:
     """Raises UnfitError wherever this worker's past may have had a part in the result."""
-    path = address[0]
+    origin, target = address
+    path = origin.path
     need_scope(path)
     if path not in _past.files:
-        _load(workspace, path)
-    assert workspace.settings is not None
-    job = Job(project_of(workspace.settings).cell_at(address))
+        _load(workspace, origin, target)
+    job = Job(origin.cell(target))
     if (setup := _setup(workspace.pytest_arguments)) is None or not setup.acts_on(job.cell):
         return _run_builder(job, work, watch.known)
 
@@ -94,7 +95,7 @@ def _run_builder(job: Job, work: Callable[[Job], _T], granted: Patches) -> _T:
         if is_patched:
             workers.retire()
         if watch.has_moved_state:
-            _past.scopes.add(job.cell.file.path)
+            _past.scopes.add(job.cell.origin.path)
         # A kernel may be remembered from before the patch.
         if ((is_patched or _past.imports != required) and not was_fresh) or not required <= imported:
             raise workers.UnfitError
@@ -150,9 +151,10 @@ def _confine_to(scope: Path) -> None:
         raise workers.UnfitError
 
 
-def _load(workspace: Workspace, path: Path) -> None:
-    assert workspace.settings is not None
-    project = project_of(workspace.settings)
+def _load(workspace: Workspace, origin: Origin, target: Target) -> None:
+    path = origin.path
+    if workspace.settings:
+        project_of(workspace.settings)
     with workers.importing(f"{path} dies as it is imported"):
         if workspace.pytest_arguments.exists() and not _past.files:
             with _patching(None):
@@ -162,7 +164,7 @@ def _load(workspace: Workspace, path: Path) -> None:
                 with _patching(folder):
                     setup.node(folder)
         with _patching(path):
-            project.load(path)
+            origin.cell(target)
     _past.files.add(path)
 
 

@@ -18,9 +18,9 @@ import pytest
 from _pytest.config import ConftestImportFailure, _prepareconfig
 
 from harness import backends
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.core.settings import Settings
-from harness.declare.cell import Cell
 
 _ENTRY = "pytest_kernel_golden"
 _T = TypeVar("_T")
@@ -164,7 +164,7 @@ class Setup:
 
     def acts_on(self, cell: Cell) -> bool:
         """Whether any fixture or hook of the project takes part in the tests of this cell's file."""
-        if (path := cell.file.path) not in self._acts:
+        if (path := cell.origin.path) not in self._acts:
             item = pytest.Function.from_parent(self.node(path), name=cell.name, callobj=_no_test)
             plugins = {each.plugin for name in _TEST_HOOKS for each in self._own_hook(name, item).get_hookimpls()}
             self._acts[path] = bool(item.fixturenames or plugins - {self})
@@ -174,7 +174,7 @@ class Setup:
         """Collects the cell's test alone, and runs `body` in its place. Fixtures of wider scopes stay for the next."""
         values: list[_T] = []
         item = pytest.Function.from_parent(
-            self.node(cell.file.path), name=cell.name, callobj=lambda: values.append(body())
+            self.node(cell.origin.path), name=cell.name, callobj=lambda: values.append(body())
         )
         vars(item).update(cell=cell)
         self._session.items = [item]

@@ -7,13 +7,13 @@ from functools import cached_property
 from _pytest.mark.expression import Expression
 
 from harness import backends
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.records import digest
-from harness.core.targets import CPU_ARCHS, GPU_ARCHS, HOST, Target, check_arch, hardware, is_gpu, sm_number
+from harness.core.targets import GPU_ARCHS, HOST, Target, check_arch, hardware, sm_number
 from harness.declare.case import Case
-from harness.declare.cell import CaseFile, Cell
-from harness.declare.project import Project
-from harness.store.folder import case_ledgers, target_of
+from harness.declare.project import CaseFile, Project
+from harness.store.folder import Store, store_at, target_of
 
 _USUAL_GPU = "sm_90"
 
@@ -54,9 +54,13 @@ class Selection:
             raise GoldenError(f"none of {', '.join(chosen)} runs on {', '.join(named)}")
         return selection
 
+    @property
+    def store(self) -> Store:
+        return store_at(self.project.settings.snapshots)
+
     @cached_property
     def recorded(self) -> set[str]:
-        return set(map(target_of, case_ledgers(self.project.settings.snapshots)))
+        return set(map(target_of, self.store.case_ledgers()))
 
     def owing_all_recorded(self) -> "Selection":
         recorded = [each for each in self.recorded if self.backends is None or each.partition(":")[0] in self.backends]
@@ -76,13 +80,13 @@ class Selection:
         names = self.backends or backends.names()
         if self.given and self.archs is None:
             return sorted(target for target in self.given | self.owed if target.backend in names)
-        own = _own_archs(case) if self.archs is None or self.all_archs else []
+        own = case.named_archs if self.archs is None or self.all_archs else []
         chosen = backends.targets(names, list(dict.fromkeys([*(self.archs or [HOST, self._gpu]), *own])))
         return chosen + sorted(target for target in self.given if target.backend in names and target not in chosen)
 
     def wants_built(self, cell: Cell) -> bool:
         """Whether to build a cell that this machine cannot execute."""
-        return self.archs is not None or self.backends is not None or cell.target.arch in _own_archs(cell.case)
+        return self.archs is not None or self.backends is not None or cell.is_always_built
 
     def cells_of(self, file: CaseFile) -> Iterator[Cell]:
         self.project.check_declarations(file)
@@ -100,14 +104,8 @@ class Selection:
             cell
             for file in self.project.files
             for cell in self.cells_of(file)
-            if cell.case.exhaustive == exhaustive and selects(cell.id)
+            if cell.exhaustive == exhaustive and selects(cell.id)
         ]
-
-
-def _own_archs(case: Case) -> list[str]:
-    return [
-        check_arch(each) for each in case.archs or () if each in CPU_ARCHS or (is_gpu(each) and not each.endswith("+"))
-    ]
 
 
 def keyword_matcher(keyword: str | None) -> Callable[[str], bool]:
@@ -140,4 +138,4 @@ class Shard:
 
     def holds(self, cell: Cell) -> bool:
         """Each case's points are dealt in turn, from a seat of its own: no other case can move them."""
-        return (int(digest(cell.file.name, cell.case.name), 16) + cell.point.position) % self.count == self.number - 1
+        return (int(digest(*cell.folder.rsplit("/", 1)), 16) + cell.point.position) % self.count == self.number - 1

@@ -11,8 +11,8 @@ import numpy as np
 
 from harness.backends.base import Request
 from harness.core.blobs import Blobs
+from harness.core.cell import Cell
 from harness.core.settings import Settings, cores
-from harness.declare.cell import Cell
 from harness.numerics import Array
 from harness.pool.pool import Pool
 
@@ -73,11 +73,11 @@ class Workspace:
 
 def request_for(cell: Cell, variant: str) -> Request:
     def reference() -> list[Array] | None:
-        if not cell.case.exhaustive:
-            return cell.reference({})
+        if not cell.exhaustive:
+            return cell.expected({})
         values = cell.inputs.values
         return [
-            np.broadcast_to(each, values[0].shape) for each in cell.reference({}, [each[:1] for each in values]) or ()
+            np.broadcast_to(each, values[0].shape) for each in cell.expected({}, [each[:1] for each in values]) or ()
         ] or None
 
-    return Request(lambda: cell.kernel(variant), cell.inputs, cell.target, cell.pass_configs, reference)
+    return Request(lambda: cell.kernel(variant), cell.inputs, cell.target, dict(cell.pass_configs), reference)

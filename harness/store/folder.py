@@ -1,44 +1,75 @@
-"""Reads and writes the records of one case."""
+"""The snapshot folder, and the records of each case in it."""
 
-import atexit
 import contextlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import Any
 
 from harness.core import tensors
+from harness.core.cell import Cell
 from harness.core.errors import DamagedError
 from harness.core.files import locked, write_atomically, write_together
 from harness.core.golden import Entry, Golden, Provenance
 from harness.core.records import digest
 from harness.store.ledger import format_evidence, format_ledger, parse_evidence, parse_ledger
-
-if TYPE_CHECKING:
-    from harness.declare.cell import Cell
+from harness.store.parsed import ParsedFiles
 
 INPUTS, TESTS = "_inputs", "_tests"
 LEDGER, EVIDENCE, TENSORS = ".ledger", ".evidence", ".safetensors"
 NO_INPUTS = tensors.content_digest({})
 
 
-@dataclass(frozen=True)
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root, self._parsed = root, ParsedFiles()
+        self._cases: dict[str, CaseStore] = {}
+
+    def case(self, folder: str) -> "CaseStore":
+        """`folder` is `<file>/<case>`."""
+        if folder not in self._cases:
+            self._cases[folder] = CaseStore(self.root, self.root / folder, self._parsed)
+        return self._cases[folder]
+
+    def case_of(self, ledger: Path) -> "CaseStore":
+        return self.case(ledger.parent.relative_to(self.root).as_posix())
+
+    def golden(self, cell: Cell) -> Golden | None:
+        return self.case(cell.folder).golden(str(cell.target), cell.point.name)
+
+    def case_ledgers(self) -> list[Path]:
+        """Without those of ordinary tests."""
+        folders = (each for top in self.root.glob("[!_]*/") for each in os.walk(top))
+        return sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(LEDGER))
+
+    def recorded_versions(self) -> dict[str, set[str]]:
+        """The versions of each package that made some record, found without parsing the evidence."""
+        found = defaultdict(set)
+        for ledger in self.case_ledgers():
+            with contextlib.suppress(FileNotFoundError):
+                text = ledger.with_suffix(EVIDENCE).read_text(errors="replace")
+                for toolchain in set(re.findall(r'"([^"=]+=[^"]+)"', text)):
+                    for package, _, version in (pair.partition("=") for pair in toolchain.split()):
+                        found[package].add(version)
+        return found
+
+
+store_at = cache(Store)
+
+
 class CaseStore:
-    """The folder `snapshots/<file>/<case>`. Targets are given as text, since a test's may be just `any`."""
+    """The records of one case. Targets are given as text, as ledgers are named."""
 
-    root: Path
-    folder: Path
-
-    @classmethod
-    def of(cls, root: Path, cell: "Cell") -> "CaseStore":
-        return _store(root, cell.file.name, cell.case.name)
+    def __init__(self, root: Path, folder: Path, parsed: ParsedFiles) -> None:
+        self.root, self.folder, self._parsed = root, folder, parsed
+        # Making and hashing a path costs more than looking up an entry.
+        self._paths = cache(lambda target, suffix: folder / (target.replace(":", ".") + suffix))
 
     def ledger_path(self, target: str) -> Path:
-        return _ledger_path(self.folder, target)
+        return self._paths(target, LEDGER)  # type: ignore[no-any-return]
 
     def output_path(self, point: str, bits: str) -> Path:
         return self.folder / f"{point}.{bits}{TENSORS}"
@@ -46,15 +77,16 @@ class CaseStore:
     def inputs_path(self, name: str) -> Path:
         return self.root / INPUTS / (name + TENSORS)
 
+    @cached_property
     def targets(self) -> list[str]:
         """As of the first look and this process's own writes: a case's folder may hold thousands of files."""
-        return _targets(self.folder)
+        return sorted(map(target_of, self.folder.glob(f"*{LEDGER}")))
 
     def entries(self, target: str) -> dict[str, Entry]:
-        return _parsed(self.ledger_path(target), parse_ledger)
+        return self._parsed.get(self.ledger_path(target), parse_ledger)
 
     def provenances(self, target: str) -> dict[str, Provenance]:
-        return _parsed(self.ledger_path(target).with_suffix(EVIDENCE), parse_evidence)
+        return self._parsed.get(self._paths(target, EVIDENCE), parse_evidence)
 
     def golden(self, target: str, point: str) -> Golden | None:
         entry = self.entries(target).get(point)
@@ -64,7 +96,7 @@ class CaseStore:
         return Golden(target, entry, provenance if provenance and provenance.entry == digest(entry.lines) else None)
 
     def goldens(self, point: str) -> list[Golden]:
-        return [golden for target in self.targets() if (golden := self.golden(target, point))]
+        return [golden for target in self.targets if (golden := self.golden(target, point))]
 
     def outputs(self, point: str, bits: str) -> tensors.Tensors:
         return tensors.read(self.output_path(point, bits), bits)
@@ -99,9 +131,9 @@ class CaseStore:
             changed = [(path, old | new, form) for path, old, new, form in parts if not new.items() <= old.items()]
             write_together({path: formatter(records) for path, records, formatter in changed})
             for path, records, _ in changed:
-                _remember(path, path.open("rb"), records)
+                self._parsed.put(path, records)
         if is_first:
-            _targets.cache_clear()
+            vars(self).pop("targets", None)
 
     def forget(self, target: str, points: Iterable[str]) -> None:
         ledger, gone = self.ledger_path(target), set(points)
@@ -120,70 +152,6 @@ def target_of(ledger: Path) -> str:
     return ":".join(ledger.stem.rsplit(".", 1))
 
 
-def case_ledgers(root: Path) -> list[Path]:
-    """The ledgers of cases, without those of ordinary tests."""
-    return sorted(
-        Path(folder, name)
-        for top in root.glob("[!_]*/")
-        for folder, _, names in os.walk(top)
-        for name in names
-        if name.endswith(LEDGER)
-    )
-
-
-@lru_cache(64)
-def _store(root: Path, file: str, case: str) -> CaseStore:
-    return CaseStore(root, root / file / case)
-
-
-@lru_cache(256)
-def _ledger_path(folder: Path, target: str) -> Path:
-    """Kept, since making and hashing a path costs more than looking up an entry."""
-    return folder / (target.replace(":", ".") + LEDGER)
-
-
-@lru_cache(64)
-def _targets(folder: Path) -> list[str]:
-    names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208
-    return sorted(target_of(Path(name)) for name in names if name.endswith(LEDGER))
-
-
-_T = TypeVar("_T")
-_MOST_OPEN = 64
-# A write makes a new file. While the old one is held open, the new one cannot get its inode, so no clock is needed.
-_open: dict[Path, tuple[BinaryIO, tuple[int, ...], dict[str, Any]]] = {}
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _parsed(path: Path, parse: Callable[[bytes, Path], dict[str, _T]]) -> dict[str, _T]:
-    try:
-        if path in _open and _open[path][1] == _identity(path.stat()):
-            return _open[path][2]
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
-            records = parse(file.read(), path)
-            stack.pop_all()
-    except FileNotFoundError:
-        return {}
-    _remember(path, file, records)
-    return records
-
-
-def _remember(path: Path, file: BinaryIO, records: dict[str, Any]) -> None:
-    if path in _open or len(_open) == _MOST_OPEN:
-        _open.pop(path if path in _open else next(iter(_open)))[0].close()
-    _open[path] = file, _identity(os.fstat(file.fileno())), records
-
-
-@atexit.register
-def _close_all() -> None:
-    while _open:
-        _open.popitem()[1][0].close()
-
-
 def _damage(path: Path, name: str) -> str | None:
     try:
         status = path.stat()
@@ -199,16 +167,3 @@ def _damage_at(path: Path, name: str, *_stamp: int) -> str | None:
     except DamagedError as error:
         return str(error)
     return None
-
-
-def recorded_versions(root: Path) -> dict[str, set[str]]:
-    """The versions of each package that made some record, found without parsing the evidence."""
-    found = defaultdict(set)
-    for ledger in case_ledgers(root):
-        with contextlib.suppress(FileNotFoundError):
-            for toolchain in set(
-                re.findall(r'"([^"=]+=[^"]+)"', ledger.with_suffix(EVIDENCE).read_text(errors="replace"))
-            ):
-                for package, _, version in (pair.partition("=") for pair in toolchain.split()):
-                    found[package].add(version)
-    return found

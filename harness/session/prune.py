@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.core.cell import cell_id
 from harness.core.errors import GoldenError
 from harness.core.files import PARTIAL
-from harness.declare.cell import cell_id
 from harness.declare.project import Project
-from harness.store.folder import EVIDENCE, INPUTS, TENSORS, CaseStore, case_ledgers, target_of
+from harness.store.folder import EVIDENCE, INPUTS, TENSORS, CaseStore, store_at, target_of
 
 
 @dataclass
@@ -43,13 +43,13 @@ def plan(project: Project, forgotten: list[str], cells: set[str], selects: Calla
         raise GoldenError("nothing is pruned while the project has no cases: check golden_cases")
     root = project.settings.snapshots
     cases = {root / file.name / name: (file, case) for file in project.files for name, case in file.cases.items()}
-    ledgers = case_ledgers(root)
+    ledgers = store_at(root).case_ledgers()
     if unknown := set(forgotten) - set(map(target_of, ledgers)):
         raise GoldenError(f"no ledger is for {', '.join(sorted(unknown))}; `golden list` shows the recorded targets")
     unseen = set(cells)
     pruning, needed = Pruning(), set()
     for ledger in ledgers:
-        store, target = CaseStore(root, ledger.parent), target_of(ledger)
+        store, target = store_at(root).case_of(ledger), target_of(ledger)
         entries, _ = store.entries(target), store.provenances(target)
         file, case = cases.get(store.folder, (None, None))
         if target in forgotten:

@@ -1,0 +1,145 @@
+"""A cell: a kernel with its inputs, on one target. It is the unit that gets a verdict."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from harness.core.errors import GoldenError, blamed_on
+from harness.core.inputs import Inputs
+from harness.core.points import DEFAULT, UNNAMED, Point, call
+from harness.core.rules import Fault, Policy, Rule
+from harness.core.targets import Target
+from harness.core.tensors import as_array
+from harness.core.tolerance import Tolerance, Tolerances
+from harness.numerics import Array
+
+
+class Origin(Protocol):
+    """Where a cell comes from, such as a case. A cell holds functions, so workers are sent this in its place."""
+
+    @property
+    def path(self) -> Path:
+        """The file whose patches and fixtures reach the kernel."""
+
+    @property
+    def stamp(self) -> str:
+        """A digest of the source, which tells whether a result that has travelled is still current."""
+
+    def cell(self, target: Target) -> "Cell":
+        """Makes the cell. Raises UncheckedError for a target that it is not meant for."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cell:
+    """`builder`, `generator` and what follows them are as docs/cases.md describes them for a case."""
+
+    origin: Origin
+    target: Target
+    # Its id is `FILE::CASE[POINT-TARGET]`. `folder` holds its golden, in the store, and errors name `place`.
+    file: str
+    case: str
+    point: Point = DEFAULT
+    folder: str
+    place: str = ""
+    doc: str = ""
+
+    builder: Callable[..., Any]
+    generator: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+    tolerance: Tolerances = None
+    variants: Mapping[str, Point] = field(default_factory=lambda: {UNNAMED: DEFAULT})
+    # A variant that lacks an axis stands for this one's value on it.
+    first_variant: Point = DEFAULT
+    pass_configs: Mapping[str, Any] = field(default_factory=dict)
+    allow_refusal: bool = False
+    deterministic: bool = True
+    exhaustive: bool = False
+    # Whether to build it even where it cannot run and the user has not asked.
+    is_always_built: bool = False
+
+    # A function, since rules may lie in any file and only the judge needs them. `versions=` speaks of `compiler`.
+    rules: Callable[[], Sequence[Rule]] = tuple
+    compiler: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("::")[2]
+
+    @cached_property
+    def id(self) -> str:
+        return cell_id(self.file, self.case, self.point.name, str(self.target))
+
+    @property
+    def inputs(self) -> Inputs:
+        return _generate(self.generator, self.point, self.place, self.exhaustive)
+
+    def grid(self, variant: str) -> dict[str, Any]:
+        return self.point.values | self.variants[variant].values
+
+    def kernel(self, variant: str) -> Any:
+        """Run the builder."""
+        return call(self.builder, (), self.grid(variant), inputs=self.inputs.values, **self.target.keywords)
+
+    def faults(self, variant: str, toolchain: Mapping[str, str]) -> list[Fault]:
+        return [rule for rule in self._in_force(self.variants[variant], toolchain) if isinstance(rule, Fault)]
+
+    def policies(self, toolchain: Mapping[str, str]) -> list[Policy]:
+        return [rule for rule in self._in_force(self.first_variant, toolchain) if isinstance(rule, Policy)]
+
+    def policy(self, toolchain: Mapping[str, str]) -> dict[str, Any]:
+        """The settings of the policies in force."""
+        owners: dict[str, Policy] = {}
+        for rule in self.policies(toolchain):
+            for key, value in rule.settings.items():
+                if owners.setdefault(key, rule).settings[key] != value:
+                    raise GoldenError(f"the policies at {owners[key].place} and {rule.place} disagree on {key}")
+        return {key: rule.settings[key] for key, rule in owners.items()}
+
+    def _in_force(self, variant: Point, toolchain: Mapping[str, str]) -> Iterator[Rule]:
+        whole = Point(variant.name, variant.labels, self.first_variant.values | variant.values)
+        for rule in self.rules():
+            scope = rule.scope
+            if (
+                scope.has_point(self.point)
+                and scope.has_variant(self.point, self.target, whole)
+                and scope.has_toolchain(self.compiler, toolchain)
+            ):
+                yield rule
+
+    def expected(self, policy: Mapping[str, Any], values: list[Any] | None = None) -> list[Array] | None:
+        """What the reference gives for the cell's inputs, or for other `values`."""
+        if self.reference is None:
+            return None
+        with np.errstate(all="ignore"):
+            returned = call(self.reference, values or self.inputs.values, self.point.values, **policy)
+        return [as_array(each) for each in (returned if isinstance(returned, tuple | list) else [returned])]
+
+    def tolerances(self, count: int) -> list[Tolerance | None]:
+        given: Any = self.tolerance
+        if callable(given):
+            given = call(given, (), self.point.values, **self.target.keywords)
+        listed = list(given) if isinstance(given, list | tuple) else [given] * count
+        if len(listed) != count or not all(each is None or isinstance(each, Tolerance) for each in listed):
+            raise GoldenError(f"{self.place}: give one tolerance(...), or a list with one for each of {count} outputs")
+        return listed
+
+
+def cell_id(file: str, case: str, point: str, target: str) -> str:
+    return f"{file}::{case}[{'' if point == UNNAMED else f'{point}-'}{target}]"
+
+
+@lru_cache(4)
+def _generate(generator: Callable[..., Any], point: Point, place: str, exhaustive: bool) -> Inputs:
+    returned = call(generator, (), point.values)
+    with blamed_on(place):
+        inputs = Inputs.of(returned)
+        if inputs.is_sweep != exhaustive:
+            raise GoldenError("inputs.sweep() and exhaustive=True go together")
+    return inputs
+
+
+Address = tuple[Origin, Target]
