@@ -11,9 +11,8 @@ from harness.core.errors import GoldenError, amount
 
 if TYPE_CHECKING:
     from harness.core.cell import Cell
-    from harness.core.records import Outcome, Task
+    from harness.core.records import Outcome
     from harness.session.selection import Selection
-    from harness.store.folder import CaseStore
 
 
 @click.command()
@@ -35,6 +34,7 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     from harness.core.records import Native, Outcome, Program
     from harness.run import bundle
     from harness.session import engine
+    from harness.session.checking import not_allowed
     from harness.session.selection import Shard
 
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
@@ -45,7 +45,7 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
         store = selection.store.case(cell.folder)
         for reason in {each.detail for each in task.variants.values() if getattr(each, "kind", None) == "refused"}:  # type: ignore[union-attr]
             refusals[reason].append(task.id)
-        wrong += [f"{task.id}: {each}" for each in _not_allowed(cell, task, store)]
+        wrong += [f"{task.id}: {each}" for each in not_allowed(cell, task, selection.store.golden(cell))]
         if changed and engine.is_settled(cell, task, store):
             continue
         kept.append(task)
@@ -68,19 +68,6 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     _fail_on_errors([value for task in kept for value in task.variants.values() if isinstance(value, Outcome)])
     if wrong:
         raise GoldenError("\n".join(["no allow_refusal or fault covers these:", *wrong]))
-
-
-def _not_allowed(cell: "Cell", task: "Task", store: "CaseStore") -> list[str]:
-    """The refusals and crashes of a build that the judge would call wrong."""
-    from harness.core.records import Outcome
-    from harness.judge.examine import Examiner
-
-    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome) and each.kind != "error"}
-    if not built:
-        return []
-    golden = store.golden(task.target, cell.point.name)
-    old = {name: bits for name, (_, bits) in golden.entry.outcomes.items()} if golden else {}
-    return [each.text for each in Examiner(cell, task.toolchain, lambda _: {}, ()).examine(built, old).problems]
 
 
 @click.command()

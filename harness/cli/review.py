@@ -44,11 +44,12 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
         differ.between_targets(states[0], *targets) if targets else differ.between_states(*states[:2])
     ):
         file, _, case = folder.rpartition("/")
-        for point in sorted(old[2].keys() | new[2].keys()):
-            if selects(name := cell_id(nodeid_of(file), case, point, new[1])):
+        for point in sorted(old.entries.keys() | new.entries.keys()):
+            if selects(name := cell_id(nodeid_of(file), case, point, new.target)):
                 explanations = differ.explanations(point, old, new)
                 rows += [
-                    Row(name, new[1], "changed", None, each.headline, each.lines, each.cause) for each in explanations
+                    Row(name, new.target, "changed", None, each.headline, each.lines, each.cause)
+                    for each in explanations
                 ]
     click.echo("\n".join(differ.lines(rows, every_cell=verbose)) or "no differences")
 

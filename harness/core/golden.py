@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from harness.core.records import Evidence, Kind, Outcome, Record, digest
+from harness.core.evidence import Evidence
+from harness.core.records import Kind, Outcome, Record, digest
 
 AS_RECORDED = "as recorded"
 Recorded = tuple[Kind, str | None]
@@ -36,6 +37,10 @@ class Entry:
         return {name: (kind, None if kind == "varies" else bits) for name, (kind, bits) in self.outcomes.items()}
 
     @property
+    def bits(self) -> dict[str, str | None]:
+        return {name: bits for name, (_, bits) in self.outcomes.items()}
+
+    @property
     def files(self) -> set[str]:
         return {bits for _, bits in self.outcomes.values() if bits}
 
@@ -48,7 +53,16 @@ class Entry:
 
     def other_reasons(self, other: "Entry") -> list[str]:
         """The variants that both refuse, on other grounds. A record with no reason stands for any."""
-        return [name for name, reason in self.reasons.items() if other.reasons.get(name, reason) != reason]
+        refused = (name for name in self.reasons if self.outcomes[name][0] == "refused")
+        return [name for name in refused if other.reasons.get(name, self.reasons[name]) != self.reasons[name]]
+
+    def moves_from(self, old: "Entry") -> dict[tuple[Recorded, Recorded], list[str]]:
+        """The variants that both have and that differ, by the old and the new outcome."""
+        moves = defaultdict(list)
+        for name, now in self.outcomes.items():
+            if (was := old.outcomes.get(name, now)) != now:
+                moves[was, now].append(name)
+        return moves
 
     def notes(self, point: str) -> list[str]:
         """They are comments to a reader that does not know them."""

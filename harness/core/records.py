@@ -5,7 +5,8 @@ from typing import Literal
 import msgspec
 import xxhash
 
-Evidence = Literal["ran", "same-code", "jit", "model", "build"]
+from harness.core.evidence import Evidence
+
 Role = Literal["in", "inout", "out", "scratch", "sweep"]
 # `error` and `unchecked` say that there is no outcome, and are never recorded.
 Kind = Literal[
@@ -151,6 +152,14 @@ class Result(Record, frozen=True):
     outcomes: dict[str, Outcome]
     evidence: Evidence | None = None
     is_native: bool = False
+
+    @property
+    def files(self) -> set[str]:
+        return {bits for each in self.outcomes.values() for bits in (each.bits, each.other_bits) if bits}
+
+    @property
+    def has_error(self) -> bool:
+        return any(each.kind == "error" for each in self.outcomes.values())
 
     @property
     def is_refused(self) -> bool:

@@ -1,16 +1,19 @@
 """What a run says of one cell, as `--golden-json` writes it."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from harness.core.errors import GoldenError
+from harness.core.evidence import Evidence
 from harness.core.files import write_atomically
-from harness.core.records import Evidence
 
-Verdict = Literal["error", "unchecked", "wrong", "changed", "new", "refused", "known", "pass"]
-VERDICTS: tuple[Verdict, ...] = ("error", "wrong", "changed", "new", "unchecked", "refused", "known", "pass")
+# Gravest first.
+Verdict = Literal["error", "wrong", "changed", "new", "unchecked", "refused", "known", "pass"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+# These fail a test, unless an update records the result.
+FAILING: tuple[Verdict, ...] = ("error", "wrong", "changed", "new")
 
 
 class Plot(msgspec.Struct):

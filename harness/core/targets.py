@@ -22,11 +22,13 @@ CHECKOUT = "checkout"
 
 @dataclass(frozen=True, order=True)
 class Target:
+    """What an ordinary test computes for itself has no backend, and may have the arch `any`."""
+
     backend: str
     arch: str
 
     def __str__(self) -> str:
-        return f"{self.backend}:{self.arch}"
+        return f"{self.backend}:{self.arch}" if self.backend else self.arch
 
     @classmethod
     def parse(cls, text: str) -> "Target":

@@ -1,18 +1,31 @@
-"""Says how stored outputs differ from newer ones. It serves cells, ordinary tests and `golden diff`."""
+"""Says how a newer entry differs from an older one."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from harness.core.golden import Entry
+from harness.core import sweeps
+from harness.core.golden import Entry, Recorded
 from harness.core.rows import Plot
 from harness.explain import wording
-from harness.explain.difference import Difference, difference
+from harness.explain.difference import Difference
+from harness.explain.outputs import Outputs
 from harness.explain.patterns import pattern_of
-from harness.numerics import Array, codes
+from harness.numerics import FORMATS, Array, codes
+
+_MOST_JOINED = 3
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The first block whose digest differs, with the variant's digest of it and the one that it is held to."""
+
+    variant: str
+    first: int
+    ours: int
+    theirs: int
 
 
 @dataclass
@@ -23,6 +36,8 @@ class Explanation:
     cause: str
     lines: list[str] = field(default_factory=list)
     plot: Plot | None = None
+    # Where only digests tell the difference, which a run of one block can narrow down.
+    blocks: Blocks | None = None
 
 
 def explanation_of(found: Difference, where: str = "", held_to: str = "", pattern: str | None = None) -> Explanation:
@@ -37,26 +52,98 @@ def explanation_of(found: Difference, where: str = "", held_to: str = "", patter
     return Explanation(headline, cause, wording.group_lines(found, held_to), wording.plot(found))
 
 
-def compare(
-    new: Sequence[Array], old: Sequence[Array], inputs: Sequence[Any], weights: Array | None = None, where: str = ""
-) -> list[Explanation]:
-    """One explanation for each output that differs."""
-    if layouts := layout_change(new, old):
-        return [layouts]
-    pairs = enumerate(zip(new, old, strict=True))
-    found = [difference(index, a, b, inputs, old=b, weights=weights) for index, (a, b) in pairs]
-    return [explanation_of(each, where) for each in found if each]
+def joined(explanations: Sequence[Explanation]) -> Explanation:
+    first, *rest = explanations[:_MOST_JOINED]
+    lines = first.lines + [line for each in rest for line in (f"also {each.headline}", *each.lines)]
+    if len(explanations) > _MOST_JOINED:
+        lines.append(f"and {len(explanations) - _MOST_JOINED} more")
+    return dataclasses.replace(first, lines=lines)
 
 
-def layout_change(new: Sequence[Array], old: Sequence[Array]) -> Explanation | None:
-    now, before = (", ".join(f"{each.dtype.name}{list(each.shape)}" for each in arrays) for arrays in (new, old))
-    return (
-        None if now == before else Explanation(f"the outputs are {now}, and were {before}", "shapes or dtypes differ")
-    )
+def explain_change(old: Entry, new: Entry, outputs: Outputs, total: int | None = None) -> list[Explanation]:
+    """Give the `total` of variants where `new` has only some of them."""
+    if new.inputs != old.inputs:
+        return [Explanation("the inputs changed, so the outputs cannot be compared", "the inputs changed")]
+    found, count = [], total or len(new.outcomes)
+    for (was, now), variants in new.moves_from(old).items():
+        where, cause = wording.in_variants(variants, count), f"{was[0]} before, {now[0]} now"
+        parts = _explain_move(was, now, variants[0], outputs, where)
+        if not parts and was[0] != now[0]:
+            reason = new.reasons.get(variants[0]) or old.reasons.get(variants[0])
+            parts = [Explanation(cause + where + (f": {reason}" if reason else ""), cause)]
+        found += parts
+    if names := new.other_reasons(old):
+        headline = f"refused for another reason{wording.in_variants(names, count)}: {new.reasons[names[0]]}"
+        found.append(Explanation(headline, "refused for another reason", [f"before: {old.reasons[names[0]]}"]))
+    for cause, names in (("variants are gone", _only_in(old, new)), ("variants were added", _only_in(new, old))):
+        if names and total is None:
+            found.append(Explanation(f"{cause}: {wording.listing(names)}", cause))
+    return found
 
 
-def other_refusals(new: Entry, old: Entry, total: int) -> list[Explanation]:
-    if not (names := new.other_reasons(old)):
+def _only_in(entry: Entry, other: Entry) -> list[str]:
+    return sorted(entry.outcomes.keys() - other.outcomes.keys())
+
+
+def _explain_move(was: Recorded, now: Recorded, variant: str, outputs: Outputs, where: str) -> list[Explanation]:
+    (old_kind, old_bits), (new_kind, new_bits) = was, now
+    if not (old_bits and new_bits):
         return []
-    headline = f"refused for another reason{wording.in_variants(names, total)}: {new.reasons[names[0]]}"
-    return [Explanation(headline, "refused for another reason", [f"before: {old.reasons[names[0]]}"])]
+    before, after = outputs.layouts(old_bits), outputs.layouts(new_bits)
+    found = [
+        Explanation(
+            f"{wording.output_label(name)} is {after.get(name, 'gone')}, and was {before.get(name, 'not there')}",
+            "shapes or dtypes differ",
+        )
+        for name in after | before
+        if before.get(name) != after.get(name)
+    ]
+    # A result that may vary keeps its bits only as a sample.
+    if "varies" in (old_kind, new_kind) and not outputs.may_race(variant):
+        return found
+    # A reference fits one layout only.
+    rejected = (None, None) if found else (outputs.rejected(old_bits), outputs.rejected(new_bits))
+    theirs = outputs.named(old_bits)
+    for index, (name, got) in enumerate(outputs.named(new_bits).items()):
+        if before.get(name) != after[name]:
+            continue
+        expected = _comparable(theirs[name])
+        if differing := outputs.difference(name, _comparable(got), expected, bits=new_bits, old=expected):
+            found.append(explanation := explanation_of(differing, where))
+            if rejected[0] and rejected[1]:
+                _say_which_is_right(explanation, rejected[0][index], rejected[1][index])
+    return found + explain_digests(variant, new_bits, old_bits, outputs, where)
+
+
+def _say_which_is_right(explanation: Explanation, was_wrong: Array, is_wrong: Array) -> None:
+    if (was_wrong & ~is_wrong).any() and not (is_wrong & ~was_wrong).any():
+        explanation.headline, explanation.cause = f"a fix: {explanation.headline}", f"a fix: {explanation.cause}"
+    elif not is_wrong.any():
+        explanation.headline += "; the reference accepts it"
+    else:
+        explanation.headline += "; still wrong" if was_wrong.any() else "; now wrong"
+
+
+def _comparable(array: Array) -> Array:
+    """Complex numbers as pairs, and formats that the numerics do not know as their bytes."""
+    if array.dtype.name in FORMATS:
+        return array
+    parts = np.ascontiguousarray(array)[..., None]
+    return parts.view(array.real.dtype if array.dtype.kind == "c" and array.itemsize <= 16 else np.uint8)
+
+
+def explain_digests(variant: str, bits: str, other_bits: str, outputs: Outputs, where: str) -> list[Explanation]:
+    """The ranges of inputs in which two results of an exhaustive case differ, if they are kept as digests."""
+    ours, theirs = (outputs.load(each).get(sweeps.DIGESTS) for each in (bits, other_bits))
+    if ours is None or theirs is None or not (blocks := np.flatnonzero(ours != theirs)).size:
+        return []
+    dtypes, ranges = [each.dtype.name for each in outputs.frame.values], []
+    for part in np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1):
+        ends = np.array([part[0] * sweeps.BLOCK, (part[-1] + 1) * sweeps.BLOCK - 1], np.uint32)
+        operand = sweeps.operands(ends, dtypes)[0]
+        ranges.append(f"{wording.with_bits(operand, 0)} to {wording.with_bits(operand, 1)};")
+    headline = f"{blocks.size} of {ours.size} blocks differ: {wording.listing(ranges, 3).rstrip(';')}{where}"
+    first = int(blocks[0])
+    return [
+        Explanation(headline, "digests differ", blocks=Blocks(variant, first, int(ours[first]), int(theirs[first])))
+    ]

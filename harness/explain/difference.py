@@ -19,7 +19,7 @@ class Difference:
     `expected` is what `got` is held to: `right`, `old` or another variant's output.
     """
 
-    output: int
+    output: int | str
     shape: tuple[int, ...]
     count: int
     total: int
@@ -36,7 +36,7 @@ class Difference:
 
 
 def difference(
-    output: int,
+    output: int | str,
     got: Array,
     expected: Array,
     inputs: Sequence[Any],

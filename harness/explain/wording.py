@@ -42,8 +42,12 @@ def in_variants(names: Sequence[str], total: int) -> str:
     return f" in all {total} variants" if len(names) == total else f" in {listing(names)}"
 
 
+def output_label(output: int | str) -> str:
+    return output if isinstance(output, str) else f"output {output}"
+
+
 def extent(found: Difference) -> str:
-    return f"{found.count:,} of {found.total:,} elements of output {found.output}"
+    return f"{found.count:,} of {found.total:,} elements of {output_label(found.output)}"
 
 
 def classes(found: Difference) -> Iterator[tuple[str, Array]]:

@@ -7,11 +7,12 @@ import numpy as np
 from harness.core.blobs import Blobs
 from harness.core.cell import Cell
 from harness.core.errors import UncheckedError, explain
+from harness.core.evidence import Evidence
+from harness.core.golden import Entry
 from harness.core.inputs import NOT_REPEATABLE
-from harness.core.records import Evidence, Outcome, Record, Result, digest
+from harness.core.records import Outcome, Record, Result, digest
 from harness.core.tensors import content_digest
-from harness.explain import wording
-from harness.explain.change import explanation_of, layout_change
+from harness.explain.change import explain_change, joined
 from harness.judge.examine import Examiner
 from harness.numerics import codes, is_nan
 
@@ -105,28 +106,15 @@ def _judge(examiner: Examiner, outcome: Outcome) -> tuple[Status, str | None, st
 
 
 def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
-    """Words for the first variant that differs."""
-    examiner = _examiner(cell, blobs, new, old)
-    moved = [
-        name
-        for name, each in new.outcomes.items()
-        if (each.kind, each.bits) != (old.outcomes[name].kind, old.outcomes[name].bits)
+    entries = [
+        Entry(
+            cell.inputs.digest,
+            {name: (each.kind, each.bits) for name, each in result.outcomes.items()},
+            {name: each.detail for name, each in result.outcomes.items() if not each.bits},
+        )
+        for result in (old, new)
     ]
-    before, after = old.outcomes[moved[0]], new.outcomes[moved[0]]
-    where = wording.in_variants(moved, len(new.outcomes))
-    if not (before.bits and after.bits):
-        return [f"{before.kind} before, {after.kind} now{where}: {(before if after.bits else after).detail}"]
-    ours, theirs = examiner.outputs(after.bits), examiner.outputs(before.bits)
-    if layouts := layout_change(ours, theirs):
-        return [layouts.headline]
-    found = [
-        examiner.differences(index, a, b, bits=after.bits, old_bits=before.bits)
-        for index, (a, b) in enumerate(zip(ours, theirs, strict=True))
-    ]
-    return [
-        line
-        for each in found
-        if each
-        for explanation in [explanation_of(each, where)]
-        for line in (explanation.headline, *explanation.lines)
-    ]
+    if not (parts := explain_change(entries[0], entries[1], _examiner(cell, blobs, new, old))):
+        return []
+    explanation = joined(parts)
+    return [explanation.headline, *explanation.lines]

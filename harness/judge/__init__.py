@@ -1,1 +1,1 @@
-"""Is it unchanged, and is it right? Verdicts, and the words that explain them."""
+"""Is it unchanged, and is it right? Pure functions, which open no file, launch nothing and word no report."""

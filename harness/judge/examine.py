@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,28 +19,25 @@ from harness.core.records import Outcome
 from harness.core.rules import Fault
 from harness.core.tensors import Tensors, as_array
 from harness.core.tolerance import differs
-from harness.explain.change import layout_change
 from harness.explain.difference import Difference, difference
-from harness.explain.frame import Frame, sweep_frame
+from harness.explain.outputs import Frame, Outputs, sweep_frame
 from harness.numerics import Array, codes, convert, format_of, is_nan, widen
 
 _MAY_RACE = ("bits", "unstable", "varies")
-_WORDS = {
-    "refused": "refused",
-    "crashed": "crashed",
-    "timed-out": "timed out",
-    "unstable": "unstable",
-    "overran": "overran",
-}
 
 
 @dataclass
 class Problem:
-    """Something wrong that no fault covers. `outcome` is what a fault for it would say."""
+    """Something wrong that no fault covers. `outcome` is what a fault for it would say.
+
+    It lies in the `outcome` as such, in a refusal of what had bits, in elements that are unsteady between two runs, in
+    values, or in layouts or digests other than those of the variant `held_to`. `detail` tells like problems apart.
+    """
 
     outcome: str
-    text: str
+    lies_in: Literal["outcome", "lost bits", "unsteady", "values", "layouts", "digests"]
     variants: list[str]
+    detail: str = ""
     found: Difference | None = None
     held_to: str = ""
 
@@ -57,15 +54,14 @@ class Findings:
     raced: set[str] = field(default_factory=set)
 
 
-class Examiner:
+class Examiner(Outputs):
     def __init__(
         self, cell: Cell, toolchain: Mapping[str, str], load: Callable[[str], Tensors], stored: Iterable[str]
     ) -> None:
-        """`stored` names all outputs that will be looked at."""
-        self.cell, self.toolchain, self.load = cell, toolchain, cache(load)
+        super().__init__(load, "", stored)
+        self.cell, self.toolchain = cell, toolchain
         self.policy = cell.policy(toolchain)
         self.is_bitwise = cell.deterministic and self.policy.get("bitwise", True)
-        self._stored = sorted(set(stored))
         self._right: dict[object, list[Array] | None] = {}
         if not self.is_bitwise and cell.reference is None:
             raise GoldenError(f"{cell.place}: a policy lets its bits vary, so it needs a reference")
@@ -77,9 +73,6 @@ class Examiner:
             return Frame(values)
         dtypes = [each.dtype.name for each in values]
         return sweep_frame(dtypes, map(self.load, self._stored), lambda each: self.cell.expected(self.policy, each))
-
-    def outputs(self, bits: str) -> list[Array]:
-        return self.frame.outputs(self.load(bits))
 
     def right(self, like: list[Array], policy: Mapping[str, Any] | None = None) -> list[Array] | None:
         """The reference's outputs, in the dtypes of the kernel's."""
@@ -107,7 +100,6 @@ class Examiner:
         return fitted
 
     def rejected(self, bits: str, policy: Mapping[str, Any] | None = None) -> list[Array] | None:
-        """For each output, where the reference rejects it."""
         outputs = self.outputs(bits)
         right = self.right(outputs, policy)
         return None if right is None else list(map(differs, outputs, right, self.cell.tolerances(len(outputs))))
@@ -151,6 +143,9 @@ class Examiner:
     def races(self, variant: str) -> list[Fault]:
         return [fault for fault in self.cell.faults(variant, self.toolchain) if fault.outcome == "unstable"]
 
+    def may_race(self, variant: str) -> bool:
+        return bool(self.races(variant))
+
     def steady(self, variant: str, outputs: list[Array]) -> list[Array]:
         """For each output, where no race is declared."""
         areas = [self._area(fault, variant, outputs) for fault in self.races(variant)]
@@ -165,7 +160,7 @@ class Examiner:
         if not any(mask.any() for mask in was):
             return False
         old, new = self.outputs(old_bits), self.outputs(new_bits)
-        moved = now if layout_change(new, old) else list(map(differs, new, old))
+        moved = now if self.layouts(new_bits) != self.layouts(old_bits) else list(map(differs, new, old))
         faults = self.cell.faults(variant, self.toolchain)
         stated = [self._region(each, variant, new) for each in faults if each.gives or each.outcome == "unwritten"]
         return any(
@@ -174,10 +169,10 @@ class Examiner:
         )
 
     def _wrong(self, bits: str, sound_bits: str | None) -> list[Array]:
-        outputs = self.outputs(bits)
         if self.cell.reference is None:
-            is_comparable = sound_bits and not layout_change(outputs, self.outputs(sound_bits))
-            return list(map(differs, outputs, self.outputs(sound_bits))) if sound_bits and is_comparable else []
+            if sound_bits is None or self.layouts(bits) != self.layouts(sound_bits):
+                return []
+            return list(map(differs, self.outputs(bits), self.outputs(sound_bits)))
         try:
             return self.rejected(bits) or []
         except GoldenError:  # An old result whose shape the reference no longer has.
@@ -232,8 +227,8 @@ class Examiner:
             ]:
                 findings.faults |= dict.fromkeys(covering, True)
             elif not (kind == "refused" and self.cell.allow_refusal and old_bits is None):
-                lost = " what the golden has bits for" if kind == "refused" and old_bits else ""
-                _add(findings, Problem(kind, f"{_WORDS[kind]}{lost}: {outcome.detail}", variants))
+                is_lost = kind == "refused" and old_bits
+                _add(findings, Problem(kind, "lost bits" if is_lost else "outcome", variants, outcome.detail))
         if self.is_bitwise and not findings.problems:
             self._compare_variants({name: str(outcomes[name].bits) for name in excused}, excused, findings)
         return findings
@@ -250,8 +245,7 @@ class Examiner:
             outside += int((varied & ~_union([masks[index] for masks in regions.values()], first)).sum())
         findings.raced |= set(variants)
         if outside:
-            text = f"unstable: {outside:,} elements differ between two runs, outside the region of its fault"
-            _add(findings, Problem("unstable", text, variants))
+            _add(findings, Problem("unstable", "unsteady", variants, f"{outside:,}"))
 
     def _hold(
         self,
@@ -264,11 +258,13 @@ class Examiner:
         findings: Findings,
     ) -> None:
         outputs, rejected = self.outputs(bits), self.rejected(bits, policy)
+        if rejected is None and kind != "unwritten":
+            return
         areas = {
             fault: self._area(fault, variants[0], outputs, policy) if fault.outcome == "unwritten" else masks
             for fault, masks in regions.items()
             # How often a race shows is luck, so it is not measured.
-            if not (fault.gives or fault.outcome == "unstable") and (rejected or kind == "unwritten")
+            if not (fault.gives or fault.outcome == "unstable")
         }
         for index, got in enumerate(outputs):
             blank = poisoned(got) if kind == "unwritten" else None
@@ -289,30 +285,30 @@ class Examiner:
                 # A policy on trial needs only a yes or a no, and there are dozens to try.
                 if policy is None:
                     expected = right[index] if (right := self.right(outputs)) else got
-                    masks_of = {"mask": mask, "ignored": covered}
-                    found = self.differences(index, got, expected, bits=bits, old_bits=old_bits, **masks_of)
+                    old = self._old(old_bits, index)
+                    found = self.difference(index, got, expected, bits=bits, old=old, mask=mask, ignored=covered)
                 outcome = "unwritten" if blank is not None and (mask & blank).any() else "bits"
-                _add(findings, Problem(outcome, f"{bits} {index}", variants, found))
+                _add(findings, Problem(outcome, "values", variants, f"{bits} {index}", found))
 
     def _count(self, mask: Array) -> int:
         return int(mask.sum() if self.frame.weights is None else self.frame.weights[mask].sum())
 
-    def differences(
-        self, index: int, got: Array, expected: Array, *, bits: str, old_bits: str | None, **masks: Any
+    def _old(self, bits: str | None, index: int) -> Array | None:
+        return self.named(bits).get(index) if bits and bits in self._stored else None
+
+    def difference(
+        self, output: int | str, got: Array, expected: Array, *, bits: str, old: Array | None, **masks: Any
     ) -> Difference | None:
-        right, old = (
-            self.right(self.outputs(bits)),
-            self.outputs(old_bits) if old_bits in self._stored and old_bits else [],
-        )
+        right = self.right(self.outputs(bits))
         return difference(
-            index,
+            output,
             got,
             expected,
             self.frame.values,
-            right=right[index] if right else None,
-            old=old[index] if index < len(old) else None,
+            right=right[int(output)] if right else None,
+            old=old,
             weights=self.frame.weights,
-            reference=lambda operands: (self.cell.expected(self.policy, operands) or [])[index],
+            reference=lambda operands: (self.cell.expected(self.policy, operands) or [])[int(output)],
             **masks,
         )
 
@@ -340,20 +336,20 @@ class Examiner:
         self, variant: str, other: str, bits: dict[str, str], excused: dict[str, list[list[Array]]], findings: Findings
     ) -> Problem | None:
         ours, theirs = self.outputs(bits[variant]), self.outputs(bits[other])
-        if [(each.shape, each.dtype) for each in ours] != [(each.shape, each.dtype) for each in theirs]:
-            return Problem("bits", f"its outputs have other shapes or dtypes than those of {other}", [variant])
+        if self.layouts(bits[variant]) != self.layouts(bits[other]):
+            return Problem("bits", "layouts", [variant], held_to=other)
         regions = excused[variant] + excused[other]
         for index, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
             apart = differs(got, expected)
             mask = np.logical_and.reduce([apart, *(~each[index] for each in regions)])
             if mask.any():
-                found = self.differences(index, got, expected, mask=mask, bits=bits[variant], old_bits=None)
-                return Problem("bits", f"{bits[variant]} {other}", [variant], found, other)
+                found = self.difference(index, got, expected, bits=bits[variant], old=None, mask=mask)
+                return Problem("bits", "values", [variant], bits[variant], found, other)
             if apart.any() and (self.cell.reference is None or self.cell.tolerance is not None):
                 faults = [fault for name in (variant, other) for fault in self.cell.faults(name, self.toolchain)]
                 findings.faults |= {fault: True for fault in faults if fault.outcome == "bits"}
         if sweeps.DIGESTS in self.load(bits[variant]) and not regions:
-            return Problem("bits", f"its digests differ from those of {other}", [variant], held_to=other)
+            return Problem("bits", "digests", [variant], held_to=other)
         return None
 
 
@@ -363,7 +359,11 @@ def _union(masks: list[Array], like: Array) -> Array:
 
 def _add(findings: Findings, problem: Problem) -> None:
     for each in findings.problems:
-        if (each.outcome, each.text) == (problem.outcome, problem.text):
+        if _likeness(each) == _likeness(problem):
             each.variants = [*each.variants, *(name for name in problem.variants if name not in each.variants)]
             return
     findings.problems.append(problem)
+
+
+def _likeness(problem: Problem) -> object:
+    return problem.outcome, problem.lies_in, problem.detail, problem.held_to

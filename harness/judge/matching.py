@@ -6,7 +6,6 @@ from harness.core import code_digests
 from harness.core.golden import Entry, Golden, Recorded, plans_digest
 from harness.core.records import NO_PLAN, Outcome, Result
 from harness.core.tolerance import differs
-from harness.explain.change import layout_change
 from harness.judge.examine import Examiner, Findings
 from harness.numerics import codes
 
@@ -81,13 +80,13 @@ def _is_of_another_arch(name: str, golden: Golden, result: Result) -> bool:
 
 
 def _holds(name: str, was: Recorded, now: Recorded, is_unbound: bool, result: Result, examiner: Examiner) -> bool:
-    kinds, may_race = {was[0], now[0]}, bool(examiner.races(name))
+    kinds, may_race = {was[0], now[0]}, examiner.may_race(name)
     if "unstable" in kinds:
         return may_race and kinds <= {"unstable", *_WITH_VALUES}
     if not (was[1] and now[1]) or (len(kinds) > 1 and not ((is_unbound or may_race) and kinds <= {*_WITH_VALUES})):
         return False
     ours, theirs = examiner.outputs(now[1]), examiner.outputs(was[1])
-    if layout_change(ours, theirs):
+    if examiner.layouts(now[1]) != examiner.layouts(was[1]):
         return False
     if kinds <= {*_WITH_VALUES} and (is_unbound or not examiner.is_bitwise):
         return True

@@ -1,8 +1,11 @@
 """Collects cells as pytest items and runs them."""
 
+import copy
 import gc
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +13,21 @@ import msgspec
 import pytest
 
 from harness.core.cell import Cell
-from harness.core.errors import GoldenError, UncheckedError
+from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.core.rows import Row
 from harness.core.settings import Settings
 from harness.core.targets import Target
 from harness.declare import module
 from harness.declare.project import project_of
-from harness.plugin.check import Checker
+from harness.plugin.check import command_for, compare, shortfall
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words
 from harness.plugin.supply import SHARED_FOLDER, Supply, read_given
 from harness.run import bundle
 from harness.session import pytest_setup
+from harness.session.checking import stopped
 from harness.session.selection import Selection, Shard
-from harness.store.folder import store_at
 
 _REFUSED = "the compiler refuses it: "
 
@@ -57,13 +60,28 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     item: CellItem = request.node
     hooks = item.config.pluginmanager.get_plugin("kernel-golden")
     assert hooks is not None
-    checker = Checker(item.config, hooks.supply, store_at(hooks.settings.snapshots).case(item.cell.folder), item.cell)
-    row = checker.run(lambda: request.getfixturevalue("snapshot"))
-    item.said = {"row": msgspec.to_builtins(row), "replaced": checker.replaced, "refused": checker.is_refused}
-    if checker.replaced:
-        item.said["record"] = [item.cell.folder, item.cell.point.name]
-    if checker.failure:
-        pytest.fail(checker.failure, pytrace=False)
+    cell, config, store = item.cell, item.config, hooks.selection.store.case(item.cell.folder)
+    checked, load = hooks.supply.checked(cell)
+    # A plugin may run the test a second time.
+    checked = replace(checked, row=copy.copy(checked.row))
+    missed, get_snapshot = shortfall(config, checked), partial(request.getfixturevalue, "snapshot")
+    try:
+        holds = compare(config, get_snapshot, checked, store, cell.point.name, load, may_write=missed is None)
+    except Exception as error:
+        checked, holds = stopped(cell, "error", explain(error)), False
+    row, comparison = checked.row, checked.comparison
+    if checked.next_step and not row.recorded:
+        row.details = [*row.details, checked.next_step.format(command_for(config, cell, checked))]
+    if holds and missed:
+        row.cause = missed
+    item.said = {"row": msgspec.to_builtins(row), "refused": checked.is_refused}
+    if row.recorded and comparison and comparison.own:
+        # For the summary, which seeks those bits on other targets.
+        replaced = sorted(comparison.own.entry.files - comparison.recording.entry.files)
+        item.said["replaced"] = [cell.folder, cell.point.name, replaced]
+    if not holds or missed:
+        lines = [missed] if holds and missed else row.details
+        pytest.fail("\n  ".join([f"{row.verdict}: {row.summary}", *lines]), pytrace=False)
     if row.verdict == "unchecked":
         pytest.skip(f"unchecked: {row.summary}")
 
@@ -200,14 +218,14 @@ class Hooks:
             # A marker, a fixture or the case's own code skipped it.
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "it is marked to fail"
             row = Row(item.cell.id, str(item.cell.target), "unchecked", None, reason.removeprefix("Skipped: "))
-            report.golden = {"row": msgspec.to_builtins(row), "replaced": []}  # type: ignore[attr-defined]
+            report.golden = {"row": msgspec.to_builtins(row)}  # type: ignore[attr-defined]
             if item.config.option.golden_require:
                 report.outcome, report.longrepr = "failed", f"unchecked: {row.summary}\n  --golden-require is not met"
         if isinstance(item, CellItem) and report.failed and item.said is None and not hasattr(report, "golden"):
             # A fixture or a hook failed.
             text = f"its {report.when} failed: {last_words(report)}"
             row = Row(item.cell.id, str(item.cell.target), "error", None, text, cause=text)
-            report.golden = {"row": msgspec.to_builtins(row), "replaced": []}  # type: ignore[attr-defined]
+            report.golden = {"row": msgspec.to_builtins(row)}  # type: ignore[attr-defined]
         if isinstance(item, CellItem) and report.when == "call" and item.said:
             said = item.said["row"]
             report.golden, item.said = item.said, None  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ class Summary:
         self._unconfirmed: set[str] = set()
         self._errors: list[str] = []
         self._rows: list[Row] = []
-        self._replaced: list[tuple[Row, dict[str, Any]]] = []
+        self._replaced: list[tuple[Row, list[Any]]] = []
         self._skipped_files: list[str] = []
         self._checked_nothing = False
 
@@ -65,7 +65,8 @@ class Summary:
         if said := vars(report).pop("golden", None):
             if row is None or not row.failed:
                 self._by_nodeid[report.nodeid] = row = msgspec.convert(said["row"], Row)
-            self._replaced += [(row, said)] * bool(said["replaced"])
+            if "replaced" in said:
+                self._replaced.append((row, said["replaced"]))
             self._unconfirmed |= {report.nodeid} if row.recorded else set()
         self._unconfirmed.difference_update(vars(report).pop("golden_recorded", ()))
         if report.failed and row:
@@ -185,12 +186,11 @@ class Summary:
         """After an update, the targets outside this run whose records still hold the replaced bits."""
         behind: dict[str, dict[str, None]] = defaultdict(dict)
         settled = {row.id for row in self._rows if row.verdict in ("pass", "known", "refused")}
-        for row, said in (pair for pair in self._replaced if pair[0].recorded):
-            folder, point = said["record"]
+        for row, (folder, point, bits) in (pair for pair in self._replaced if pair[0].recorded):
             with contextlib.suppress(GoldenError):
                 for golden in self._selection.store.case(folder).goldens(point):
                     other = f"{row.id.removesuffix(f'{row.target}]')}{golden.target}]"
-                    if other != row.id and other not in settled and golden.entry.files & set(said["replaced"]):
+                    if other != row.id and other not in settled and golden.entry.files & set(bits):
                         behind[golden.target][other] = None
         for target, ids in sorted(behind.items()):
             arguments = self._as_arguments(target, list(ids))

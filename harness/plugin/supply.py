@@ -11,17 +11,17 @@ import msgspec
 import pytest
 
 from harness.build.builder import unbuilt
-from harness.core import sweeps
 from harness.core.blobs import Blobs
 from harness.core.cell import Cell
-from harness.core.errors import GoldenError
+from harness.core.errors import GoldenError, explain
 from harness.core.files import locked, write_atomically
-from harness.core.inputs import output_name
 from harness.core.records import Outcome, Result
 from harness.core.targets import Target, hardware
-from harness.numerics import Array
+from harness.core.tensors import Tensors
 from harness.run import bundle
 from harness.session import engine, pytest_setup
+from harness.session.checking import Checked, Load, check, hindrance, stopped, without_judge
+from harness.session.diagnosis import Block
 from harness.session.selection import Selection
 from harness.session.workspace import Workspace
 
@@ -107,7 +107,7 @@ class Supply:
             if result.inputs not in ("", cell.inputs.digest):
                 raise GoldenError(f"its result in {blobs.folder.parent} is refused: the inputs changed since the build")
         best = max(_STRENGTH.get(str(result.evidence), 0) for result, _ in given)
-        return [each for each in given if _STRENGTH.get(str(each[0].evidence), 0) == best or _is_error(each[0])]
+        return [each for each in given if _STRENGTH.get(str(each[0].evidence), 0) == best or each[0].has_error]
 
     def check_claimed(self) -> None:
         """Results for cells that no longer exist would otherwise be dropped in silence."""
@@ -125,17 +125,40 @@ class Supply:
             listed = "".join(f"\n  {each}" for each in strays[:10])
             raise GoldenError(f"{len(strays)} results are refused, since their cells no longer exist:{listed}")
 
-    def fetch_block(self, cell: Cell, target: str, variant: str | None, block: int) -> tuple[int, Array] | None:
-        """Run one block of an exhaustive cell again, maybe on another target."""
-        others = [cell.origin.cell(Target.parse(target))]
-        others = [each for each in others if each.variants and hardware().executes(each.target.arch)]
-        workspace = dataclasses.replace(self.workspace, block=block)
-        for result in engine.produce(others, workspace, native=False, wants_built=lambda _: False):
-            if bits := result.outcomes[variant or next(iter(result.outcomes))].bits:
-                stored = workspace.blobs.get_tensors(bits)
-                return int(stored[sweeps.DIGESTS][0]), stored[output_name(0)]
-        return None
+    def checked(self, cell: Cell) -> tuple[Checked, Load]:
+        store = self._selection.store.case(cell.folder)
+        try:
+            judged = [self._check(cell, *each) for each in self.results_for(cell)]
+        except Exception as error:
+            return stopped(cell, "error", explain(error)), lambda _: {}
+        (first, blobs), *others = sorted(judged, key=lambda pair: pair[0].row.verdict not in ("error", "wrong"))
+        for other, source in others:
+            if first.comparison and other.comparison and not first.comparison.seen.same_as(other.comparison.seen):
+                folders = f"{blobs.folder.parent} and {source.folder.parent}"
+                first = stopped(cell, "error", f"its results in {folders} are refused: they contradict each other")
 
+        def load(name: str) -> Tensors:
+            if name == cell.inputs.digest:
+                return cell.inputs.tensors
+            return blobs.get_tensors(name) if blobs.path(name).exists() else store.outputs(cell.point.name, name)
 
-def _is_error(result: Result) -> bool:
-    return any(outcome.kind == "error" for outcome in result.outcomes.values())
+        return first, load
+
+    def _check(self, cell: Cell, result: Result, blobs: Blobs) -> tuple[Checked, Blobs]:
+        if outcome := hindrance(result):
+            return without_judge(cell, outcome), blobs
+        store, ours = self._selection.store.case(cell.folder), self.workspace.blobs
+
+        def load(name: str) -> Tensors:
+            return (blobs if name in result.files else ours).get_tensors(name)
+
+        checked = check(cell, result, store, load)
+        blocks = {block: self._run_block(cell, block) for block in checked.wanted_blocks}
+        return check(cell, result, store, load, blocks) if blocks else checked, blobs
+
+    def _run_block(self, cell: Cell, block: Block) -> dict[str, str]:
+        if not hardware().executes((target := Target.parse(block.target)).arch):
+            return {}
+        workspace = dataclasses.replace(self.workspace, block=block.number)
+        (result,) = engine.produce([cell.origin.cell(target)], workspace, native=False, wants_built=lambda _: False)
+        return {name: each.bits for name, each in result.outcomes.items() if each.bits}

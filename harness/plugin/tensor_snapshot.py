@@ -1,4 +1,4 @@
-"""The `tensor_snapshot` fixture: the same store and diagnosis for ordinary tests."""
+"""The `tensor_snapshot` fixture: the same judge, store and diagnosis for ordinary tests."""
 
 import os
 import re
@@ -14,16 +14,15 @@ import numpy as np
 import pytest
 
 from harness.core import tensors
-from harness.core.errors import DamagedError, GoldenError
-from harness.core.golden import Entry
+from harness.core.errors import GoldenError
 from harness.core.records import digest
 from harness.core.settings import project_root, snapshot_folder
 from harness.core.targets import HOST, hardware
-from harness.explain.change import compare
-from harness.numerics import FORMATS, Array
-from harness.plugin.extension import assert_entry, check_apart, is_updating
+from harness.plugin.check import compare
+from harness.plugin.extension import check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
-from harness.store.folder import NO_INPUTS, TESTS, CaseStore, store_at
+from harness.session.checking import check_tensors
+from harness.store.folder import TESTS, CaseStore, store_at
 
 _VARIANT = "default"
 _PER_CHANNEL = ("per_channel_scales", "per_channel_zero_points", "per_channel_axis")
@@ -76,14 +75,15 @@ class TensorSnapshot:
 
     @cached_property
     def _place(self) -> tuple[CaseStore, str]:
-        """The store, and the point of the first comparison."""
+        """The test's records, and the point of the first comparison."""
         test, bracket, params = self._node.name.partition("[")
         classes = [each.name for each in self._node.listchain() if isinstance(each, pytest.Class)]
         point = _safe(params.removesuffix("]")) if bracket else _VARIANT
         return _store(self._config, self._node.path, ".".join([*classes, test])), point
 
-    def _may_write(self, *, has_golden: bool) -> bool:
-        return is_updating(self._config, has_golden=has_golden) and not self._node.get_closest_marker("xfail")
+    @property
+    def _may_write(self) -> bool:
+        return not self._node.get_closest_marker("xfail")
 
     def _check(self, arrays: tensors.Tensors, name: str, target: str) -> bool:
         store, point = self._place
@@ -91,37 +91,26 @@ class TensorSnapshot:
         if (target, point) in self._compared:
             raise GoldenError(f"this test compares twice under the name {name!r}: give each its own")
         self._compared.add((target, point))
-        # What a fixture compares as it ends has not been compared yet when the test does.
-        entry = Entry(NO_INPUTS, {_VARIANT: ("bits", tensors.content_digest(arrays))}, is_optional=self._is_finished)
-        golden, old, damage = store.entries(target).get(point), None, None
-        try:
-            old = golden and store.outputs(point, next(iter(golden.files), ""))
-        except DamagedError as error:
-            damage = str(error)
-        compared = assert_entry(
-            self._snapshot,
-            f"{store.ledger_path(target)}#{point}",
-            entry,
-            golden,
-            is_damaged=damage is not None,
-            may_write=self._may_write(has_golden=golden is not None),
-        )
-        is_needed_again = golden and golden.is_optional > entry.is_optional and self._may_write(has_golden=True)
-        if compared.is_update or is_needed_again:
-            # Copied now and recorded only once the test has passed, since its later lines may reject the result.
-            kept = {key: array.copy() for key, array in arrays.items()}
-            self._recorder.updates.append(Update(store, target, point, entry, None, lambda _: kept, compared.disown))
-        if not compared.holds:
-            lines = (
-                [f"the golden cannot be read: {damage}"]
-                if damage
-                else _explain(arrays, old)
-                if old
-                else ["no golden yet"]
+        checked = check_tensors(arrays, store, point, target)
+        if comparison := checked.comparison:
+            # What a fixture compares as it ends has not been compared yet when the test does.
+            entry = replace(comparison.recording.entry, is_optional=self._is_finished)
+            checked = replace(
+                checked, comparison=replace(comparison, recording=replace(comparison.recording, entry=entry))
             )
-            self.explanation = [*lines, "accept it with pytest --snapshot-update"]
+        if checked.row.verdict == "error":
+            raise GoldenError(checked.row.summary)
+        kept: tensors.Tensors = {}
+        holds = compare(
+            self._config, lambda: self._snapshot, checked, store, point, lambda _: kept, may_write=self._may_write
+        )
+        if checked.row.recorded:
+            # Copied now and recorded only once the test has passed, since its later lines may reject the result.
+            kept |= {key: array.copy() for key, array in arrays.items()}
+        if not holds:
+            self.explanation = [checked.row.summary, *checked.row.details, "accept it with pytest --snapshot-update"]
             self._mismatch = self._mismatch or self.explanation
-        return compared.holds
+        return holds
 
     def _finish_late(self) -> None:
         """For a test that asked for the fixture as it ran, and for a comparison in a fixture's tear-down."""
@@ -144,7 +133,7 @@ class TensorSnapshot:
             for point in _points_by_test(store, target).get(first, ()):
                 if (target, point) in self._compared or entries[point].is_optional:
                     continue
-                if not self._may_write(has_golden=True):
+                if not (self._may_write and is_updating(self._config, has_golden=True)):
                     pytest.fail(
                         f"this test no longer compares the golden {point} of {store.ledger_path(target)}\n"
                         "accept that with pytest --snapshot-update, which keeps the golden and marks it optional",
@@ -213,26 +202,3 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield f"{path}.{name}", getattr(value, f"q_{name}")()
     else:
         yield path, value
-
-
-def _explain(new: tensors.Tensors, old: tensors.Tensors) -> Iterator[str]:
-    yield from (f"{name} is {'new' if name in new else 'gone'}" for name in sorted(new.keys() ^ old.keys()))
-    for name in (each for each in new if each in old):
-        ours, theirs = new[name], old[name]
-        if ours.dtype == theirs.dtype:
-            ours, theirs = _comparable(ours), _comparable(theirs)
-        for explanation in compare([ours], [theirs], []):
-            yield (
-                explanation.headline.replace("output 0", name)
-                if "output 0" in explanation.headline
-                else f"{name}: {explanation.headline}"
-            )
-            yield from explanation.lines
-
-
-def _comparable(array: Array) -> Array:
-    """Complex numbers as pairs, and formats that the numerics do not know as their bytes."""
-    if array.dtype.name in FORMATS:
-        return array
-    parts = np.ascontiguousarray(array)[..., None]
-    return parts.view(array.real.dtype if array.dtype.kind == "c" and array.itemsize <= 16 else np.uint8)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from harness.core import sweeps
 from harness.core.cell import Cell
-from harness.explain.frame import stored_frame
+from harness.explain.outputs import Outputs
 from harness.explain.wording import with_bits
 from harness.store.folder import CaseStore
 
@@ -34,13 +35,13 @@ def describe(cell: Cell, store: CaseStore, rows: int) -> Iterator[str]:
                 f"    {golden.entry.reasons[name]}" for name in variants if name in golden.entry.reasons
             )
             continue
-        stored = store.outputs(cell.point.name, bits)
-        frame = stored_frame(store.inputs(golden.entry.inputs), [stored])
+        outputs = Outputs(partial(store.load, cell.point.name, golden.entry), golden.entry.inputs, [bits])
+        stored = outputs.load(bits)
         yield f"    {store.output_path(cell.point.name, bits)}"
         yield from (f"    {stored[name].size:,} {name}" for name in (sweeps.STARTS, sweeps.DIGESTS) if name in stored)
-        for index, output in enumerate(frame.outputs(stored)):
+        for index, output in enumerate(outputs.outputs(bits)):
             yield f"    output {index}: {output.dtype.name}{list(output.shape)}"
-            operands = [each.reshape(-1) for each in frame.values if each.shape == output.shape]
+            operands = [each.reshape(-1) for each in outputs.frame.values if each.shape == output.shape]
             for position in np.unique(
                 np.linspace(0, output.size - 1, min(rows or output.size, output.size)).astype(int)
             ).tolist():

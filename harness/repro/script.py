@@ -17,12 +17,13 @@ from harness.core.errors import GoldenError
 from harness.core.records import Buffer, Outcome
 from harness.explain import wording
 from harness.judge.examine import Examiner
-from harness.judge.verdict import Hearing
+from harness.judge.verdict import Judgement
 from harness.numerics import Array, codes, format_of
 from harness.pool.pool import started
 from harness.report.pages import templates
 from harness.repro.extract import Extractor
 from harness.session import engine, isolation
+from harness.session.checking import hindrance, judgement_of
 from harness.session.workspace import Workspace, request_for
 from harness.store.folder import store_at
 
@@ -48,14 +49,12 @@ def script_for(cell: Cell, variant: str | None, workspace: Workspace) -> str:
         raise GoldenError(f"{cell.id} has the variants {' '.join(cell.variants)}")
     assert workspace.settings is not None
     (result,) = engine.produce([cell], workspace, native=False, wants_built=lambda _: True)
-    hearing = Hearing(
-        cell, result, workspace.blobs, store_at(workspace.settings.snapshots).case(cell.folder), lambda *_: None
+    if obstacle := hindrance(result):
+        raise GoldenError(f"{cell.id} is {obstacle.kind}: {obstacle.detail}")
+    judgement = judgement_of(
+        cell, result, store_at(workspace.settings.snapshots).case(cell.folder), workspace.blobs.get_tensors
     )
-    row = hearing.judge().row
-    if row.verdict in ("error", "unchecked"):
-        raise GoldenError(f"{cell.id} is {row.verdict}: {row.summary}")
-    findings = (_find(hearing, name) for name in ([variant] if variant else cell.variants))
-    finding = next(filter(None, findings), None)
+    finding = next(filter(None, (_find(judgement, name) for name in ([variant] if variant else cell.variants))), None)
     if finding is None:
         raise GoldenError(f"{cell.id} is right and unchanged, so there is nothing to reproduce")
     with workspace.pool("tracing", 1) as pool:
@@ -66,19 +65,16 @@ def script_for(cell: Cell, variant: str | None, workspace: Workspace) -> str:
     return str(script)
 
 
-def _find(hearing: Hearing, variant: str) -> _Finding | None:
+def _find(judgement: Judgement, variant: str) -> _Finding | None:
     """Faults excuse nothing here: a known one is what people want to report."""
-    outcome, examiner = hearing.result.outcomes[variant], hearing.examiner
+    outcome, examiner = judgement.result.outcomes[variant], judgement.examiner
     if outcome.bits is None or (outcome.kind == "unstable" and examiner.is_bitwise):
         return _Finding(variant, f"{outcome.kind}: {outcome.detail}")
     outputs = examiner.outputs(outcome.bits)
     masks, expected = examiner.rejected(outcome.bits), examiner.right(outputs)
-    old = (
-        hearing.own
-        and hearing.own.entry.inputs == hearing.cell.inputs.digest
-        and hearing.own.entry.compared.get(variant, (0, None))[1]
-    )
-    if old and not any(mask.any() for mask in masks or ()) and hearing.result.evidence != "model":
+    own = judgement.stored.own
+    old = own and own.entry.inputs == examiner.cell.inputs.digest and own.entry.compared.get(variant, (0, None))[1]
+    if old and not any(mask.any() for mask in masks or ()) and judgement.result.evidence != "model":
         expected = examiner.outputs(old)
         masks = [codes(a) != codes(b) for a, b in zip(outputs, expected, strict=True)]
     for index, (mask, wanted) in enumerate(zip(masks or (), expected or (), strict=True)):

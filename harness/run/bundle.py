@@ -62,8 +62,7 @@ def _without_ptx(task: Task) -> Task:
 
 
 def write_results(folder: Path, results: Sequence[Result], source: Blobs) -> None:
-    outcomes = [outcome for result in results for outcome in result.outcomes.values()]
-    _write(folder, RESULTS, results, [name for each in outcomes for name in (each.bits, each.other_bits)], source)
+    _write(folder, RESULTS, results, [name for each in results for name in each.files], source)
 
 
 def _write(folder: Path, manifest: str, cells: Sequence[Any], names: Iterable[str | None], source: Blobs) -> None:

@@ -14,7 +14,8 @@ from harness.backends.base import Toolchain
 from harness.core.blobs import Blobs
 from harness.core.cell import Address, Cell
 from harness.core.errors import UncheckedError
-from harness.core.records import NO_PLAN, Evidence, Native, Outcome, Program, Result, Task, digest
+from harness.core.evidence import Evidence
+from harness.core.records import NO_PLAN, Native, Outcome, Program, Result, Task, digest
 from harness.core.targets import Target, hardware
 from harness.pool.pool import attempt, retire, started, time_limit
 from harness.run import arena, host

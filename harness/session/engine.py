@@ -10,8 +10,9 @@ from harness.build.trial import Trials
 from harness.core import code_digests
 from harness.core.cell import Cell
 from harness.core.errors import GoldenError
+from harness.core.evidence import Evidence
 from harness.core.golden import Golden, plans_digest
-from harness.core.records import Evidence, Native, Outcome, Program, Result, Task
+from harness.core.records import Native, Outcome, Program, Result, Task
 from harness.core.targets import hardware
 from harness.run import runner
 from harness.session.workspace import Workspace

@@ -101,7 +101,10 @@ class CaseStore:
     def outputs(self, point: str, bits: str) -> tensors.Tensors:
         return tensors.read(self.output_path(point, bits), bits)
 
-    def inputs(self, name: str) -> tensors.Tensors:
+    def load(self, point: str, entry: Entry, name: str) -> tensors.Tensors:
+        """The inputs of the entry, or one of its outputs."""
+        if name != entry.inputs:
+            return self.outputs(point, name)
         return {} if name == NO_INPUTS else tensors.read(self.inputs_path(name), name)
 
     def _files(self, point: str, entry: Entry) -> Iterator[tuple[Path, str]]:

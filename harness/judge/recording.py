@@ -1,0 +1,63 @@
+"""What an update may record."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.core import evidence
+from harness.core.golden import Entry, Provenance
+from harness.judge.verdict import Judgement
+
+Obstacle = Literal["wrong", "swaps wrong values", "unrecordable evidence", "jit over hardware"]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`provenance` is None where the stored one should stay. With an `obstacle`, an update writes nothing."""
+
+    entry: Entry
+    provenance: Provenance | None
+    obstacle: Obstacle | None
+
+
+def recording_of(judgement: Judgement) -> Recording:
+    return Recording(judgement.match.kept, _provenance(judgement), _obstacle(judgement))
+
+
+def _provenance(judgement: Judgement) -> Provenance | None:
+    """For the same record, weaker evidence never replaces stronger, nor a launcher's run one with code digests."""
+    result, own, kept = judgement.result, judgement.stored.own, judgement.match.kept
+    if result.evidence is None or result.evidence not in evidence.RECORDABLE:
+        return None
+    if own and own.provenance and kept.lines == own.entry.lines:
+        is_weaker = evidence.rank(result.evidence) > evidence.rank(own.provenance.evidence)
+        if is_weaker or (result.is_native and any(own.provenance.code)):
+            return None
+    return Provenance.of(kept, result.evidence, result.toolchain, result.outcomes)
+
+
+def _obstacle(judgement: Judgement) -> Obstacle | None:
+    way, own, match = judgement.result.evidence, judgement.stored.own, judgement.match
+    if judgement.findings.problems:
+        return "wrong"
+    if own and not judgement.stored.damage and own.entry.inputs == match.seen.inputs and _swaps(judgement, own.entry):
+        return "swaps wrong values"
+    if way and way not in evidence.RECORDABLE:
+        return "unrecordable evidence"
+    is_of_hardware = own is not None and (own.provenance is None or own.provenance.evidence == "ran")
+    return "jit over hardware" if way == "jit" and own and is_of_hardware and not match.kept.equals(own.entry) else None
+
+
+def _swaps(judgement: Judgement, old: Entry) -> bool:
+    examiner, new = judgement.examiner, judgement.match.seen
+    if not examiner.is_bitwise or new.outcomes == old.outcomes:
+        return False
+    faulty = [name for name in new.outcomes if examiner.cell.faults(name, examiner.toolchain)]
+    sound = next((bits for name, bits in new.bits.items() if bits and name not in faulty), None)
+    # A variant with a new name takes the place of those that are gone.
+    gone = old.outcomes.keys() - new.outcomes.keys()
+    for name in faulty:
+        bits, before = new.bits[name], {old.bits[each] for each in ([name] if name in old.outcomes else gone)}
+        replaced = [] if bits in before else filter(None, before)
+        if bits and any(examiner.swaps_wrong_values(name, each, bits, sound) for each in replaced):
+            return True
+    return False

@@ -1,0 +1,154 @@
+"""Brings one result before the judge: reads its golden, and gives back only what can travel between processes."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.core.cell import Cell
+from harness.core.errors import UncheckedError, explain
+from harness.core.golden import Entry, Golden
+from harness.core.points import UNNAMED, Point
+from harness.core.records import Outcome, Result, Task
+from harness.core.rows import Row, Verdict
+from harness.core.targets import Target
+from harness.core.tensors import Tensors, content_digest
+from harness.judge.examine import Examiner
+from harness.judge.recording import Recording, recording_of
+from harness.judge.verdict import Judgement, Stored, judge
+from harness.session.diagnosis import OBSTACLES, Block, Diagnosis, problem_text
+from harness.store.folder import NO_INPUTS, CaseStore
+
+Load = Callable[[str], Tensors]
+# For a cell that is judged where it was made.
+_NO_ORIGIN: Any = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The two sides of the syrupy assertion, and what an update may put in the place of the cell's `own` golden."""
+
+    seen: Entry
+    golden: Entry | None
+    own: Golden | None
+    is_damaged: bool
+    recording: Recording
+
+
+@dataclass(frozen=True)
+class Checked:
+    """In `next_step`, `{}` stands for the command that runs the cell again."""
+
+    row: Row
+    comparison: Comparison | None = None
+    next_step: str | None = None
+    is_refused: bool = False
+    wanted_blocks: list[Block] = field(default_factory=list)
+
+
+def stopped(cell: Cell, verdict: Verdict, text: str, place: str = "") -> Checked:
+    summary, *details = text.splitlines() or [""]
+    return Checked(Row(cell.id, str(cell.target), verdict, None, place + summary, details, cause=summary))
+
+
+def without_judge(cell: Cell, outcome: Outcome) -> Checked:
+    """For an error, a skip, or the death of the process that was to judge it."""
+    if outcome.kind == "unchecked":
+        return stopped(cell, "unchecked", outcome.detail)
+    is_placed = re.match(r"/.*?:\d+: ", outcome.detail)
+    return stopped(cell, "error", outcome.detail, "" if is_placed else f"{cell.place}: ")
+
+
+def hindrance(result: Result) -> Outcome | None:
+    """What leaves nothing to judge: an error, or that nothing was built or run."""
+    outcomes = list(result.outcomes.values())
+    if not result.inputs and all(each.kind == "unchecked" for each in outcomes):
+        return outcomes[0]
+    return next((each for each in outcomes if each.kind == "error"), None)
+
+
+def judgement_of(cell: Cell, result: Result, store: CaseStore, load_fresh: Load) -> Judgement:
+    """`load_fresh` gives what the run made. The result must have no hindrance."""
+    point = cell.point.name
+
+    def load(name: str) -> Tensors:
+        is_recorded = result.evidence == "same-code" or name in recorded - result.files
+        return store.outputs(point, name) if is_recorded else load_fresh(name)
+
+    if own := store.golden(result.target, point):
+        stored, recorded = Stored(own, store.damage(point, own.entry)), own.entry.files
+    else:
+        goldens = [each for each in store.goldens(point) if each.target.startswith(f"{cell.target.backend}:")]
+        stored = Stored(siblings=[each for each in goldens if not store.damage(point, each.entry)])
+        recorded = {name for each in goldens for name in each.entry.files}
+    return judge(cell, result, stored, load)
+
+
+def check(
+    cell: Cell, result: Result, store: CaseStore, load_fresh: Load, blocks: Mapping[Block, Mapping[str, str]] = {}
+) -> Checked:
+    try:
+        judgement = judgement_of(cell, result, store, load_fresh)
+        diagnosis = Diagnosis(judgement, lambda: store.goldens(cell.point.name), blocks)
+        return _checked(cell, judgement, diagnosis)
+    except UncheckedError as reason:
+        return stopped(cell, "unchecked", str(reason))
+    except Exception as error:
+        return stopped(cell, "error", explain(error, cell.place))
+
+
+def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
+    explanation, findings, result = diagnosis.explain(), judgement.findings, judgement.result
+    row = Row(
+        id=cell.id,
+        target=result.target,
+        verdict=judgement.verdict,
+        evidence=result.evidence,
+        summary=explanation.headline + diagnosis.evidence_note(),
+        details=explanation.lines,
+        cause=explanation.cause,
+        plot=explanation.plot,
+        boundless=[each.place for each in findings.faults if each.outcome == "unstable" and not each.where],
+        faults={fault.place: occurred for fault, occurred in findings.faults.items()},
+        excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
+    )
+    if judgement.lack is not None:
+        step = "rerun: {}" if row.verdict == "wrong" else f"run it on {cell.target.arch}: {{}}"
+        row.evidence = result.evidence if row.verdict == "wrong" else None
+        return Checked(row, next_step=step)
+    recording, own, golden = recording_of(judgement), judgement.stored.own, judgement.golden
+    next_step = {"wrong": "rerun: {}"}.get(row.verdict)
+    if row.verdict in ("changed", "new") and recording.obstacle:
+        row.details.append(OBSTACLES[recording.obstacle].format(evidence=result.evidence, arch=cell.target.arch))
+    elif row.verdict in ("changed", "new"):
+        next_step = "accept: {} --snapshot-update"
+    comparison = None
+    if golden or result.evidence != "model":
+        seen = golden.entry if golden and not own else judgement.match.seen
+        comparison = Comparison(seen, golden.entry if golden else None, own, bool(judgement.stored.damage), recording)
+    return Checked(row, comparison, next_step, result.is_refused, diagnosis.wanted)
+
+
+def check_tensors(arrays: Tensors, store: CaseStore, point: str, arch: str) -> Checked:
+    """What a test has computed for itself is a cell with no inputs, which has run already."""
+    cell = Cell(
+        origin=_NO_ORIGIN,
+        target=Target("", arch),
+        file="",
+        case="",
+        point=Point(point, {}, {}),
+        folder="",
+        builder=lambda: arrays,
+        generator=tuple,
+    )
+    result = Result(cell.id, arch, "", NO_INPUTS, {}, {UNNAMED: Outcome("bits", bits=content_digest(arrays))})
+    return check(cell, result, store, lambda _: arrays)
+
+
+def not_allowed(cell: Cell, task: Task, golden: Golden | None) -> list[str]:
+    """The refusals and crashes of a build that the judge would call wrong."""
+    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome) and each.kind != "error"}
+    if not built:
+        return []
+    findings = Examiner(cell, task.toolchain, lambda _: {}, ()).examine(built, golden.entry.bits if golden else {})
+    return list(map(problem_text, findings.problems))

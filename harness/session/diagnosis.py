@@ -1,0 +1,213 @@
+"""Puts a judgement into words."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.core import sweeps
+from harness.core.errors import GoldenError
+from harness.core.golden import Golden
+from harness.core.inputs import output_name
+from harness.core.tolerance import differs
+from harness.explain import wording
+from harness.explain.change import Blocks, Explanation, explain_change, explain_digests, explanation_of, joined
+from harness.explain.difference import difference
+from harness.explain.patterns import UNWRITTEN
+from harness.judge import matching
+from harness.judge.examine import Problem
+from harness.judge.fitting import fitting_policy
+from harness.judge.recording import Obstacle
+from harness.judge.verdict import Judgement
+from harness.numerics import Array
+from harness.session import advice
+
+OBSTACLES: dict[Obstacle, str] = {
+    "wrong": "a wrong result is not recorded",
+    "swaps wrong values": "one wrong result does not replace another, unless a fault states its values with gives=",
+    "unrecordable evidence": "`{evidence}` evidence is not recorded: run it on {arch}",
+    "jit over hardware": "`jit` evidence does not replace a record from real hardware: run it on {arch}",
+}
+_PROBLEMS = {
+    "outcome": "{outcome}{where}: {detail}",
+    "lost bits": "refused what the golden has bits for{where}: {detail}",
+    "unsteady": "unstable{where}: {detail} elements differ between two runs, outside the region of its fault",
+    "layouts": "its outputs have other shapes or dtypes than those of {held_to}{where}",
+    "digests": "its digests differ from those of {held_to}{where}",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """One block of an exhaustive cell, on a target."""
+
+    target: str
+    number: int
+
+
+def problem_text(problem: Problem, where: str = "") -> str:
+    """For one that has no differing elements to show."""
+    outcome = problem.outcome.replace("-", " ")
+    return _PROBLEMS[problem.lies_in].format(
+        outcome=outcome, where=where, detail=problem.detail, held_to=problem.held_to
+    )
+
+
+class Diagnosis:
+    """`goldens` gives those of the cell's point on all targets. `blocks` has the bits of each variant, where it ran.
+
+    `wanted` collects the blocks with which more could be said.
+    """
+
+    def __init__(
+        self, judgement: Judgement, goldens: Callable[[], Sequence[Golden]], blocks: Mapping[Block, Mapping[str, str]]
+    ) -> None:
+        self._judgement, self._goldens, self._blocks = judgement, goldens, blocks
+        self._examiner, self._result, self._seen = judgement.examiner, judgement.result, judgement.match.seen
+        self.wanted: list[Block] = []
+
+    def explain(self) -> Explanation:
+        judgement, own, outcomes = self._judgement, self._judgement.stored.own, self._result.outcomes
+        match judgement.ground:
+            case "problems":
+                return self._explain_problems()
+            case "damaged":
+                return Explanation(f"the golden cannot be read: {judgement.stored.damage}", "a golden cannot be read")
+            case "no golden":
+                return Explanation("no golden yet" + self._refusal_note(), "no golden yet", self._company())
+            case "more variants" if own:
+                added = wording.listing(sorted(outcomes.keys() - own.entry.outcomes.keys()))
+                return Explanation(f"no golden yet for {added}", "no golden yet", self._company())
+            case "differs" | "partly differs" if own:
+                return self._explain_change(own)
+            case "code differs" if own:
+                cause = f"{matching.code_change(self._result, own)}, and it got no values"
+                return Explanation(f"{cause}: {judgement.lack}", cause)
+            case "other tensor cores":
+                return Explanation("it has no reference, and its record is of another arch's tensor cores", "")
+            case "fault":
+                known = [fault for fault, occurred in judgement.findings.faults.items() if occurred]
+                parts = [fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known]
+                parts += [] if (basis := self._basis()) == "as recorded" else [basis]
+                return Explanation("; ".join(dict.fromkeys(parts)), known[0].reason)
+            case "refusal":
+                return Explanation(reason := next(iter(outcomes.values())).detail, reason)
+            case "holds":
+                return Explanation(self._basis() + self._refusal_note(), "")
+        raise NotImplementedError(f"there are no words for the ground {judgement.ground!r}")
+
+    def evidence_note(self) -> str:
+        if self._result.evidence != "model":
+            return ""
+        notes = [each.detail for each in self._result.outcomes.values() if each.kind == "bits" and each.detail]
+        return f" [{'; '.join(dict.fromkeys(['modelled on the CPU', *notes]))}]"
+
+    def _basis(self) -> str:
+        if (golden := self._judgement.golden) is None or self._judgement.match.unbound:
+            return "right by the reference"
+        return "as recorded" if golden.target == self._result.target else f"as recorded on {golden.target}"
+
+    def _refusal_note(self) -> str:
+        refused = {name: each.detail for name, each in self._result.outcomes.items() if each.kind == "refused"}
+        return f"; refused{self._where(list(refused))}: {next(iter(refused.values()))}" if refused else ""
+
+    def _where(self, variants: list[str]) -> str:
+        return wording.in_variants(variants, len(self._result.outcomes))
+
+    def _explain_problems(self) -> Explanation:
+        problems, examiner = self._judgement.findings.problems, self._examiner
+        explanation = joined(list(map(self._explain_problem, problems)))
+        is_about_values = all(each.found and not each.held_to for each in problems)
+        if settings := is_about_values and fitting_policy(examiner, self._result.outcomes):
+            explanation.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"
+            line = advice.policy_line(examiner, settings)
+        else:
+            line = advice.fault_line(examiner, problems[0])
+        explanation.lines += [*self._company(), line]
+        return explanation
+
+    def _explain_problem(self, problem: Problem) -> Explanation:
+        where, variant, other = self._where(problem.variants), problem.variants[0], problem.held_to
+        if problem.found and other:
+            explanation = explanation_of(problem.found, f"{where} disagree with {other}", other)
+            explanation.cause = f"variants disagree: {explanation.cause}"
+            return explanation
+        if problem.found:
+            return explanation_of(problem.found, where, pattern=UNWRITTEN if problem.outcome == "unwritten" else None)
+        lines = []
+        if problem.lies_in == "digests":
+            ours, theirs = (str(self._result.outcomes[name].bits) for name in (variant, other))
+            for each in explain_digests(variant, ours, theirs, self._examiner, ""):
+                lines += [each.headline, *self._narrow(each.blocks, [self._result.target])]
+        return Explanation(problem_text(problem, where), problem_text(problem), lines)
+
+    def _explain_change(self, own: Golden) -> Explanation:
+        seen, is_whole = self._seen, self._judgement.lack is None
+        parts = explain_change(own.entry, seen, self._examiner, None if is_whole else len(self._result.outcomes))
+        for each in parts:
+            each.lines += self._narrow(each.blocks, [golden.target for golden in self._others()])
+        explanation = joined(parts or [Explanation("its bits differ from the golden's", "values differ")])
+        if explanation.cause.startswith("a fix"):
+            with_bits = {name: bits for name, (kind, bits) in seen.outcomes.items() if kind == "bits"}
+            if still := [name for name, bits in with_bits.items() if self._examiner.is_right(bits) is False]:
+                explanation.headline += f"; still wrong{self._where(still)}"
+                explanation.cause += ", in some variants only" if len(still) < len(seen.outcomes) else ""
+        explanation.lines += self._company()
+        return explanation
+
+    def _others(self) -> list[Golden]:
+        # A bad ledger fails the cells of its own target.
+        with contextlib.suppress(GoldenError):
+            return [each for each in self._goldens() if each.target != self._result.target]
+        return []
+
+    def _company(self) -> list[str]:
+        """Which other targets' records hold these bits, and which hold others."""
+        ours = self._seen
+        others = [
+            each for each in self._others() if each.entry.inputs == ours.inputs and each.entry.files and ours.files
+        ]
+        agree = [each.target for each in others if ours.files <= each.entry.files]
+        groups = {
+            "same bits as": agree,
+            "other bits than": [each.target for each in others if each.target not in agree],
+        }
+        parts = [f"{label} {wording.listing(names)}" for label, names in groups.items() if names]
+        return ["; ".join(parts)] if parts else []
+
+    def _block(self, target: str, number: int, digest: int) -> tuple[str, Array] | None:
+        """A variant that gives this digest on the target, and its outputs."""
+        self.wanted.append(block := Block(target, number))
+        for variant, bits in self._blocks.get(block, {}).items():
+            if (stored := self._examiner.load(bits))[sweeps.DIGESTS][0] == digest:
+                return variant, stored[output_name(0)]
+        return None
+
+    def _narrow(self, blocks: Blocks | None, witnesses: list[str]) -> list[str]:
+        """Down to single inputs of the first block. The `witnesses` are targets that may still give the other bits."""
+        if blocks is None:
+            return []
+        examiner, target = self._examiner, self._result.target
+        ours = self._block(target, blocks.first, blocks.ours)
+        theirs = {each: given for each in witnesses if (given := self._block(each, blocks.first, blocks.theirs))}
+        if ours is None:
+            return []
+        index = np.arange(sweeps.BLOCK, dtype=np.uint32) + np.uint32(blocks.first * sweeps.BLOCK)
+        got, operands = ours[1], sweeps.operands(index, [each.dtype.name for each in examiner.frame.values])
+        expected = examiner.cell.expected(examiner.policy, operands)
+        right = examiner.fitted(expected[:1], [got])[0] if expected else None
+        found, held_to = None, ""
+        if theirs:
+            witness, (variant, values) = next(iter(theirs.items()))
+            found, held_to = (
+                difference(0, got, values, operands, right=right),
+                variant if witness == target else witness,
+            )
+        elif right is not None:
+            mask = differs(got, right, examiner.cell.tolerances(1)[0])
+            found = difference(0, got, right, operands, mask=mask, right=right)
+        if found is None:
+            accepted = "" if right is None else "; the reference accepts the first block"
+            return [f"no target here gives the other bits{accepted}"]
+        return [f"in the first block, {wording.extent(found)}:", *wording.group_lines(found, held_to)]
