@@ -9,12 +9,11 @@ from scratch import REPOSITORY, Scratch, report
 from harness.cli.common import current_project
 from harness.core.records import Result
 from harness.core.targets import hardware
-from harness.judge.verdict import Hearing
 from harness.run import model
-from harness.session import engine
+from harness.session.checking import check
+from harness.session.context import Context
 from harness.session.selection import Selection
-from harness.session.workspace import Workspace
-from harness.store.folder import store_at
+from harness.session.session import Session
 
 WITH_TORCH = """
 import time, torch, tilelang, tilelang.language as T
@@ -40,8 +39,8 @@ print(time.perf_counter() - start)
 def built(folder, keyword, arch, exhaustive=False):
     project = current_project(REPOSITORY)
     cells = Selection.parse(project, ["tilelang-cuda"], [arch]).cells(keyword, exhaustive=exhaustive)
-    workspace = Workspace(folder, 60, project.settings)
-    return workspace, zip(cells, engine.tasks_for(cells, workspace), strict=True)
+    with Session(Context(folder, 60, project.settings)) as session:
+        return session.context, zip(cells, session.build(cells), strict=True)
 
 
 def exhaustive(folder):
@@ -51,21 +50,17 @@ def exhaustive(folder):
     from harness.run import cuda, sweep
 
     stock = float(Scratch(folder / "stock", {"sweep.py": WITH_TORCH}).run("sweep").output.split()[-1])
-    workspace, tasks = built(folder, "every_float32_cast", hardware().gpu, exhaustive=True)
+    context, tasks = built(folder, "every_float32_cast", hardware().gpu, exhaustive=True)
     for cell, task in tasks:
         ((variant, program),) = task.variants.items()
         times = []
         for _ in range(5):
             start = time.perf_counter()
             outcome = sweep.observe(
-                program.plan, cuda.functions_of(program, workspace.blobs, jit=False), workspace.blobs, None
+                program.plan, cuda.functions_of(program, context.blobs, jit=False), context.blobs, None
             )
             result = Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, {variant: outcome}, "ran")
-            row = (
-                Hearing(cell, result, workspace.blobs, store_at(workspace.settings.snapshots).case(cell.folder), None)
-                .judge()
-                .row
-            )
+            row = check(cell, result, context.store.case(cell.folder), context.blobs.get_tensors).row
             times.append(time.perf_counter() - start)
         report(
             f"2^32 casts to {cell.point.name}, judged {row.verdict}",
@@ -76,7 +71,7 @@ def exhaustive(folder):
 
 
 def evaluation(folder):
-    workspace, tasks = built(
+    context, tasks = built(
         folder, "(specials and (encode or decode) and float16-) or (integer_arithmetic and int8)", "sm_90"
     )
     times = []
@@ -85,7 +80,7 @@ def evaluation(folder):
             start = time.perf_counter()
             for program in task.variants.values():
                 with contextlib.suppress(AttributeError):  # A refusal has no code.
-                    model.observe(program, cell.inputs.tensors, workspace.blobs, workspace.blobs)
+                    model.observe(program, cell.inputs.tensors, context.blobs, context.blobs)
             times.append(time.perf_counter() - start)
     report(
         f"median of {len(times)} cells of 65,536 elements and 4 variants, evaluated",

@@ -1,18 +1,16 @@
 """Evaluates the corpus on the CPU and compares it with the goldens from hardware, bit for bit apart from NaNs."""
 
 import itertools
-import tempfile
+import os
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import click
 
-from harness.cli.common import selecting
+from harness.cli.common import selecting, session_for
 from harness.core.records import Program
+from harness.core.targets import hardware
 from harness.core.tolerance import differs
-from harness.run import model, runner
-from harness.session import engine
-from harness.session.workspace import Workspace
+from harness.run import model
 from harness.store.folder import store_at
 
 
@@ -28,6 +26,8 @@ def agrees(outcome, recorded, cell, store, blobs):
 @selecting
 @click.option("--confirm", is_flag=True, help="Add the opcodes of agreeing kernels to harness/ptx/confirmed.txt.")
 def main(selection, cells, confirm):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    hardware.cache_clear()
     settings = selection.project.settings
     cells = [
         cell
@@ -36,10 +36,10 @@ def main(selection, cells, confirm):
         and store_at(settings.snapshots).case(cell.folder).golden(str(cell.target), cell.point.name)
     ]
     counts, opcodes, different = defaultdict(Counter), set(), []
-    with tempfile.TemporaryDirectory() as folder:
-        workspace = Workspace(Path(folder), settings.timeout, settings)
-        tasks = engine.tasks_for(cells, workspace)
-        results = runner.run([(task, "model") for task in tasks], workspace.blobs, workspace, {})
+    # With no GPU and no records to go by, the evaluator gives the values.
+    with session_for(selection) as session:
+        tasks = session.build(cells)
+        results = session.run(tasks, cells)
         for cell, task, result in zip(cells, tasks, results, strict=True):
             store = store_at(settings.snapshots).case(cell.folder)
             recorded = store.golden(str(cell.target), cell.point.name).entry.outcomes
@@ -50,15 +50,17 @@ def main(selection, cells, confirm):
             wrong = [
                 name
                 for name in compared
-                if not agrees(result.outcomes[name], recorded[name], cell, store, workspace.blobs)
+                if not agrees(result.outcomes[name], recorded[name], cell, store, session.blobs)
             ]
             different += [f"{cell.id} {name}" for name in wrong]
             if any(kind != "refused" for kind, _ in recorded.values()):
-                counts[cell.file.name, cell.target.backend].update(cells=1, evaluated=result.evidence == "model")
+                counts[cell.folder.rpartition("/")[0], cell.target.backend].update(
+                    cells=1, evaluated=result.evidence == "model"
+                )
                 counts["all", cell.target.backend].update(cells=1, evaluated=result.evidence == "model")
             if confirm and not wrong:
                 kernels = itertools.chain.from_iterable(
-                    model.kernels_of(programs[name], workspace.blobs) for name in compared
+                    model.kernels_of(programs[name], session.blobs) for name in compared
                 )
                 opcodes |= {each.opcode for kernel in kernels for each in kernel.instructions}
     for (family, backend), count in sorted(counts.items()):

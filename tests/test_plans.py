@@ -5,7 +5,7 @@ from cuda.bindings.driver import CUresult
 
 from harness.core.errors import CrashedError, GoldenError
 from harness.core.records import Native, Outcome, Program
-from harness.pool import pool as workers
+from harness.pool import worker
 from harness.run import bundle, cuda
 
 KERNELS = """
@@ -170,8 +170,8 @@ def test_a_torch_kernel_sees_its_inputs_strides(project):
     [(702, CrashedError, "TIMEOUT"), (721, CrashedError, "LEAK"), (200, GoldenError, "driver may be too old")],
 )
 def test_driver_errors_retire_the_worker(monkeypatch, status, kind, words):
-    monkeypatch.setattr(workers, "_retired", False)
+    monkeypatch.setattr(worker, "_retired", False)
     with pytest.raises(kind, match=words) as raised:
         cuda.checked((CUresult(status),))
-    workers.outcome_of(raised.value)
-    assert workers._retired
+    worker.outcome_of(raised.value)
+    assert worker._retired

@@ -3,7 +3,9 @@
 JOBS = """
 import ctypes, os, pathlib, threading
 from collections import Counter
-from harness.pool.pool import Pool, retire
+from harness.pool.pool import Pool
+from harness.pool.server import Server
+from harness.pool.worker import retire
 
 def job(number):
     kind = number % 100
@@ -23,10 +25,12 @@ if __name__ == "__main__":
     # A parent that is short of time hears of a death before it has read what the worker sent.
     stop = threading.Event()
     threading.Thread(target=spin, args=[stop], daemon=True).start()
-    with Pool(pathlib.Path.cwd()).working(2, "") as pool:
-        for number in range(600):
-            pool.submit(number, job, number)
-        replies = list(pool.finished())
+    pool = Pool(server := Server(pathlib.Path.cwd()))
+    pool.grow(2)
+    for number in range(600):
+        pool.submit(number, job, number)
+    replies = list(pool.finished())
+    server.close()
     stop.set()
     assert sorted(tag for tag, _ in replies) == list(range(600))
     print(sorted(Counter((tag % 100, value.kind) for tag, value in replies if value != tag).items()))

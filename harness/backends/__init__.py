@@ -1,20 +1,30 @@
 """The backends by name: the built-in ones, and those of the entry-point group `kernel_golden.backends`."""
 
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 
-from harness.backends.base import Backend
+import harness
+from harness.backends.base import Backend, installed
 from harness.backends.cute import Cute
 from harness.backends.tilelang_c import TileLangC
 from harness.backends.tilelang_cuda import TileLangCuda
 from harness.backends.tilelang_cutedsl import TileLangCuteDsl
 from harness.backends.torch import Torch
+from harness.core import blobs, errors, records
+from harness.core import targets as core_targets
 from harness.core.errors import GoldenError
 from harness.core.targets import Target, is_gpu
 
 DSL_MODULES = ("cutlass", "tilelang", "torch", "triton", "tvm")
+
+# Other people's backends import these by their short names, as in `from harness.targets import Target`.
+for _module in (blobs, errors, records, core_targets):
+    sys.modules[_module.__name__.replace(".core", "")] = _module
+    setattr(harness, _module.__name__.rpartition(".")[2], _module)
 
 
 @cache
@@ -30,6 +40,12 @@ def names() -> list[str]:
 
 def get(name: str) -> Backend:
     return _registry()[name]
+
+
+@cache
+def versions(name: str, overlay: tuple[Path, ...] = ()) -> dict[str, str]:
+    """Of a backend's packages, found without importing them."""
+    return installed(*get(name).packages, overlay=overlay).versions
 
 
 def matching(pattern: str) -> list[str]:

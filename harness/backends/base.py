@@ -9,7 +9,10 @@ from importlib import machinery, metadata
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from harness.core.blobs import Blobs
+from harness.core.cell import Cell
 from harness.core.errors import GoldenError, NoPlanError
 from harness.core.inputs import Inputs
 from harness.core.records import Buffer, Code, Plan, Record
@@ -36,6 +39,17 @@ class Request:
     target: Target
     pass_configs: dict[str, Any]
     reference: Callable[[], list[Array] | None]
+
+    @classmethod
+    def of(cls, cell: Cell, variant: str) -> "Request":
+        def reference() -> list[Array] | None:
+            if not cell.exhaustive:
+                return cell.expected({})
+            values = cell.inputs.values
+            expected = cell.expected({}, [each[:1] for each in values])
+            return expected and [np.broadcast_to(each, values[0].shape) for each in expected]
+
+        return cls(lambda: cell.kernel(variant), cell.inputs, cell.target, dict(cell.pass_configs), reference)
 
 
 class Source(Record, frozen=True, tag=True):
@@ -124,9 +138,9 @@ class Backend:
         """The top-level packages in which a patch can change a kernel."""
         return [_import_name(package) for package in self.packages]
 
-    def missing(self, front: Sequence[Path] = ()) -> str | None:
+    def missing(self, overlay: Sequence[Path] = ()) -> str | None:
         """What to install, found without importing anything."""
-        absent = [package for package in self.packages if locate(package, front) is None]
+        absent = [package for package in self.packages if locate(package, overlay) is None]
         return f"not installed: pip install {' '.join(absent)}" if absent else None
 
     def start(self, target: Target) -> Toolchain:
@@ -169,10 +183,10 @@ def check_environment(prefix: str, known: str) -> None:
             raise NoPlanError(f"the environment sets {name}")
 
 
-def locate(package: str, front: Sequence[Path] = ()) -> tuple[str, Path] | None:
-    """The version and folder of the copy in `front`, or else of the one that `import` would find."""
+def locate(package: str, overlay: Sequence[Path] = ()) -> tuple[str, Path] | None:
+    """The version and folder of the copy in `overlay`, or else of the one that `import` would find."""
     name = _import_name(package)
-    ahead = machinery.PathFinder.find_spec(name, list(map(str, front)))
+    ahead = machinery.PathFinder.find_spec(name, list(map(str, overlay)))
     spec = ahead if ahead and ahead.origin else importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
         return None
@@ -192,8 +206,8 @@ def is_within(package: str, folders: Sequence[Path]) -> bool:
     return found is not None and any(found[1].is_relative_to(folder) for folder in folders)
 
 
-def installed(*packages: str, front: Sequence[Path] = ()) -> Toolchain:
-    found = {package: place for package in packages if (place := locate(package, front))}
+def installed(*packages: str, overlay: Sequence[Path] = ()) -> Toolchain:
+    found = {package: place for package in packages if (place := locate(package, overlay))}
     return Toolchain({name: version for name, (version, _) in found.items()}, [path for _, path in found.values()])
 
 

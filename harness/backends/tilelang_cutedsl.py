@@ -79,7 +79,7 @@ class TileLangCuteDsl(TileLangBackend):
             except _InterceptedError as intercepted:
                 function, arguments, options = intercepted.args
                 # The flag only adds host code, but that can be refused where the kernel is not.
-                module = compile_module(function, arguments, target, blobs, _FFI * (_FFI in options))
+                module = compile_module(function, arguments, target, blobs, _FFI if _FFI in options else "")
         # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
         owners = {
             entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)

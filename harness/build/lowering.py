@@ -2,30 +2,29 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 from harness import backends
-from harness.backends.base import Compiled, Lowered, Source, Toolchain, Traced
+from harness.backends.base import Compiled, Lowered, Request, Source, Toolchain, Traced
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build.fingerprint import compiler_settings, fingerprint
 from harness.core.blobs import Blobs
-from harness.core.cell import Address
+from harness.core.cell import Cell
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
 from harness.core.inputs import Inputs
 from harness.core.records import Native, Outcome, Plan, Program, digest
 from harness.core.targets import Target
-from harness.pool.pool import attempt, outcome_of, started, time_limit
-from harness.session import isolation
-from harness.session.workspace import Workspace, request_for
+from harness.pool.worker import attempt, outcome_of
 
 # They choose the tools, which a backend finds once, as it starts.
 _TOOL_SETTINGS = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "PATH", "TL_CUTLASS_PATH", "TL_TEMPLATE_PATH")
 _HEADER_SETTINGS = ("CPATH", "CPLUS_INCLUDE_PATH", "INCLUDES", "SYSTEM_INCLUDES")
+_identities: dict[Target, tuple[str, dict[str, str | None]]] = {}
 
 
 @dataclass(frozen=True)
@@ -46,31 +45,46 @@ class Prepared:
     was_cached: bool = True
 
 
-def prepare(workspace: Workspace, address: Address, variant: str) -> Prepared | Outcome:
-    """Trace one variant, and lower it unless the cache has it."""
-    toolchain = started(address[1])
-    if not isinstance(toolchain, Toolchain):
-        return toolchain
-    _identity(address[1])
+@dataclass(frozen=True)
+class Batch:
+    """Sources, by key, for one call of the compiler."""
 
-    def work(job: isolation.Job) -> tuple[str, Any]:
-        return _put(job.cell.inputs, workspace.blobs), attempt(_build, job, variant, workspace.blobs)
+    target: Target
+    settings: tuple[tuple[str, str], ...]
+    sources: dict[str, Source]
 
-    with time_limit(workspace.compile_timeout):
-        inputs, built = isolation.run(workspace, address, work)
+    @property
+    def size(self) -> int:
+        return sum(len(each.body) for each in self.sources.values())
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What a batch has settled, and the `suspects` to compile alone. The rest are not known to be at fault."""
+
+    settled: dict[str, Compiled | Outcome]
+    suspects: list[str]
+
+
+def prepare(
+    cell: Cell, toolchain: Toolchain, look: Callable[[], Iterable[str]], variant: str, blobs: Blobs
+) -> Prepared:
+    """Trace one variant, and lower it unless the cache has it. `look` gives the paths of the patches in force."""
+    inputs, built = _put(cell.inputs, blobs), attempt(_build, cell, toolchain, look, variant, blobs)
     value, was_cached = (built, True) if isinstance(built, Outcome) else built
     return Prepared(inputs, toolchain.versions, value, was_cached)
 
 
-def _build(job: isolation.Job, variant: str, blobs: Blobs) -> tuple[Program | Pending | Native | Outcome, bool]:
+def _build(
+    cell: Cell, toolchain: Toolchain, look: Callable[[], Iterable[str]], variant: str, blobs: Blobs
+) -> tuple[Program | Pending | Native | Outcome, bool]:
     """And whether it came from the cache."""
-    target = job.cell.target
-    backend, (identity, tools) = backends.get(target.backend), _identity(target)
+    backend, (identity, tools) = backends.get(cell.target.backend), identify(cell.target, toolchain)
     try:
-        traced = backend.trace(request_for(job.cell, variant))
+        traced = backend.trace(Request.of(cell, variant))
     except NoPlanError as reason:
         return Native(str(reason)), True
-    patches = [path for path in job.look() if path.partition(".")[0] in backend.modules]
+    patches = [path for path in look() if path.partition(".")[0] in backend.modules]
     if unknown := [path for path in patches if not re.match(backend.traced_patches, path)]:
         return Native(f"the project patches {min(unknown)}"), True
     if moved := [name for name, value in tools.items() if os.environ.get(name) != value]:
@@ -120,45 +134,35 @@ def _put(inputs: Inputs, blobs: Blobs) -> str:
     return blobs.put_tensors(inputs.tensors)
 
 
-@cache
-def _identity(target: Target) -> tuple[str, dict[str, str | None]]:
-    """A digest of the toolchain, and the settings under which it was found."""
-    toolchain = started(target)
-    assert isinstance(toolchain, Toolchain)
-    tools = {name: os.environ.get(name) for name in _TOOL_SETTINGS if not name.startswith("TL_") or name in os.environ}
-    return digest(str(target), fingerprint(toolchain.paths, toolchain.versions)), tools
+def identify(target: Target, toolchain: Toolchain) -> tuple[str, dict[str, str | None]]:
+    """A digest of the toolchain, and the settings under which it was found. Call it first as the toolchain starts."""
+    if target not in _identities:
+        tools = {name: os.environ.get(name) for name in _TOOL_SETTINGS if name in os.environ or name[:3] != "TL_"}
+        _identities[target] = digest(str(target), fingerprint(toolchain.paths, toolchain.versions)), tools
+    return _identities[target]
 
 
-def compile_batch(
-    workspace: Workspace, target: Target, settings: tuple[tuple[str, str], ...], sources: dict[str, Source]
-) -> dict[str, Compiled | Outcome | None]:
-    """None marks a kernel to compile alone. One that is left out is not at fault, as far as is known."""
-    isolation.need_scope(None)
-    started(target)
+def compile_batch(batch: Batch, blobs: Blobs) -> Attempt:
     with mock.patch.dict(os.environ):
         for name in compiler_settings():
             del os.environ[name]
-        os.environ.update(settings)
-        return _compile_batch(workspace, target, sources)
+        os.environ.update(batch.settings)
+        return _compile(batch.target, batch.sources, blobs)
 
 
-def _compile_batch(
-    workspace: Workspace, target: Target, sources: dict[str, Source]
-) -> dict[str, Compiled | Outcome | None]:
-    blobs = workspace.blobs
+def _compile(target: Target, sources: dict[str, Source], blobs: Blobs) -> Attempt:
     try:
-        with time_limit(workspace.compile_timeout):
-            compiled = backends.get(target.backend).compile(sources, target, blobs)
+        compiled = backends.get(target.backend).compile(sources, target, blobs)
     except (RefusedError, CrashedError, GoldenError) as error:
         if len(sources) > 1:
-            return dict.fromkeys(_blamed(str(error), sources))
+            return Attempt({}, _blamed(str(error), sources))
         ((key, source),) = sources.items()
         if isinstance(error, RefusedError) and source.cacheable and _reads_toolchain_only(source):
             build_cache.save(key, outcome_of(error), blobs)
-        return {key: outcome_of(error)}
+        return Attempt({key: outcome_of(error)}, [])
     for key in (key for key in compiled if sources[key].cacheable):
         build_cache.save(key, compiled[key], blobs)
-    return {key: compiled.get(key) for key in sources}
+    return Attempt(dict(compiled), [key for key in sources if key not in compiled])
 
 
 def _blamed(message: str, sources: dict[str, Source]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import FOLDER, selecting, withdrawn, workspace_for
+from harness.cli.common import FOLDER, selecting, session_for, withdrawn
 from harness.core.errors import GoldenError, amount
 
 if TYPE_CHECKING:
@@ -33,20 +33,19 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     from harness import backends
     from harness.core.records import Native, Outcome, Program
     from harness.run import bundle
-    from harness.session import engine
     from harness.session.checking import not_allowed
+    from harness.session.router import is_settled
     from harness.session.selection import Shard
 
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
-    workspace = workspace_for(selection)
-    tasks = engine.tasks_for(cells, workspace)
+    session = session_for(selection)
+    tasks = session.build(cells)
     kept, stuck, refusals, wrong = [], [], defaultdict(list), []
     for cell, task in zip(cells, tasks, strict=True):
-        store = selection.store.case(cell.folder)
         for reason in {each.detail for each in task.variants.values() if getattr(each, "kind", None) == "refused"}:  # type: ignore[union-attr]
             refusals[reason].append(task.id)
         wrong += [f"{task.id}: {each}" for each in not_allowed(cell, task, selection.store.golden(cell))]
-        if changed and engine.is_settled(cell, task, store):
+        if changed and is_settled(task, selection.store.golden(cell)):
             continue
         kept.append(task)
         for value in task.variants.values():
@@ -55,7 +54,7 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
                 reason = value.reason if isinstance(value, Native) else f"{value.kind}: {value.detail}"
                 stuck.append((task.target, "it has no compiled form") if is_whole_backend else (task.id, reason))
                 break
-    bundle.write_bundle(output, kept, workspace.blobs)
+    bundle.write_bundle(output, kept, session.blobs)
     for (name, reason), count in Counter(stuck).items():
         click.echo(f"cannot travel: {name}{f' ({count:,} cells)' * (count > 1)}: {reason}")
     for reason, ids in sorted(refusals.items(), key=lambda pair: -len(pair[1])):
@@ -89,15 +88,13 @@ def run(folder: Path, output: Path, timeout: float) -> None:
 
     `pytest --golden-results DIR` then judges or records the results, on any machine.
     """
-    from harness.core.targets import Target
     from harness.report.tally import counted
-    from harness.run import bundle, runner
+    from harness.run import bundle
 
     tasks = bundle.read_bundle(folder)
-    workspace = workspace_for(None, timeout)
-    routed = [(task, runner.way_to_run(Target.parse(task.target))) for task in tasks]
-    results = runner.run(routed, bundle.blobs_in(folder), workspace, {})
-    bundle.write_results(output, results, workspace.blobs)
+    session = session_for(None, timeout)
+    results = session.run(tasks, source=bundle.blobs_in(folder))
+    bundle.write_results(output, results, session.blobs)
     for target in sorted({result.target for result in results}):
         own = [each for each in results if each.target == target]
         click.echo(f"{target}: {counted('refused' if each.is_refused else each.evidence or 'not run' for each in own)}")

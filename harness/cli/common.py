@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from harness.core.cell import Cell
     from harness.declare.project import Project
     from harness.session.selection import Selection
-    from harness.session.workspace import Workspace
+    from harness.session.session import Session
 
 keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cells as pytest -k does.")
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
@@ -102,17 +102,20 @@ def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_cells
 
 
-def workspace_for(selection: "Selection | None", timeout: float = 60) -> "Workspace":
-    """Its folder lasts as long as the command."""
-    from harness.session.workspace import Workspace
-
+def scratch_folder() -> Path:
+    """It lasts as long as the command."""
     scratch = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
-    folder = Path(click.get_current_context().with_resource(scratch))
-    settings = selection.project.settings if selection else None
-    workspace = Workspace(folder, settings.timeout if settings else timeout, settings)
-    if (arguments := click.get_current_context().meta.get(_SETUP)) is not None:
-        workspace.share_setup(arguments)
-    return workspace
+    return Path(click.get_current_context().with_resource(scratch))
+
+
+def session_for(selection: "Selection | None", timeout: float = 60) -> "Session":
+    """It lasts as long as the command."""
+    from harness.session.context import Context
+    from harness.session.session import Session
+
+    command, settings = click.get_current_context(), selection.project.settings if selection else None
+    context = Context(scratch_folder(), settings.timeout if settings else timeout, settings, command.meta.get(_SETUP))
+    return command.with_resource(Session(context))
 
 
 def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Parameter, Path | None], Path | None]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import selecting, workspace_for
+from harness.cli.common import selecting, session_for
 from harness.core.errors import amount
 
 if TYPE_CHECKING:
@@ -18,16 +18,16 @@ def targets() -> None:
     from harness import backends
     from harness.core.records import Outcome
     from harness.core.targets import GPU_ARCHS, HOST, hardware
-    from harness.pool import pool as workers
-    from harness.run.runner import way_to_run
+    from harness.session import jobs
+    from harness.session.router import way_to_run
 
     archs = list(dict.fromkeys([HOST, *GPU_ARCHS, hardware().gpu or HOST]))
     every = backends.targets(backends.names(), archs)
     states = {each: Outcome("unchecked", reason) for each in every if (reason := backends.get(each.backend).missing())}
-    with workspace_for(None).pool("starting backends", 1) as pool:
-        for target in (each for each in every if each not in states):
-            pool.submit(target, workers.started, target)
-        states |= pool.finished()
+    pool = session_for(None).workers.pool("starting backends", 1)
+    for target in (each for each in every if each not in states):
+        pool.submit(target, jobs.started, target)
+    states |= pool.finished()
     click.echo(f"GPU: {hardware().gpu or hardware().problem or 'none'}")
     for target in every:
         state, builds, way = states[target], backends.get(target.backend).builds, way_to_run(target)

@@ -1,6 +1,5 @@
 """`golden history`, `golden bisect` and `golden probe`: the same cells across releases or commits."""
 
-import functools
 import subprocess
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, withdrawn, workspace_for
+from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, session_for, withdrawn
 from harness.core.errors import GoldenError, amount, explain
 
 if TYPE_CHECKING:
@@ -51,18 +50,7 @@ def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
     ]
     for option in reversed(options):
         command = option(command)
-    with_cells = selecting(command)
-
-    @functools.wraps(with_cells)
-    def with_head_start(**given: Any) -> Any:
-        from harness.pool.process import share_imports
-
-        # Every release of TileLang imports the same torch, which can load while the cases do.
-        if given["package"] == "tilelang" and not given["results"]:
-            share_imports()
-        return with_cells(**given)
-
-    return with_head_start
+    return selecting(command)
 
 
 @click.command()
@@ -104,18 +92,19 @@ def _search(
     cells = [cell for cell in cells if package in backends.get(cell.target.backend).packages]
     if not cells:
         raise GoldenError(f"no selected cell is compiled by {package}")
-    releases, bench = between(package, old, new, folder), ReleaseResults(workspace_for(selection), results)
+    tested = click.get_current_context().with_resource(ReleaseResults(session_for(selection), package, results))
+    releases = between(package, old, new, folder)
     if bundle_path:
-        built = bench.build(dict.fromkeys(releases, cells)).values()
+        built = tested.build(dict.fromkeys(releases, cells)).values()
         if stuck := [each.id for each in built if not isinstance(each, Task)]:
             raise GoldenError(f"{len(stuck):,} cells cannot travel, such as {stuck[0]}: leave them out with -k")
-        bundle.write_bundle(bundle_path, [each for each in built if isinstance(each, Task)], bench.workspace.blobs)
+        bundle.write_bundle(bundle_path, [each for each in built if isinstance(each, Task)], tested.session.blobs)
         click.echo(f"{bundle_path}: {amount(len(cells), 'cell')} under {len(releases)} releases")
         return
-    findings = getattr(search, kind)(bench, releases, cells)
+    findings = getattr(search, kind)(tested, releases, cells)
     groups = defaultdict(list)
     for cell, finding in zip(cells, findings, strict=True):
-        table = tuple(search.folded(bench, releases, cell)) if kind == "history" else ()
+        table = tuple(search.folded(tested, releases, cell)) if kind == "history" else ()
         groups[table, finding.summary].append(finding)
     for (table, summary), group in sorted(
         groups.items(), key=lambda pair: (pair[1][0].first_changed is not None, -len(pair[1]))
@@ -192,7 +181,7 @@ def probe(
     cells = [
         cell for cell in selection.cells(keyword, exhaustive=exhaustive) if pinned is None or cell.id in pinned.cells
     ]
-    seen = prober.observe_here(cells, workspace_for(selection))
+    seen = prober.observe_here(cells, session_for(selection))
     if pinned is None:
         for name, each in seen.items():
             click.echo(f"left out {name}: {each.note}" if each.status == "untestable" else f"{name}: {each.status}")

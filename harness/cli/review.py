@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import FILE, current_project, keyword_option, only_cell, selecting, workspace_for
+from harness.cli.common import FILE, current_project, keyword_option, only_cell, scratch_folder, selecting, session_for
 from harness.core.errors import GoldenError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
 
     if len(revisions) > (1 if targets else 2):
         raise click.UsageError("too many revisions")
-    project, selects, scratch = current_project(with_setup=False), keyword_matcher(keyword), workspace_for(None).folder
+    project, selects, scratch = current_project(with_setup=False), keyword_matcher(keyword), scratch_folder()
     snapshots = project.settings.snapshots
     named = revisions or (() if targets else ("HEAD",))
     states = [
@@ -73,7 +73,7 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
     from harness.session.selection import keyword_matcher
 
     if not files:
-        files = (workspace_for(None).folder / "cells.json",)
+        files = (scratch_folder() / "cells.json",)
         folders = map(str, current_project(with_setup=False).settings.case_folders)
         command = [
             sys.executable,
@@ -120,7 +120,7 @@ def repro(selection: "Selection", cells: "list[Cell]", variant: str | None, outp
     from harness.core.files import write_atomically
     from harness.repro.script import script_for
 
-    script = script_for(only_cell(cells), variant, workspace_for(selection))
+    script = script_for(only_cell(cells), variant, session_for(selection))
     if output:
         write_atomically(output, script.encode())
     else:

@@ -140,6 +140,3 @@ def _generate(generator: Callable[..., Any], point: Point, place: str, exhaustiv
         if inputs.is_sweep != exhaustive:
             raise GoldenError("inputs.sweep() and exhaustive=True go together")
     return inputs
-
-
-Address = tuple[Origin, Target]

@@ -1,12 +1,12 @@
 """What a cell gave under one release or commit, in a form that can be compared with another."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from harness.core.blobs import Blobs
 from harness.core.cell import Cell
-from harness.core.errors import UncheckedError, explain
 from harness.core.evidence import Evidence
 from harness.core.golden import Entry
 from harness.core.inputs import NOT_REPEATABLE
@@ -15,6 +15,7 @@ from harness.core.tensors import content_digest
 from harness.explain.change import explain_change, joined
 from harness.judge.examine import Examiner
 from harness.numerics import codes, is_nan
+from harness.session.session import Session
 
 Status = Literal["right", "wrong", "refused", "unjudged", "untestable"]
 
@@ -57,18 +58,20 @@ class Observation(Record, frozen=True):
         return None in self.exact.values()
 
 
-def observe(cell: Cell, result: Result, blobs: Blobs) -> Observation:
+def observe_all(results: Sequence[tuple[Cell, Result]], session: Session) -> list[Observation]:
+    replies = session.workers.with_references(_observe, [(*each, session.blobs) for each in results])
+    return [Observation("untestable", each.detail) if isinstance(each, Outcome) else each for each in replies]
+
+
+def _observe(cell: Cell, result: Result, blobs: Blobs) -> Observation:
     """Faults excuse nothing here, and goldens play no part."""
     for outcome in result.outcomes.values():
         if outcome.kind == "error" or (outcome.kind == "unchecked" and outcome.code is None):
             return Observation("untestable", outcome.detail)
-    try:
-        if result.inputs not in ("", cell.inputs.digest):
-            return Observation("untestable", NOT_REPEATABLE)
-        examiner = _examiner(cell, blobs, result)
-        judged = {name: _judge(examiner, outcome) for name, outcome in result.outcomes.items()}
-    except Exception as error:
-        return Observation("untestable", str(error) if isinstance(error, UncheckedError) else explain(error))
+    if result.inputs not in ("", cell.inputs.digest):
+        return Observation("untestable", NOT_REPEATABLE)
+    examiner = _examiner(cell, blobs, result)
+    judged = {name: _judge(examiner, outcome) for name, outcome in result.outcomes.items()}
     order: list[Status] = ["wrong", "refused", "unjudged", "right"]
     worst = min(judged, key=lambda name: order.index(judged[name][0]))
     return Observation(

@@ -9,10 +9,8 @@ import msgspec
 from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.records import Record
-from harness.history.observation import Observation, observe
-from harness.run import runner
-from harness.session import engine
-from harness.session.workspace import Workspace
+from harness.history.observation import Observation, observe_all
+from harness.session.session import Session
 
 
 class Baseline(Record, frozen=True):
@@ -42,9 +40,7 @@ def read(path: Path) -> Baseline:
         ) from None
 
 
-def observe_here(cells: Sequence[Cell], workspace: Workspace) -> dict[str, Observation]:
+def observe_here(cells: Sequence[Cell], session: Session) -> dict[str, Observation]:
     """No ledger is read, since a checkout may change them."""
-    tasks = engine.tasks_for(cells, workspace)
-    routed = [(task, engine.way_to_values(cell)) for cell, task in zip(cells, tasks, strict=True)]
-    results = runner.run(routed, workspace.blobs, workspace, {cell.id: (cell.origin, cell.target) for cell in cells})
-    return {cell.id: observe(cell, result, workspace.blobs) for cell, result in zip(cells, results, strict=True)}
+    results = list(zip(cells, session.run(session.build(cells), cells), strict=True))
+    return {cell.id: each for cell, each in zip(cells, observe_all(results, session), strict=True)}

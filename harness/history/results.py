@@ -1,5 +1,6 @@
 """Tries cells under releases and remembers what they gave. Equal programs are run once."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,33 +9,36 @@ from harness.core.cell import Cell
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
 from harness.core.records import Outcome, Program, Result, Task, digest
-from harness.history.building import Built, Wanted, build_under
-from harness.history.observation import Observation, observe
+from harness.history.building import Built, Wanted, build_under, torch_server
+from harness.history.observation import Observation, difference, observe_all
 from harness.history.releases import Release
-from harness.run import bundle, runner
-from harness.session import engine
-from harness.session.workspace import Workspace
+from harness.session.imported import Imported
+from harness.session.session import Session
 
 
 def _label(release: Release, cell: Cell) -> str:
     return f"{cell.id} under {release.package} {release.name}"
 
 
-class ReleaseResults:
+class ReleaseResults(AbstractContextManager["ReleaseResults"]):
     """With `given`, a folder of results stands in for building and running."""
 
-    def __init__(self, workspace: Workspace, given: Path | None = None) -> None:
-        self.workspace = workspace
-        self.results: dict[tuple[Release, Cell], Result] = {}
+    def __init__(self, session: Session, package: str, given: Path | None = None) -> None:
+        self.session = session
         self.seen: dict[tuple[Release, Cell], Observation] = {}
+        self._results: dict[tuple[Release, Cell], Result] = {}
         self._programs: dict[str, Program] = {}
-        self._outcomes: dict[object, Outcome] = {}
-        self._given = {pair[0].id: pair for pair in bundle.read_results(given)} if given else None
+        self._imported = Imported([given]) if given else None
+        self._with_torch = torch_server(session) if package == "tilelang" and not given else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._with_torch:
+            self._with_torch.close()
 
     def build(self, wanted: Wanted) -> dict[tuple[Release, Cell], Built]:
         return {
             (release, cell): replace(self._shared(each) if isinstance(each, Task) else each, id=_label(release, cell))
-            for release, some in build_under(wanted, self.workspace).items()
+            for release, some in build_under(wanted, self.session, self._with_torch).items()
             for cell, each in zip(wanted[release], some, strict=True)
         }
 
@@ -56,29 +60,28 @@ class ReleaseResults:
         }
         if not wanted:
             return
-        if self._given is not None:
-            results = {
-                (release, cell): self._take(release, cell) for release, cells in wanted.items() for cell in cells
-            }
+        self.session.workers.judges([cell for cells in wanted.values() for cell in cells], only_first=True)
+        if self._imported:
+            pairs = [(release, cell) for release, cells in wanted.items() for cell in cells]
+            results = {pair: self._take(self._imported, *pair) for pair in pairs}
         else:
             built = self.build(wanted)
             tasks = {key: each for key, each in built.items() if isinstance(each, Task)}
-            routed = [(task, engine.way_to_values(cell)) for (_, cell), task in tasks.items()]
             results = {key: each for key, each in built.items() if isinstance(each, Result)}
-            results |= zip(
-                tasks, runner.run(routed, self.workspace.blobs, self.workspace, {}, self._outcomes), strict=True
-            )
-        self.results |= results
-        for key in sorted(results, key=lambda pair: pair[1].id):
-            self.seen[key] = observe(key[1], results[key], self.workspace.blobs)
+            results |= zip(tasks, self.session.run(list(tasks.values()), [cell for _, cell in tasks]), strict=True)
+        self._results |= results
+        keys = sorted(results, key=lambda pair: pair[1].id)
+        self.seen |= zip(keys, observe_all([(key[1], results[key]) for key in keys], self.session), strict=True)
 
-    def _take(self, release: Release, cell: Cell) -> Result:
-        assert self._given is not None and self.workspace.settings is not None
-        if (label := _label(release, cell)) not in self._given:
+    def _take(self, imported: Imported, release: Release, cell: Cell) -> Result:
+        if not (given := imported.strongest(cell, label := _label(release, cell))):
             raise GoldenError(f"the results hold nothing for {label}")
-        result, blobs = self._given[label]
-        if result.stamp != cell.origin.stamp:
-            raise GoldenError(f"the result of {label} is refused: its case changed since the build")
-        for name in filter(None, (each.bits for each in result.outcomes.values())):
-            write_atomically(self.workspace.blobs.path(name), blobs.path(name).read_bytes())
+        result, blobs = given[0]
+        for name in result.files:
+            write_atomically(self.session.blobs.path(name), blobs.path(name).read_bytes())
         return result
+
+    def difference(self, cell: Cell, old: Release, new: Release) -> list[str]:
+        call = cell, self._results[old, cell], self._results[new, cell], self.session.blobs
+        (lines,) = self.session.workers.with_references(difference, [call])
+        return [lines.detail] if isinstance(lines, Outcome) else list(lines)

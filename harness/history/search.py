@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from harness.core.cell import Cell
-from harness.history.observation import Observation, difference
+from harness.history.observation import Observation
 from harness.history.releases import Release, compare_link
 from harness.history.results import ReleaseResults
 
@@ -24,33 +24,33 @@ class Finding:
     releases: dict[str, str] = field(default_factory=dict)
 
 
-def history(results: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
-    results.try_out(dict.fromkeys(releases, cells))
-    return [_conclude(results, releases, cell) for cell in cells]
+def history(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
+    tested.try_out(dict.fromkeys(releases, cells))
+    return [_conclude(tested, releases, cell) for cell in cells]
 
 
-def bisect(results: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
-    results.try_out(dict.fromkeys((releases[0], releases[-1]), cells))
+def bisect(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
+    tested.try_out(dict.fromkeys((releases[0], releases[-1]), cells))
     while True:
-        open_ranges = {cell: between for cell in cells if (between := _untried(results, releases, cell))}
+        open_ranges = {cell: between for cell in cells if (between := _untried(tested, releases, cell))}
         if not open_ranges:
-            return [_conclude(results, releases, cell) for cell in cells]
+            return [_conclude(tested, releases, cell) for cell in cells]
         wanted = defaultdict(list)
         for cell, between in open_ranges.items():
             # Code digests go up and down with no order to search, so without values every release is built.
-            needs_all = any(results.seen[end, cell].lacks_values for end in (releases[0], releases[-1]))
+            needs_all = any(tested.seen[end, cell].lacks_values for end in (releases[0], releases[-1]))
             for release in between if needs_all else [between[len(between) // 2]]:
                 wanted[release].append(cell)
-        results.try_out(wanted)
+        tested.try_out(wanted)
 
 
-def _answers(results: ReleaseResults, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
+def _answers(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
     """For each release that was tried: whether it gives the old result."""
-    old = results.seen[releases[0], cell]
+    old = tested.seen[releases[0], cell]
     return {
-        index: results.seen[each, cell].same_as(old)
+        index: tested.seen[each, cell].same_as(old)
         for index, each in enumerate(releases)
-        if (each, cell) in results.seen
+        if (each, cell) in tested.seen
     }
 
 
@@ -64,16 +64,16 @@ def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
     )
 
 
-def _untried(results: ReleaseResults, releases: Sequence[Release], cell: Cell) -> list[Release]:
-    answers, last = _answers(results, releases, cell), len(releases) - 1
-    if answers[last] or any(results.seen[end, cell].status == "untestable" for end in (releases[0], releases[-1])):
+def _untried(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> list[Release]:
+    answers, last = _answers(tested, releases, cell), len(releases) - 1
+    if answers[last] or any(tested.seen[end, cell].status == "untestable" for end in (releases[0], releases[-1])):
         return []
     low, high = _bracket(answers) or (0, last)
     return [releases[index] for index in range(low + 1, high) if index not in answers]
 
 
-def _conclude(results: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Finding:
-    seen = {each: results.seen[each, cell] for each in releases if (each, cell) in results.seen}
+def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Finding:
+    seen = {each: tested.seen[each, cell] for each in releases if (each, cell) in tested.seen}
     evidence = sorted({each.evidence for each in seen.values() if each.evidence and each.evidence != "build"})
     finding = Finding(
         cell.id,
@@ -83,7 +83,7 @@ def _conclude(results: ReleaseResults, releases: Sequence[Release], cell: Cell) 
     untestable = [
         f"{release.name} is untestable: {each.note}" for release, each in seen.items() if each.status == "untestable"
     ]
-    answers = _answers(results, releases, cell)
+    answers = _answers(tested, releases, cell)
     if len(untestable) == len(releases):
         finding.summary = "no release could be tested"
     elif seen[releases[0]].status == "untestable":
@@ -100,9 +100,7 @@ def _conclude(results: ReleaseResults, releases: Sequence[Release], cell: Cell) 
             finding.summary += (
                 f"; the change may lie in any of {', '.join(finding.candidates)}, since only the last could be judged"
             )
-        finding.details = difference(
-            cell, results.results[old, cell], results.results[new, cell], results.workspace.blobs
-        )
+        finding.details = tested.difference(cell, old, new)
         finding.details += filter(None, [compare_link(old, new)])
     elif any(each.lacks_values and answers[releases.index(release)] is None for release, each in seen.items()):
         built = [(release, each.code) for release, each in seen.items() if each.status != "untestable"]
@@ -123,16 +121,17 @@ def _conclude(results: ReleaseResults, releases: Sequence[Release], cell: Cell) 
     return finding
 
 
-def folded(results: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Iterator[tuple[str, str]]:
+def folded(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Iterator[tuple[str, str]]:
     """Stretches of releases with one result, which has a letter, so that one that comes back shows."""
     kinds: list[Observation] = []
 
     def described(release: Release) -> str:
-        seen = results.seen[release, cell]
+        seen = tested.seen[release, cell]
         if seen.status == "untestable":
             return "   untestable"
         index = next((index for index, each in enumerate(kinds) if each.same_as(seen)), len(kinds))
-        kinds[index : index + 1] = kinds[index : index + 1] or [seen]
+        if index == len(kinds):
+            kinds.append(seen)
         return f"{chr(ord('A') + index % 26)}  {seen.status}{' (by machine code)' * seen.lacks_values}"
 
     for text, group in itertools.groupby(releases, described):

@@ -16,17 +16,17 @@ from harness.core.cell import Cell
 from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.core.rows import Row
 from harness.core.settings import Settings
-from harness.core.targets import Target
 from harness.declare import module
 from harness.declare.project import project_of
 from harness.plugin.check import command_for, compare, shortfall
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words
-from harness.plugin.supply import SHARED_FOLDER, Supply, read_given
+from harness.plugin.verdicts import SHARED_FOLDER, Verdicts
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.checking import stopped
+from harness.session.imported import Imported
 from harness.session.selection import Selection, Shard
 
 _REFUSED = "the compiler refuses it: "
@@ -61,7 +61,7 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     hooks = item.config.pluginmanager.get_plugin("kernel-golden")
     assert hooks is not None
     cell, config, store = item.cell, item.config, hooks.selection.store.case(item.cell.folder)
-    checked, load = hooks.supply.checked(cell)
+    checked, load = hooks.verdicts.of(cell)
     # A plugin may run the test a second time.
     checked = replace(checked, row=copy.copy(checked.row))
     missed, get_snapshot = shortfall(config, checked), partial(request.getfixturevalue, "snapshot")
@@ -137,12 +137,12 @@ class Hooks:
             raise GoldenError(f"--golden-json names the folder {option.golden_json}: name a file")
         if option.golden_emit and not option.collectonly and not hasattr(config, "workerinput"):
             bundle.withdraw(option.golden_emit, bundle.RESULTS)
-        given = read_given(option.golden_results)
-        targets = frozenset(map(Target.parse, {each[0][0].target for each in given.values()}))
+        self.imported = Imported(option.golden_results)
+        targets = self.imported.targets
         self.selection = Selection.parse(project_of(self.settings), option.golden_backend, option.golden_arch, targets)
         if option.golden_require and option.golden_results and self.selection.archs is None:
             self.selection = self.selection.owing_all_recorded()
-        self.supply = Supply(config, self.selection, given)
+        self.verdicts = Verdicts(config, self.selection, self.imported)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -178,7 +178,7 @@ class Hooks:
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         with as_usage_error():
             check_apart(config, self.settings.snapshots, {path.parent for path in {item.path for item in items}})
-            self.supply.check_claimed()
+            self.imported.check_claimed(self.selection.project)
 
         def is_wanted(item: pytest.Item) -> bool:
             if not isinstance(item, CellItem):
@@ -196,7 +196,7 @@ class Hooks:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[SHARED_FOLDER] = str(self.supply.workspace.folder)
+        node.workerinput[SHARED_FOLDER] = str(self.verdicts.folder)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -208,7 +208,7 @@ class Hooks:
         )
         if will_run and cells:
             with as_usage_error():
-                self.supply.produce(cells)
+                self.verdicts.reach(cells)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -1,84 +1,105 @@
-"""One worker process: spawned, or forked from a server that has imported the heavy libraries once.
+"""One process that runs jobs: spawned, or forked from another such process.
 
 Each has a pipe of its own, so it is certain which job a death belongs to. In a pool with one shared queue, a worker
 that dies as it takes a job can lose that job, and hang the run.
 """
 
 import contextlib
-import multiprocessing.connection
-import multiprocessing.forkserver
+import ctypes
+import gc
+import multiprocessing
 import operator
 import os
 import signal
-import sys
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+import time
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
+# A function and its arguments.
 Job = tuple[Any, ...]
 
-_has_server = False
-# An exit status can be read once, and a thread that starts a process reads those of all the others.
-_statuses = threading.Lock()
+_PR_SET_PDEATHSIG = 1
+# An exit status can be read once, and a thread that spawns a process reads those of all the others.
+_spawning = threading.Lock()
+# In a process that runs jobs, its end of the pipe.
+_pipe: Connection
 
 
 class DiedError(Exception):
-    """A worker ended before it answered. A negative `status` is a signal."""
+    """A process ended before it answered. A negative `status` is a signal."""
 
     def __init__(self, pid: int, status: int) -> None:
         self.pid, self.status = pid, status
 
 
-class Worker:
-    """Runs `first`, and then each job that it is asked. A job is a function and its arguments."""
+class Process:
+    """Any thread may use it."""
 
-    def __init__(self, first: Job, front: Sequence[Path]) -> None:
-        # Never a fork of this process, since neither CUDA nor the threads of a test run survive one.
-        is_forked = _has_server and not any((folder / "torch").exists() for folder in front)
-        context: Any = multiprocessing.get_context("forkserver" if is_forked else "spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=[theirs, dict(os.environ), first])
-        with theirs, _statuses:
-            self._process.start()
+    def __init__(self, parent: "Process | None" = None) -> None:
+        self._parent = parent
+        self._status: int | None = None
+        self._asking, self._reaping = threading.Lock(), threading.Lock() if parent else _spawning
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            if parent:
+                self.pid: int = parent.ask((_fork,), handing_over=theirs)
+                return
+            # Never a fork of this process, since neither CUDA nor the threads of a test run survive one.
+            self._spawned = multiprocessing.get_context("spawn").Process(target=_spawned, args=[theirs])
+            with _spawning:
+                self._spawned.start()
+            self.pid = self._spawned.pid or 0
 
     @property
     def status(self) -> int | None:
-        with _statuses:
-            return self._process.exitcode  # type: ignore[no-any-return]
+        with self._reaping:
+            if self._status is None:
+                self._status = self._parent._status_of(self.pid) if self._parent else self._spawned.exitcode
+            return self._status
 
-    def ask(self, job: Job) -> Any:
-        with contextlib.suppress(EOFError, OSError):
-            self._pipe.send(job)
-            # A child of the worker may hold the pipe open after its death.
-            while not self._pipe.poll(0.1) and self.status is None:
-                pass
-            if self._pipe.poll():
-                return self._pipe.recv()
-        raise DiedError(self._process.pid, self.join())
+    def _status_of(self, child: int) -> Any:
+        try:
+            pid, status = self.ask((os.waitpid, child, os.WNOHANG))
+        except DiedError:  # It takes its children along.
+            return -signal.SIGKILL
+        return os.waitstatus_to_exitcode(status) if pid else None
+
+    def ask(self, job: Job, handing_over: Connection | None = None) -> Any:
+        with self._asking:
+            with contextlib.suppress(EOFError, OSError):
+                self._pipe.send(job)
+                if handing_over:
+                    send_handle(self._pipe, handing_over.fileno(), self.pid)
+                # A child of the process may hold the pipe open after its death.
+                while not self._pipe.poll(0.1) and self.status is None:
+                    pass
+                if self._pipe.poll():
+                    return self._pipe.recv()
+            raise DiedError(self.pid, self._join())
 
     def kill(self) -> None:
-        with _statuses:
-            if self._process.exitcode is None:
-                self._process.kill()
+        with self._reaping, contextlib.suppress(ProcessLookupError):
+            if self._status is None and (self._parent or self._spawned.exitcode is None):
+                os.kill(self.pid, signal.SIGKILL)
 
-    def join(self) -> int:
+    def end(self) -> None:
+        self.kill()
+        with self._asking:
+            self._join()
+
+    def _join(self) -> int:
         while (status := self.status) is None:
-            multiprocessing.connection.wait([self._process.sentinel], 0.01)
+            time.sleep(0.002)
         self._pipe.close()
         return status
 
 
-def _serve(pipe: multiprocessing.connection.Connection, environment: dict[str, str], first: Job) -> None:
+def _spawned(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, daemon=True).start()
-    # The server's own is from before the case files could change it.
-    os.environ.clear()
-    os.environ.update(environment)
-    operator.call(*first)
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            pipe.send(operator.call(*pipe.recv()))
+    _serve(pipe)
 
 
 def _follow_parent() -> None:
@@ -86,15 +107,24 @@ def _follow_parent() -> None:
     os._exit(1)
 
 
-def share_imports() -> None:
-    """From now on, workers start with torch imported. For commands only: a process has one fork server."""
-    from unittest import mock
+def _fork() -> int:
+    with Connection(recv_handle(_pipe)) as pipe:
+        # Or the collector would write to, and so copy, every page that the child shares.
+        gc.freeze()
+        if pid := os.fork():
+            return pid
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            os.set_inheritable(pipe.fileno(), False)
+            _pipe.close()
+            _serve(pipe)
+        finally:
+            os._exit(1)
 
-    global _has_server
-    multiprocessing.set_forkserver_preload(["harness.preloaded"])
-    # A safe path keeps the files of the working folder from hiding the modules that torch imports.
-    environment = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    # Its socket's path has a length limit, which a long TMPDIR passes.
-    with mock.patch.dict(os.environ, environment), contextlib.suppress(OSError):
-        multiprocessing.forkserver.ensure_running()
-        _has_server = True
+
+def _serve(pipe: Connection) -> None:
+    global _pipe
+    _pipe = pipe
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(operator.call(*pipe.recv()))

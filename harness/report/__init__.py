@@ -1,1 +1,1 @@
-"""Results for people: tallies, pages, diffs and reproductions."""
+"""Results for people: tallies, pages and diffs."""

@@ -5,27 +5,27 @@ import math
 import textwrap
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from harness import backends
-from harness.backends.base import Recipe, Slot
+from harness.backends.base import Request, Slot, Toolchain
 from harness.core.buffers import packed
-from harness.core.cell import Address, Cell
-from harness.core.errors import GoldenError
-from harness.core.records import Buffer, Outcome
+from harness.core.cell import Cell
+from harness.core.errors import GoldenError, UncheckedError
+from harness.core.records import Buffer, Outcome, Result
 from harness.explain import wording
 from harness.judge.examine import Examiner
 from harness.judge.verdict import Judgement
 from harness.numerics import Array, codes, format_of
-from harness.pool.pool import started
-from harness.report.pages import templates
 from harness.repro.extract import Extractor
-from harness.session import engine, isolation
+from harness.session import jobs
 from harness.session.checking import hindrance, judgement_of
-from harness.session.workspace import Workspace, request_for
-from harness.store.folder import store_at
+from harness.session.isolation import Watcher
+from harness.session.session import Session
 
 _SHOWN = 6
 _LISTED = 96
@@ -44,25 +44,28 @@ class _Finding:
     values: list[Any] | None = None
 
 
-def script_for(cell: Cell, variant: str | None, workspace: Workspace) -> str:
+def script_for(cell: Cell, variant: str | None, session: Session) -> str:
     if variant is not None and variant not in cell.variants:
         raise GoldenError(f"{cell.id} has the variants {' '.join(cell.variants)}")
-    assert workspace.settings is not None
-    (result,) = engine.produce([cell], workspace, native=False, wants_built=lambda _: True)
-    if obstacle := hindrance(result):
-        raise GoldenError(f"{cell.id} is {obstacle.kind}: {obstacle.detail}")
-    judgement = judgement_of(
-        cell, result, store_at(workspace.settings.snapshots).case(cell.folder), workspace.blobs.get_tensors
-    )
-    finding = next(filter(None, (_find(judgement, name) for name in ([variant] if variant else cell.variants))), None)
+    (result,) = session.results([cell])
+    finding = hindrance(result) or session.workers.with_references(_first_finding, [(cell, result, variant)])[0]
+    if isinstance(finding, Outcome):
+        raise GoldenError(f"{cell.id} is {finding.kind}: {finding.detail}")
     if finding is None:
         raise GoldenError(f"{cell.id} is right and unchanged, so there is nothing to reproduce")
-    with workspace.pool("tracing", 1) as pool:
-        pool.submit(None, _render, workspace, (cell.origin, cell.target), finding, result.toolchain)
-        ((_, script),) = pool.finished()
+    pool = session.workers.pool("building", 1)
+    pool.submit(None, jobs.with_kernel, cell.origin, cell.target, _render, finding)
+    ((_, script),) = pool.finished()
     if isinstance(script, Outcome):
         raise GoldenError(script.detail)
     return str(script)
+
+
+def _first_finding(cell: Cell, result: Result, variant: str | None) -> _Finding | None:
+    judgement = judgement_of(cell, result, jobs.context.store.case(cell.folder), jobs.context.blobs.get_tensors)
+    if judgement.lack and not judgement.findings.problems:
+        raise UncheckedError(judgement.lack)
+    return next(filter(None, (_find(judgement, name) for name in ([variant] if variant else cell.variants))), None)
 
 
 def _find(judgement: Judgement, variant: str) -> _Finding | None:
@@ -111,16 +114,9 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
     )
 
 
-def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: dict[str, str]) -> str | Outcome:
-    if isinstance(failure := started(place[1]), Outcome):
-        return failure
-    extractor = Extractor(_RESERVED)
-
-    def work(job: isolation.Job) -> tuple[Cell, Recipe]:
-        request = request_for(job.cell, finding.variant)
-        return job.cell, backends.get(place[1].backend).recipe(request, extractor.expression)
-
-    cell, recipe = isolation.run(workspace, place, work)
+def _render(watcher: Watcher, toolchain: Toolchain, finding: _Finding) -> str:
+    cell, extractor = watcher.cell, Extractor(_RESERVED)
+    recipe = backends.get(cell.target.backend).recipe(Request.of(cell, finding.variant), extractor.expression)
     given = [position for position, each in enumerate(cell.inputs.arguments) if each.role != "out"]
 
     def argument(slot: Any) -> str:
@@ -151,33 +147,31 @@ def _render(workspace: Workspace, place: Address, finding: _Finding, toolchain: 
                 f"{label}: expected {wording.with_bits(finding.expected, row)}",
             )
         )
-    versions = ", ".join(f"{package} {version}" for package, version in toolchain.items())
-    return (
-        templates()
-        .get_template("repro.py.jinja")
-        .render(
-            title=[
-                " ".join(each.split())
-                for each in (f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}.")
-            ],
-            imports=sorted(
-                {
-                    "import numpy as np",
-                    "import torch",
-                    *extractor.imports,
-                    *recipe.imports,
-                    *(["import base64", "import zlib"] * any("base64" in each for each in arguments)),
-                }
-            ),
-            definitions=extractor.definitions,
-            device="cuda" if cell.target.is_gpu else "cpu",
-            arguments=arguments,
-            run=recipe.run,
-            written=written,
-            output=finding.output,
-            is_packed=finding.expected is not None and format_of(finding.expected).bits == 4,
-            shown=shown,
-        )
+    versions = ", ".join(f"{package} {version}" for package, version in toolchain.versions.items())
+    text = Path(__file__).with_suffix(".py.jinja").read_text()
+    template: jinja2.Template = jinja2.Template(text, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    return template.render(
+        title=[
+            " ".join(each.split())
+            for each in (f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}.")
+        ],
+        imports=sorted(
+            {
+                "import numpy as np",
+                "import torch",
+                *extractor.imports,
+                *recipe.imports,
+                *(["import base64", "import zlib"] * any("base64" in each for each in arguments)),
+            }
+        ),
+        definitions=extractor.definitions,
+        device="cuda" if cell.target.is_gpu else "cpu",
+        arguments=arguments,
+        run=recipe.run,
+        written=written,
+        output=finding.output,
+        is_packed=finding.expected is not None and format_of(finding.expected).bits == 4,
+        shown=shown,
     )
 
 

@@ -13,7 +13,7 @@ from harness.core.blobs import Blobs
 from harness.core.errors import CrashedError, GoldenError, UncheckedError
 from harness.core.records import Argument, Launch, Pointer, Program, Scalar, TensorMap
 from harness.numerics import Array
-from harness.pool.pool import retire
+from harness.pool.worker import retire
 from harness.run import arena
 
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INSUFFICIENT_DRIVER")

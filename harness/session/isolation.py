@@ -7,20 +7,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from harness import backends
 from harness.backends.patches import Patches, watch
-from harness.core.cell import Address, Cell, Origin
+from harness.core.cell import Cell, Origin
 from harness.core.targets import Target
-from harness.declare.project import project_of
-from harness.pool import pool as workers
-from harness.session.workspace import Workspace
-
-if TYPE_CHECKING:
-    from harness.session.pytest_setup import Setup
+from harness.pool import worker
+from harness.session.context import Context
 
 _T = TypeVar("_T")
 
@@ -41,8 +36,8 @@ _past = _Past()
 
 
 @dataclass
-class Job:
-    """`seen` has the patches as of the last look."""
+class Watcher:
+    """Looks for the patches that can reach one cell. `seen` has those of the last look."""
 
     cell: Cell
     seen: Patches | None = None
@@ -55,54 +50,55 @@ class Job:
         return watch.look([*backends.get(self.cell.target.backend).modules, *watch.projects], while_running=True)
 
 
-def run(workspace: Workspace, address: Address, work: Callable[[Job], _T]) -> _T:
+def run(context: Context, origin: Origin, target: Target, work: Callable[[Watcher], _T]) -> _T:
     """Raises UnfitError wherever this worker's past may have had a part in the result."""
-    origin, target = address
     path = origin.path
     need_scope(path)
     if path not in _past.files:
-        _load(workspace, origin, target)
-    job = Job(origin.cell(target))
-    if (setup := _setup(workspace.pytest_arguments)) is None or not setup.acts_on(job.cell):
-        return _run_builder(job, work, watch.known)
+        _load(context, origin, target)
+    watcher = Watcher(origin.cell(target))
+    if (setup := context.pytest_setup) is None or not setup.acts_on(watcher.cell):
+        return _run_builder(watcher, work, watch.known)
 
     def in_test() -> _T:
-        if (granted := watch.known | job.peek()) != watch.known:
+        if (granted := watch.known | watcher.peek()) != watch.known:
             _confine_to(path)
-        return _run_builder(job, work, granted)
+        return _run_builder(watcher, work, granted)
 
     environment = _variables()
     try:
-        return setup.as_test(job.cell, in_test)
+        return setup.as_test(watcher.cell, in_test)
     finally:
         # A fixture of wider scope has left its variables behind.
         if _changed_variables(environment) - {b"PYTEST_CURRENT_TEST"}:
             _past.scopes.add(path)
 
 
-def _run_builder(job: Job, work: Callable[[Job], _T], granted: Patches) -> _T:
+def _run_builder(watcher: Watcher, work: Callable[[Watcher], _T], granted: Patches) -> _T:
     environment, was_fresh, required = _variables(), not _past.jobs, set(_past.imports)
     _past.jobs += 1
     watch.has_moved_state = False
     try:
-        with _noting_imports(job) as imported:
-            return work(job)
+        with _noting_imports(watcher) as imported:
+            return work(watcher)
     finally:
         for key in _changed_variables(environment):
             os.environb.pop(key, None)
             os.environb.update({key: environment[key]} if key in environment else {})
-        is_patched = not (job.look() if job.seen is None else job.seen).items() <= (granted | watch.known).items()
+        is_patched = (
+            not (watcher.look() if watcher.seen is None else watcher.seen).items() <= (granted | watch.known).items()
+        )
         if is_patched:
-            workers.retire()
+            worker.retire()
         if watch.has_moved_state:
-            _past.scopes.add(job.cell.origin.path)
+            _past.scopes.add(watcher.cell.origin.path)
         # A kernel may be remembered from before the patch.
         if ((is_patched or _past.imports != required) and not was_fresh) or not required <= imported:
-            raise workers.UnfitError
+            raise worker.UnfitError
 
 
 @contextmanager
-def _noting_imports(job: Job) -> Iterator[set[object]]:
+def _noting_imports(watcher: Watcher) -> Iterator[set[object]]:
     """A library may patch a compiler as it loads. The worker then stays fit for each builder that imports it too."""
     original, imported, is_importing = builtins.__import__, set[object](), False
 
@@ -112,12 +108,12 @@ def _noting_imports(job: Job) -> Iterator[set[object]]:
         is_loaded = not level and name in sys.modules and all(hasattr(sys.modules[name], each) for each in key[2])
         if is_loaded or is_importing or not watch.may_patch(globals["__name__"] if level else name):
             return original(name, globals, locals, fromlist, level)
-        before, is_importing = job.peek(), True
+        before, is_importing = watcher.peek(), True
         try:
             return original(name, globals, locals, fromlist, level)
         finally:
             is_importing = False
-            if added := dict(job.peek().items() - before.items()):
+            if added := dict(watcher.peek().items() - before.items()):
                 watch.known = watch.known | added
                 _past.imports.add(key)
 
@@ -141,42 +137,28 @@ def _changed_variables(before: dict[bytes, bytes]) -> set[bytes]:
 def need_scope(path: Path | None) -> None:
     """Hands the job to a fresh worker if this one has patches that are not meant for the file, or with None any."""
     if any(path is None or not path.is_relative_to(scope) for scope in _past.scopes) or (_past.imports and not path):
-        raise workers.UnfitError
+        raise worker.UnfitError
 
 
 def _confine_to(scope: Path) -> None:
     _past.scopes.add(scope)
     # A kernel that another file has compiled may be remembered from before the patch.
     if not all(each.is_relative_to(scope) for each in _past.files):
-        raise workers.UnfitError
+        raise worker.UnfitError
 
 
-def _load(workspace: Workspace, origin: Origin, target: Target) -> None:
+def _load(context: Context, origin: Origin, target: Target) -> None:
     path = origin.path
-    if workspace.settings:
-        project_of(workspace.settings)
-    with workers.importing(f"{path} dies as it is imported"):
-        if workspace.pytest_arguments.exists() and not _past.files:
-            with _patching(None):
-                _setup(workspace.pytest_arguments)
-        if setup := _setup(workspace.pytest_arguments):
-            for folder in (each for each in reversed(path.parents) if (each / "conftest.py").exists()):
+    with worker.importing(f"{path} dies as it is imported"):
+        with _patching(None):
+            setup = context.pytest_setup
+        for folder in reversed(path.parents):
+            if setup and (folder / "conftest.py").exists():
                 with _patching(folder):
                     setup.node(folder)
         with _patching(path):
             origin.cell(target)
     _past.files.add(path)
-
-
-@cache
-def _setup(arguments: Path) -> "Setup | None":
-    if not arguments.exists():
-        return None
-    from harness.session.pytest_setup import Setup
-
-    setup = Setup(os.fsdecode(arguments.read_bytes()).split("\0")[:-1], is_worker=True)
-    workers.at_close(setup.close)
-    return setup
 
 
 @contextmanager

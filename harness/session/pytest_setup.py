@@ -113,7 +113,8 @@ class CaseModule(pytest.Module):
 class Setup:
     """A pytest session that runs no tests, and writes none of the files that its arguments name."""
 
-    def __init__(self, arguments: Sequence[str], *, is_worker: bool = False) -> None:
+    def __init__(self, arguments: Sequence[str], *, run_id: str | None = None) -> None:
+        """A worker gives the `run_id` that it shares with the others."""
         self._nodes: dict[Path, pytest.Collector] = {}
         self._acts: dict[Path, bool] = {}
         self._scratch = tempfile.TemporaryDirectory()
@@ -128,9 +129,9 @@ class Setup:
             # The snapshot fixture needs syrupy's session.
             self._others = [each for each in _of_others(config) if each is not sys.modules.get("syrupy")]
             config.pluginmanager.register(self)
-            if is_worker:
+            if run_id:
                 # By this, code that is written for xdist knows to leave out what must happen once.
-                identity = {"workerid": f"golden{os.getpid()}", "workercount": 1, "testrunuid": str(os.getppid())}
+                identity = {"workerid": f"golden{os.getpid()}", "workercount": 1, "testrunuid": run_id}
                 vars(config).update(workerinput=identity, workeroutput={})
             self._hook("pytest_configure").call_historic(kwargs={"config": config})
             # Any conftest.py may list plugins: it can be among the first when pytest is given its folder.

@@ -84,9 +84,10 @@ class Selection:
         chosen = backends.targets(names, list(dict.fromkeys([*(self.archs or [HOST, self._gpu]), *own])))
         return chosen + sorted(target for target in self.given if target.backend in names and target not in chosen)
 
-    def wants_built(self, cell: Cell) -> bool:
-        """Whether to build a cell that this machine cannot execute."""
-        return self.archs is not None or self.backends is not None or cell.is_always_built
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the user has chosen targets, whose cells are then built even where they cannot run."""
+        return self.archs is not None or self.backends is not None
 
     def cells_of(self, file: CaseFile) -> Iterator[Cell]:
         self.project.check_declarations(file)

@@ -1,0 +1,80 @@
+"""Compiles sources many at a time, and puts each cell's programs together."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from harness.backends.base import Compiled
+from harness.build import limits
+from harness.build.lowering import Attempt, Batch, Pending, Prepared
+from harness.core.cell import Cell
+from harness.core.inputs import NOT_REPEATABLE
+from harness.core.records import Native, Outcome, Program, Task
+from harness.core.targets import Target
+from harness.pool.pool import Pool
+from harness.pool.process import Job
+
+# Below the first, a call's time is mostly headers. Above the others, a failure would waste much.
+_SMALLEST_SHARE = 40_000
+_MOST_BYTES = 400_000
+_MOST_KERNELS = 300
+
+Codes = dict[str, Compiled | Outcome]
+
+
+def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job, cores: int) -> Codes:
+    """`job` gets a batch as its last argument, and gives an Attempt.
+
+    A batch's failure is no kernel's outcome: suspects are retried alone, and with none the batch is halved.
+    """
+    groups: dict[object, Batch] = {}
+    for target, each in sorted(pending, key=lambda pair: pair[1].key):
+        likeness = target, each.settings, each.source.preamble, each.source.options, each.source.alone and each.key
+        groups.setdefault(likeness, Batch(target, each.settings, {})).sources[each.key] = each.source
+    share = min(_MOST_BYTES, max(_SMALLEST_SHARE, sum(each.size for each in groups.values()) / cores))
+    batches = [
+        part
+        for group in groups.values()
+        for part in _dealt(group, group.sources, math.ceil(max(group.size / share, len(group.sources) / _MOST_KERNELS)))
+    ]
+    for batch in sorted(batches, key=lambda each: -each.size):
+        pool.submit(batch, *job, batch)
+
+    codes: Codes = {}
+    for batch, attempt in pool.finished():
+        if isinstance(attempt, Outcome):
+            is_settled = len(batch.sources) == 1 or attempt.kind == "unchecked"
+            attempt = Attempt(dict.fromkeys(batch.sources, attempt) if is_settled else {}, [])
+        codes |= attempt.settled
+        rest = [key for key in batch.sources if key not in attempt.settled and key not in attempt.suspects]
+        alone = _dealt(batch, attempt.suspects, len(attempt.suspects))
+        for part in alone + _dealt(batch, rest, 2 if len(rest) == len(batch.sources) else 1):
+            pool.submit(part, *job, part)
+    return codes
+
+
+def _dealt(batch: Batch, keys: Iterable[str], hands: int) -> list[Batch]:
+    parts = (list(keys)[hand::hands] for hand in range(hands))
+    return [replace(batch, sources={key: batch.sources[key] for key in part}) for part in parts if part]
+
+
+def unbuilt(cell: Cell, value: Native | Outcome, toolchain: Mapping[str, str] = {}) -> Task:
+    return Task(cell.id, str(cell.target), cell.origin.stamp, "", dict(toolchain), dict.fromkeys(cell.variants, value))
+
+
+def task_of(cell: Cell, replies: Mapping[str, Prepared | Outcome], codes: Codes, installed: dict[str, str]) -> Task:
+    """The `installed` versions are for a cell whose every worker died, so that a fault's range can still cover it."""
+    whole = [reply for reply in replies.values() if isinstance(reply, Prepared)]
+    if len({reply.inputs for reply in whole}) > 1:
+        return unbuilt(cell, Outcome("error", f"{cell.place}: {NOT_REPEATABLE}"))
+    variants: dict[str, Program | Native | Outcome] = {}
+    for name, reply in replies.items():
+        value = reply.value if isinstance(reply, Prepared) else reply
+        if isinstance(value, Pending):
+            code = codes[value.key]
+            value = Program(code.code, value.plan) if isinstance(code, Compiled) else code
+        if isinstance(value, Program) and cell.target.is_gpu and (reason := limits.breach(value, cell.target.arch)):
+            value = Outcome("crashed", reason)
+        variants[name] = value
+    inputs, toolchain = (whole[0].inputs, whole[0].toolchain) if whole else ("", installed)
+    return Task(cell.id, str(cell.target), cell.origin.stamp, inputs, toolchain, variants)

@@ -1,0 +1,89 @@
+"""Gets the verdicts of all of a run's cells from one session, before the first test."""
+
+import pickle
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from harness.core.blobs import Blobs
+from harness.core.cell import Cell
+from harness.core.errors import GoldenError
+from harness.core.evidence import RECORDABLE
+from harness.core.files import locked, write_atomically
+from harness.core.tensors import Tensors
+from harness.run import bundle
+from harness.session import pytest_setup
+from harness.session.checking import Checked, Load, stopped
+from harness.session.context import Context
+from harness.session.imported import Imported, agreed
+from harness.session.selection import Selection
+from harness.session.session import Session
+
+SHARED_FOLDER = "golden_folder"
+
+
+class Verdicts:
+    def __init__(self, config: pytest.Config, selection: Selection, imported: Imported) -> None:
+        self._config, self._selection, self._imported = config, selection, imported
+        self._by_id: dict[str, tuple[Checked, Blobs]] = {}
+
+    @cached_property
+    def folder(self) -> Path:
+        """xdist's workers share that of their controller."""
+        if shared := getattr(self._config, "workerinput", {}).get(SHARED_FOLDER):
+            return Path(shared)
+        temporary = tempfile.TemporaryDirectory(prefix="golden-", ignore_cleanup_errors=True)
+        self._config.add_cleanup(temporary.cleanup)
+        return Path(temporary.name)
+
+    def reach(self, cells: Sequence[Cell]) -> None:
+        """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice."""
+        config, settings, shared = self._config, self._selection.project.settings, self.folder / "verdicts.pickle"
+        with locked(self.folder):
+            if shared.exists():
+                self._by_id = pickle.loads(shared.read_bytes())
+                return
+            arguments = pytest_setup.arguments_of(config) if pytest_setup.is_needed(config, settings) else None
+            context = Context(self.folder, settings.timeout, settings, arguments, config.option.capture == "no")
+            # It ends before the tests begin, which may need the GPU's memory or what a fixture holds.
+            with Session(context) as session:
+                self._judge(cells, session)
+            if hasattr(config, "workerinput"):
+                write_atomically(shared, pickle.dumps(self._by_id))
+
+    def _judge(self, cells: Sequence[Cell], session: Session) -> None:
+        option = self._config.option
+        may_run = not option.golden_results or self._selection.archs is not None
+        own = [cell for cell in cells if may_run and not self._imported.with_outcomes(cell.id)]
+        made = session.results(own, native=option.golden_native, is_asked_for=self._selection.is_explicit)
+        if option.golden_emit:
+            kept = [each for each in made if each.evidence in (*RECORDABLE, None)]
+            bundle.write_results(option.golden_emit, kept, session.blobs)
+        results = [(cell, result, session.blobs) for cell, result in zip(own, made, strict=True)]
+        for cell in sorted(set(cells) - set(own), key=lambda each: each.id):
+            try:
+                results += [(cell, *each) for each in self._imported.strongest(cell, cell.id)]
+                stop = stopped(cell, "unchecked", f"there are no results for it on {cell.target}")
+            except GoldenError as error:
+                stop = stopped(cell, "error", str(error))
+            self._by_id[cell.id] = stop, session.blobs
+        judged = defaultdict(list)
+        for (cell, _, source), checked in zip(results, session.check(results), strict=True):
+            judged[cell].append((checked, source))
+        self._by_id |= {cell.id: agreed(cell, each) for cell, each in judged.items()}
+
+    def of(self, cell: Cell) -> tuple[Checked, Load]:
+        """And where an update finds the tensors that it stores."""
+        checked, source = self._by_id[cell.id]
+
+        def load(name: str) -> Tensors:
+            for blobs in (source, Blobs(self.folder / "blobs")):
+                if blobs.path(name).exists():
+                    return blobs.get_tensors(name)
+            return self._selection.store.case(cell.folder).outputs(cell.point.name, name)
+
+        return checked, load

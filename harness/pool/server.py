@@ -1,0 +1,95 @@
+"""A process that imports the heavy libraries once, and from which workers are forked."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.core.errors import GoldenError
+from harness.core.files import write_atomically
+from harness.core.messages import gist
+from harness.core.records import Outcome, digest
+from harness.pool import worker
+from harness.pool.process import DiedError, Job, Process
+
+_OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
+
+
+class Server:
+    """It starts with its first worker, runs `setup` and then the `preloads`, and is started anew if it dies.
+
+    Preloads only save time: if one leaves it dead or unfit to fork, it does without them. With `echo`, workers print
+    to the terminal. With a `parent`, it is itself forked from that server.
+    """
+
+    def __init__(
+        self,
+        scratch: Path,
+        setup: Job = (int,),
+        preloads: Sequence[Job] = (),
+        *,
+        echo: bool = False,
+        parent: "Server | None" = None,
+    ) -> None:
+        self._scratch, self._environment = Path(tempfile.mkdtemp(dir=scratch)), dict(os.environ)
+        self._setup, self._preloads, self._echo, self._parent = setup, preloads, echo, parent
+        self._process: Process | None = None
+        self._starting, self._is_closed = threading.Lock(), False
+
+    def start(self) -> Process:
+        with self._starting:
+            while self._process is None or self._process.status is not None:
+                self._start()
+            return self._process
+
+    def fork(self) -> Process:
+        process = Process(self.start())
+        if not self._echo:
+            process.ask((worker.log_output,))
+        return process
+
+    def _start(self) -> None:
+        if not self._is_closed:
+            self._process = process = self._parent.fork() if self._parent else Process()
+        if self._is_closed:
+            self.close()
+            raise GoldenError("the session has ended")
+        process.ask((worker.enter_server, self._scratch, self._environment))
+        if not self._echo:
+            process.ask((worker.log_output,))
+        process.ask(self._setup)
+        try:
+            if all(process.ask((worker.preload, *job)) for job in self._preloads):
+                return
+        except DiedError as death:
+            # For the note that it leaves to the workers.
+            with contextlib.suppress(OSError):
+                self.cause_of(death)
+        process.end()
+        self._preloads = ()
+
+    def close(self) -> None:
+        """Its workers die with it."""
+        self._is_closed = True
+        if self._process:
+            self._process.end()
+
+    def cause_of(self, death: DiedError) -> Outcome:
+        number = -death.status
+        if number == signal.SIGALRM:
+            return Outcome("timed-out", "it ran past its time limit (the ini option golden_timeout)")
+        log = self._scratch / f"{death.pid}.log"
+        lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+        last_words = f": {gist(lines[-1])}" if lines else ""
+        if (marker := self._scratch / f"{death.pid}.importing").exists():
+            # Told to the other workers, each of which would take seconds to die of it too.
+            text = os.fsdecode(marker.read_bytes()) + last_words
+            write_atomically(self._scratch / f"{digest(marker.read_bytes())}.broken", os.fsencode(text))
+            return Outcome("error", text)
+        if number in _OWN_FAULT:
+            return Outcome("crashed", signal.Signals(number).name + last_words * (number == signal.SIGABRT))
+        how = f"was killed by {signal.Signals(number).name}" if number > 0 else f"exited with status {death.status}"
+        return Outcome("error", f"the worker {how}{last_words}")

@@ -1,0 +1,55 @@
+"""What all the jobs of a session share. A server gets it once, for all of its workers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.core.blobs import Blobs
+from harness.core.settings import Settings
+from harness.declare.project import project_of
+from harness.pool.worker import at_close
+from harness.store.folder import Store, store_at
+
+if TYPE_CHECKING:
+    from harness.session.pytest_setup import Setup
+
+
+@dataclass(frozen=True)
+class Context:
+    """`folder` is temporary. With `echo`, workers print to the terminal.
+
+    `settings` are None only for a bundle. With `pytest_arguments`, workers are set up as pytest would be by them.
+    """
+
+    folder: Path
+    timeout: float
+    settings: Settings | None = None
+    pytest_arguments: list[str] | None = None
+    echo: bool = False
+
+    @cached_property
+    def blobs(self) -> Blobs:
+        return Blobs(self.folder / "blobs")
+
+    @property
+    def store(self) -> Store:
+        assert self.settings is not None
+        return store_at(self.settings.snapshots)
+
+    @property
+    def compile_timeout(self) -> float:
+        return max(600, 10 * self.timeout)
+
+    @cached_property
+    def pytest_setup(self) -> "Setup | None":
+        """For workers. It also lets the project's modules be imported."""
+        if self.settings:
+            project_of(self.settings)
+        if self.pytest_arguments is None:
+            return None
+        from harness.session.pytest_setup import Setup  # pytest is slow to import.
+
+        setup = Setup(self.pytest_arguments, run_id=self.folder.name)
+        at_close(setup.close)
+        return setup

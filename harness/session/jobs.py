@@ -1,0 +1,141 @@
+"""What a session's workers do. Each job makes its cell again, from the cell's origin."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness import backends
+from harness.backends.base import Toolchain, is_within, locate
+from harness.backends.patches import watch
+from harness.build import lowering
+from harness.core.blobs import Blobs
+from harness.core.cell import Cell, Origin
+from harness.core.errors import GoldenError, UncheckedError, explain
+from harness.core.records import Outcome, Result
+from harness.core.targets import Target
+from harness.core.tensors import Tensors
+from harness.pool.worker import attempt, importing, outcome_of, time_limit
+from harness.run import runner
+from harness.session import checking, isolation
+from harness.session.context import Context
+from harness.session.diagnosis import Block
+from harness.session.imported import refusal
+
+_T = TypeVar("_T")
+
+context: Context
+_overlay: Sequence[Path] = ()
+
+
+def enter_judges(given: Context, threads: int) -> None:
+    """References run as they would in pytest's own process, but share the cores."""
+    global context
+    context = given
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+
+
+def enter_toolchain(given: Context, overlay: Sequence[Path], trusted: Sequence[str]) -> None:
+    """`trusted` are the packages that a parent server has imported, before any of the project's code."""
+    global context, _overlay
+    context, _overlay = given, overlay
+    if overlay:
+        _put_in_front(overlay)
+    for name in backends.names():
+        os.environ.update(backends.get(name).environment)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    watch.start(preloaded=trusted)
+
+
+def _put_in_front(folders: Sequence[Path]) -> None:
+    sys.path[:0] = map(str, folders)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    for backend in map(backends.get, backends.names()):
+        if backend.locators and is_within(backend.packages[0], folders):
+            for name in backend.locators:
+                os.environ.pop(name, None)
+    # The harness has imported this environment's copy, which may be too old for the release.
+    if any((folder / "typing_extensions.py").exists() for folder in folders):
+        sys.modules.pop("typing_extensions", None)
+
+
+@cache
+def started(target: Target) -> Toolchain | Outcome:
+    """Imports a backend. The server does so for the targets that it is told of, and a worker for any other."""
+    try:
+        backend = backends.get(target.backend)
+        # The finder of an editable install can come before sys.path.
+        for package in backend.packages if _overlay else ():
+            if (found := locate(package)) != locate(package, _overlay):
+                raise GoldenError(f"Python finds {package} at {found and found[1]}, and not in {_overlay[0]}")
+        with importing(f"{target.backend} is installed but dies as it starts"), watch.trusting():
+            toolchain = backend.start(target)
+        if backend.builds:
+            lowering.identify(target, toolchain)
+        return toolchain
+    except (UncheckedError, GoldenError) as error:
+        return outcome_of(error)
+    except Exception as error:
+        return Outcome("error", f"{target.backend} is installed but does not start: {explain(error)}")
+
+
+def with_kernel(origin: Origin, target: Target, work: Callable[..., _T], *arguments: Any) -> _T | Outcome:
+    """For `work` that runs a builder. It gets a Watcher of the cell and the toolchain, ahead of its own arguments."""
+    if isinstance(toolchain := started(target), Outcome):
+        return toolchain
+    with time_limit(context.compile_timeout):
+        return isolation.run(context, origin, target, lambda watcher: work(watcher, toolchain, *arguments))
+
+
+def prepare(watcher: isolation.Watcher, toolchain: Toolchain, variant: str) -> lowering.Prepared:
+    return lowering.prepare(watcher.cell, toolchain, watcher.look, variant, context.blobs)
+
+
+def compile_batch(batch: lowering.Batch) -> lowering.Attempt:
+    isolation.need_scope(None)
+    started(batch.target)
+    with time_limit(context.compile_timeout):
+        return lowering.compile_batch(batch, context.blobs)
+
+
+def run_launcher(watcher: isolation.Watcher, toolchain: Toolchain, variant: str) -> runner.Launched:
+    return runner.run_launcher(watcher.cell, toolchain, variant, context.blobs, context.timeout)
+
+
+def run_program(run: runner.Run) -> Outcome:
+    return runner.run_program(run, context.blobs, context.timeout)
+
+
+def with_references(work: Callable[..., Any], calls: Sequence[tuple[Origin, Target, tuple[Any, ...]]]) -> list[Any]:
+    """For `work` that runs references. Like pytest's own process, such a worker has all the project's files."""
+
+    def one(origin: Origin, target: Target, arguments: tuple[Any, ...]) -> Any:
+        if setup := context.pytest_setup:
+            setup.node(origin.path.parent)
+        body = partial(work, cell := origin.cell(target), *arguments)
+        return setup.as_test(cell, body) if setup and setup.acts_on(cell) else body()
+
+    return [attempt(one, *each) for each in calls]
+
+
+def load_rules(origin: Origin, target: Target) -> None:
+    if setup := context.pytest_setup:
+        setup.node(origin.path.parent)
+    origin.cell(target).rules()
+
+
+def check(cell: Cell, result: Result, source: Blobs, blocks: Mapping[Block, Mapping[str, str]]) -> checking.Checked:
+    def load(name: str) -> Tensors:
+        return (source if name in result.files else context.blobs).get_tensors(name)
+
+    if source != context.blobs and result.inputs not in ("", cell.inputs.digest):
+        return checking.stopped(cell, "error", refusal(source, "the inputs changed"))
+    checked = checking.check(cell, result, context.store.case(cell.folder), load, blocks)
+    if (comparison := checked.comparison) and not context.blobs.path(cell.inputs.digest).exists():
+        own = None if comparison.is_damaged else comparison.own
+        if own is None or own.entry.inputs != cell.inputs.digest:
+            # An update may need them.
+            context.blobs.put_tensors(cell.inputs.tensors)
+    return checked

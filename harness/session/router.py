@@ -1,0 +1,81 @@
+"""The one place that chooses how a cell gets its values."""
+
+from harness import backends
+from harness.core import code_digests
+from harness.core.cell import Cell
+from harness.core.errors import GoldenError
+from harness.core.evidence import Evidence, rank
+from harness.core.golden import Golden, plans_digest
+from harness.core.records import Native, Outcome, Program, Result, Task
+from harness.core.targets import Target, hardware
+from harness.run.runner import with_code
+from harness.store.folder import Store
+
+
+def way_to_run(target: Target) -> Evidence | None:
+    """The evidence that this machine's hardware can give."""
+    return "ran" if hardware().executes(target.arch) else "jit" if hardware().can_jit(target.arch) else None
+
+
+def cannot_run(target: Target, lead: str = "") -> Outcome:
+    if target.is_gpu and (problem := hardware().problem):
+        return Outcome("error", problem)
+    return Outcome("unchecked", lead + hardware().why_not(target.arch))
+
+
+def instead_of_build(cell: Cell, missing: str | None, *, native: bool, is_asked_for: bool) -> Native | Outcome | None:
+    """What stands for the programs of a cell that is not built. `missing` is what its backend lacks."""
+    backend = backends.get(cell.target.backend)
+    if missing:
+        return Outcome("unchecked", f"{backend.name} is {missing}")
+    is_built = backend.builds and not native
+    if not hardware().executes(cell.target.arch) and not (is_built and (is_asked_for or cell.is_always_built)):
+        return cannot_run(cell.target)
+    if native:
+        return Native("--golden-native asks for it")
+    return None if is_built else Native(f"{backend.name} runs through its own launcher")
+
+
+def route(task: Task, cell: Cell | None, store: Store | None) -> Result | Evidence | None:
+    """The strongest evidence to be had, or for `same-code` the result itself, which needs a `store`.
+
+    A task with no cell has come in a bundle, to meet hardware.
+    """
+    target = Target.parse(task.target)
+    way = way_to_run(target)
+    # A GPU that is present and broken must fail the run, and not be stood in for.
+    if way == "ran" or cell is None or hardware().problem:
+        return way
+    try:
+        golden = store.golden(cell) if store else None
+    except GoldenError:  # Its check reports it.
+        golden = None
+    if golden and golden.provenance and _has_same_code(task, golden) and rank(golden.provenance.evidence) < rank(way):
+        recorded = golden.entry.as_outcomes()
+        outcomes = {name: each if isinstance(each, Outcome) else recorded[name] for name, each in task.variants.items()}
+        return Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, outcomes, "same-code")
+    return way or ("model" if target.is_gpu and not cell.exhaustive else None)
+
+
+def _has_same_code(task: Task, golden: Golden) -> bool:
+    """Whether code digests, launch plans and inputs equal those of the record."""
+    values = task.variants.values()
+    if not any(isinstance(each, Program) for each in values) or any(isinstance(each, Native) for each in values):
+        return False
+    if golden.provenance is None or golden.entry.inputs != task.inputs or task.variants.keys() != golden.code.keys():
+        return False
+    built = {name: with_code(Outcome("unchecked"), each) for name, each in task.variants.items()}
+    is_same = all(code_digests.same(golden.code[name], each.code) for name, each in built.items())
+    return is_same and plans_digest(built) == golden.provenance.plans
+
+
+def is_settled(task: Task, golden: Golden | None) -> bool:
+    """Whether a run could add nothing to the record."""
+    if golden is None or golden.entry.inputs != task.inputs:
+        return False
+    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome)}
+    if any(golden.entry.outcomes.get(name) != (each.kind, None) for name, each in built.items()):
+        return False
+    if any(golden.entry.reasons.get(name, each.detail) != each.detail for name, each in built.items()):
+        return False
+    return built.keys() == golden.entry.outcomes.keys() == task.variants.keys() or _has_same_code(task, golden)

@@ -1,0 +1,259 @@
+"""Takes cells through the stages: build, run and judge."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from harness import backends
+from harness.build import batches, cache
+from harness.build.lowering import Pending, Prepared
+from harness.core.blobs import Blobs
+from harness.core.cell import Cell
+from harness.core.errors import UncheckedError
+from harness.core.evidence import Evidence
+from harness.core.records import Native, Outcome, Program, Result, Task
+from harness.core.settings import cores as all_cores
+from harness.core.targets import Target
+from harness.pool.process import Job
+from harness.pool.server import Server
+from harness.run import runner
+from harness.session import jobs, router, trials
+from harness.session.checking import Checked, hindrance, without_judge
+from harness.session.context import Context
+from harness.session.diagnosis import Block
+from harness.session.workers import Workers
+
+# A worker pays for loading its case files, or for a CUDA context, before its first job.
+_VARIANTS_PER_BUILDER = 6
+_PROGRAMS_PER_WORKER = 300
+_MOST_GPU_WORKERS = 6
+_LAUNCHES_PER_WORKER = {"torch": 300}
+_RUNNING = "running"
+
+Variant = tuple[Cell, str]
+
+
+class Session:
+    """Its workers last until it is closed. Those that compile import from `overlay` first, which `label` names."""
+
+    def __init__(
+        self,
+        context: Context,
+        *,
+        cores: int | None = None,
+        overlay: tuple[Path, ...] = (),
+        with_torch: Server | None = None,
+        label: str = "",
+    ) -> None:
+        self.context, self.blobs, self.cores, self._overlay = context, context.blobs, cores or all_cores(), overlay
+        self.workers = Workers(context, self.cores, overlay, with_torch, label)
+        # The very same program on the same inputs runs once.
+        self._outcomes: dict[object, Outcome] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.workers.close()
+
+    def results(self, cells: Sequence[Cell], *, native: bool = False, is_asked_for: bool = True) -> list[Result]:
+        """By each cell's strongest evidence. Unless they are asked for, cells that cannot run here are not built."""
+        memo, stand_ins = trials.Trials(), self._stand_ins(cells, native=native, is_asked_for=is_asked_for)
+        present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
+        idle = [cell for cell, each in stand_ins.items() if isinstance(each, Outcome)]
+        tried = [cell for cell in idle if cell.target.backend in present and memo.is_due(cell)]
+        if judged := [cell for cell in cells if not isinstance(stand_ins.get(cell), Outcome)] + tried:
+            self.workers.judges(judged, only_first=True)
+        tasks, failures = self._build(cells, stand_ins, tried, will_run=True)
+        results = dict(zip(cells, self.run(tasks, cells, use_records=True), strict=True))
+
+        without_values = [
+            cell
+            for cell, result in results.items()
+            if all(each.kind in ("unchecked", "refused") for each in result.outcomes.values())
+        ]
+        due = [cell for cell in without_values if cell.target.backend in present and memo.is_due(cell)]
+        built = [cell for cell in due if cell not in failures]
+        replies = self.workers.with_references(trials.try_reference, [(cell,) for cell in built])
+        for cell, reply in zip(built, replies, strict=True):
+            if reply and reply.kind != "unchecked":
+                failures[cell] = dict.fromkeys(cell.variants, Outcome("error", reply.detail))
+        for cell in failures.keys() & due:
+            results[cell] = replace(results[cell], outcomes=results[cell].outcomes | failures[cell], evidence=None)
+        memo.remember(cell for cell in due if cell not in failures)
+        return [replace(each, is_native=native) for each in results.values()]
+
+    def build(self, cells: Sequence[Cell]) -> list[Task]:
+        """Whether or not this machine can run them."""
+        return self._build(cells, self._stand_ins(cells, native=False, is_asked_for=True), [], will_run=False)[0]
+
+    def _stand_ins(self, cells: Sequence[Cell], **options: bool) -> dict[Cell, Native | Outcome]:
+        missing = {name: backends.get(name).missing(self._overlay) for name in {cell.target.backend for cell in cells}}
+        found = {cell: router.instead_of_build(cell, missing[cell.target.backend], **options) for cell in cells}
+        return {cell: each for cell, each in found.items() if each is not None}
+
+    def _build(
+        self,
+        cells: Sequence[Cell],
+        stand_ins: Mapping[Cell, Native | Outcome],
+        tried: Sequence[Cell],
+        *,
+        will_run: bool,
+    ) -> tuple[list[Task], dict[Cell, dict[str, Outcome]]]:
+        """And, by variant, how the builders of the `tried` cells failed. Those are only called."""
+        built = [cell for cell in cells if cell not in stand_ins]
+        launched = [cell for cell, each in stand_ins.items() if isinstance(each, Native)]
+        traced = [cell for cell in tried if backends.get(cell.target.backend).builds]
+        self.workers.expect({cell.target for cell in (*built, *launched, *traced)})
+        if will_run and any(each.is_gpu and router.way_to_run(each) for each in {cell.target for cell in built}):
+            self.workers.pool(_RUNNING, 1, (runner.start_cuda,))
+
+        work: dict[Variant, Job] = {
+            (cell, name): (jobs.with_kernel, cell.origin, cell.target, jobs.prepare, name)
+            for cell in built
+            for name in cell.variants
+        }
+        calls = {trials.builder_call(*each): each for each in work} if tried else {}
+        proxies = {
+            (cell, name): calls.setdefault(trials.builder_call(cell, name), (cell, name))
+            for cell in tried
+            for name in cell.variants
+        }
+        for cell, name in proxies.values():
+            work.setdefault((cell, name), (trials.try_builder, cell.origin, cell.target, name))
+        replies, codes = self._compile(work) if work else ({}, {})
+
+        failures: dict[Cell, dict[str, Outcome]] = defaultdict(dict)
+        for (cell, name), proxy in proxies.items():
+            value = reply.value if isinstance(reply := replies[proxy], Prepared) else reply
+            if isinstance(value, Outcome) and value.kind == "error":
+                failures[cell][name] = value
+
+        def task(cell: Cell) -> Task:
+            if cell in stand_ins:
+                return batches.unbuilt(cell, stand_ins[cell])
+            own = {name: replies[cell, name] for name in cell.variants}
+            return batches.task_of(cell, own, codes, backends.versions(cell.target.backend, self._overlay))
+
+        return list(map(task, cells)), dict(failures)
+
+    def _compile(self, work: Mapping[Variant, Job]) -> tuple[dict[Variant, Any], batches.Codes]:
+        pool = self.workers.pool("building", len(work) / _VARIANTS_PER_BUILDER)
+        # File by file, since a worker that a file has patched must give way to a fresh one.
+        for variant in sorted(work, key=lambda each: each[0].file):
+            pool.submit(variant, *work[variant])
+        replies = dict(pool.finished())
+        prepared = [(cell.target, each) for (cell, _), each in replies.items() if isinstance(each, Prepared)]
+        pending = [(target, each.value) for target, each in prepared if isinstance(each.value, Pending)]
+        codes = batches.compile_all(pending, pool, (jobs.compile_batch,), self.cores)
+        if codes or len(prepared) < len(replies) or not all(each.was_cached for _, each in prepared):
+            cache.trim()
+        return replies, codes
+
+    def run(
+        self,
+        tasks: Sequence[Task],
+        cells: Sequence[Cell] | None = None,
+        *,
+        source: Blobs | None = None,
+        use_records: bool = False,
+        block: int | None = None,
+    ) -> list[Result]:
+        """Give the `cells` of the tasks, or else the `source` that holds their bundle's programs and inputs."""
+        store = self.context.store if use_records else None
+        known: Sequence[Cell | None] = cells or [None for _ in tasks]
+        ways = [router.route(task, cell, store) for task, cell in zip(tasks, known, strict=True)]
+        steps = {
+            (task.id, name): _step(task, name, cell, way, source or self.blobs, block)
+            for task, cell, way in zip(tasks, known, ways, strict=True)
+            if not isinstance(way, Result)
+            for name in task.variants
+        }
+        done = self._carry_out(each for each in steps.values() if not isinstance(each, Outcome))
+
+        def reply(task: Task, name: str) -> Any:
+            return step if isinstance(step := steps[task.id, name], Outcome) else done[step]
+
+        return [
+            way
+            if isinstance(way, Result)
+            else runner.result_of(task, way, {name: reply(task, name) for name in task.variants})
+            for task, way in zip(tasks, ways, strict=True)
+        ]
+
+    def _carry_out(self, steps: Iterable[runner.Run | Variant]) -> dict[object, Any]:
+        # A @tilelang.jit kernel remembers its first target, so each backend's launchers get workers of their own.
+        runs, launches = [], defaultdict(list)
+        for step in dict.fromkeys(steps):
+            if not isinstance(step, runner.Run):
+                launches[step[0].target.backend].append(step)
+            elif step not in self._outcomes:
+                runs.append(step)
+        sizes = {f"{_RUNNING} {name}": len(each) / _LAUNCHES_PER_WORKER.get(name, 3) for name, each in launches.items()}
+        if runs:
+            # The driver's compiler and the evaluator work on the CPU, while plain launches queue for one GPU.
+            on_cpu = sum(each.evidence != "ran" for each in runs)
+            sizes[_RUNNING] = max(on_cpu / 30, min(len(runs) / _PROGRAMS_PER_WORKER, _MOST_GPU_WORKERS))
+        # Pools work side by side. Where they want more than all cores, they share.
+        share = min(1, 1.25 * self.cores / (sum(min(size, self.cores) for size in sizes.values()) or 1))
+        pools = {title: self.workers.pool(title, min(size, self.cores) * share) for title, size in sizes.items()}
+        for run in runs:
+            pools[_RUNNING].submit(run, jobs.run_program, run)
+        for backend, variants in launches.items():
+            for cell, name in variants:
+                job = jobs.with_kernel, cell.origin, cell.target, jobs.run_launcher, name
+                pools[f"{_RUNNING} {backend}"].submit((cell, name), *job)
+        done = {step: reply for pool in pools.values() for step, reply in pool.finished()}
+        self._outcomes |= {run: done[run] for run in runs}
+        return done | self._outcomes
+
+    def check(self, results: Sequence[tuple[Cell, Result, Blobs]]) -> list[Checked]:
+        """Judges each result, whose bits lie in those blobs."""
+        checked = self._check([(*each, {}) for each in results])
+        for index, (cell, result, source) in enumerate(results):
+            if wanted := checked[index].wanted_blocks:
+                blocks = {block: self._run_block(cell, block) for block in wanted}
+                (checked[index],) = self._check([(cell, result, source, blocks)])
+        return checked
+
+    def _check(self, calls: Sequence[tuple[Cell, Result, Blobs, object]]) -> list[Checked]:
+        stops = [hindrance(result) for _, result, _, _ in calls]
+        judged = iter(
+            self.workers.with_references(
+                jobs.check, [each for each, stop in zip(calls, stops, strict=True) if not stop]
+            )
+        )
+        replies = [stop or next(judged) for stop in stops]
+        return [
+            without_judge(cell, reply) if isinstance(reply, Outcome) else reply
+            for (cell, *_), reply in zip(calls, replies, strict=True)
+        ]
+
+    def _run_block(self, cell: Cell, block: Block) -> dict[str, str]:
+        """Each variant's bits, if this machine is of that target."""
+        with contextlib.suppress(UncheckedError):
+            if router.way_to_run(target := Target.parse(block.target)) == "ran":
+                cells = [cell.origin.cell(target)]
+                (result,) = self.run(self.build(cells), cells, block=block.number)
+                return {name: each.bits for name, each in result.outcomes.items() if each.bits}
+        return {}
+
+
+def _step(
+    task: Task, variant: str, cell: Cell | None, way: Evidence | None, source: Blobs, block: int | None
+) -> Outcome | runner.Run | Variant:
+    """The variant's outcome, if that is known already, or else a program or a launcher to run."""
+    value, target = task.variants[variant], cell.target if cell else Target.parse(task.target)
+    if isinstance(value, Outcome):
+        return value
+    if isinstance(value, Program):
+        if way is None:
+            return router.cannot_run(target, "it compiles, but ")
+        return runner.Run(value, task.inputs, source, target, way, block)
+    if cell is None:
+        return Outcome("unchecked", f"it cannot travel in a bundle: {value.reason}")
+    return (cell, variant) if way == "ran" else router.cannot_run(target, f"{value.reason}, and ")

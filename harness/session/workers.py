@@ -1,0 +1,95 @@
+"""The servers and pools of a session, which last as long as it does."""
+
+import atexit
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.core.cell import Cell
+from harness.core.records import Outcome
+from harness.core.targets import Target
+from harness.pool.pool import Pool
+from harness.pool.process import Job
+from harness.pool.server import Server
+from harness.session import jobs
+from harness.session.context import Context
+
+_CELLS_PER_JUDGE = 8
+_MOST_CELLS_PER_JOB = 64
+
+
+class Workers:
+    """Those that build and run are forked from a server that has imported the toolchain, with `overlay` in front of
+    its path. That server is forked from `with_torch`, if given. Judges have a server that has imported no compiler.
+    """
+
+    def __init__(
+        self, context: Context, cores: int, overlay: Sequence[Path], with_torch: Server | None, label: str
+    ) -> None:
+        self._context, self._cores, self._label = context, cores, label
+        self._overlay, self._with_torch = overlay, with_torch
+        self._toolchain: Server | None = None
+        self._judges: Server | None = None
+        self._pools: dict[str, Pool] = {}
+        # After Ctrl-C, the thread that owns them may never get to close them.
+        atexit.register(self.close)
+
+    def expect(self, targets: Iterable[Target]) -> Server:
+        """The first call says what the server imports."""
+        if self._toolchain is None:
+            setup = jobs.enter_toolchain, self._context, self._overlay, ["torch"] if self._with_torch else []
+            preloads = [(jobs.started, target) for target in sorted(targets)]
+            self._toolchain = Server(
+                self._context.folder, setup, preloads, echo=self._context.echo, parent=self._with_torch
+            )
+        return self._toolchain
+
+    def pool(self, title: str, size: float, warm_up: Job = (int,), server: Server | None = None) -> Pool:
+        """With at least so many workers, as far as there are cores."""
+        if title not in self._pools:
+            self._pools[title] = Pool(server or self.expect(()), f"{title} {self._label}".strip(), warm_up)
+        self._pools[title].grow(min(self._cores, round(size)))
+        return self._pools[title]
+
+    def judges(self, cells: Sequence[Cell], *, only_first: bool = False) -> Pool:
+        """The first can load the project while the compilers work."""
+        size = min(self._cores, math.ceil(len(cells) / _CELLS_PER_JUDGE))
+        if self._judges is None:
+            setup = jobs.enter_judges, self._context, self._cores // size
+            self._judges = Server(self._context.folder, setup, echo=self._context.echo)
+        warm_up = jobs.load_rules, cells[0].origin, cells[0].target
+        return self.pool("judging", 1 if only_first else size, warm_up, self._judges)
+
+    def with_references(self, work: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """The value of `work` for each call, which is a cell and further arguments, or an Outcome where it failed."""
+        if not calls:
+            return []
+        pool, values = self.judges([each[0] for each in calls]), dict[int, Any]()
+
+        def submit(indexes: range) -> None:
+            part = [(calls[index][0].origin, calls[index][0].target, calls[index][1:]) for index in indexes]
+            pool.submit(indexes, jobs.with_references, work, part)
+
+        # Neighbours share their inputs and ledgers.
+        step = min(_MOST_CELLS_PER_JOB, math.ceil(len(calls) / (8 * self._cores)))
+        for start in range(0, len(calls), step):
+            submit(range(len(calls))[start : start + step])
+        for indexes, reply in pool.finished():
+            if isinstance(reply, Outcome) and len(indexes) > 1:
+                for index in indexes:
+                    submit(range(index, index + 1))
+            else:
+                values.update(zip(indexes, [reply] if isinstance(reply, Outcome) else reply, strict=True))
+        return [values[index] for index in range(len(calls))]
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        pools, servers = list(self._pools.values()), [self._toolchain, self._judges]
+        self._pools, self._toolchain, self._judges = {}, None, None
+        for pool in pools:
+            pool.dismiss()
+        for pool in pools:
+            pool.join()
+        for server in filter(None, servers):
+            server.close()
