@@ -11,14 +11,8 @@ if TYPE_CHECKING:
 
 __all__ = ["bind", "case", "fault", "inputs", "numerics", "policy", "tolerance", "torch_reference"]
 
-_HOMES = {
-    "bind": "case",
-    "case": "case",
-    "fault": "rules",
-    "policy": "rules",
-    "tolerance": "reference",
-    "torch_reference": "reference",
-}
+_HOMES = {"bind": "case", "case": "case", "fault": "rules", "policy": "rules"}
+_HOMES |= {"tolerance": "reference", "torch_reference": "reference"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from harness.core.inputs import Input
+from harness.core import Input, sweeps
 from harness.core.tensors import as_array, check_size
 from harness.numerics import FORMATS, Array, Format, codes, convert, format_of, from_codes, is_nan, widen
 
@@ -36,7 +36,7 @@ def sweep(*dtypes: str) -> list[Input]:
     """All 2^32 inputs, made on the GPU: of one 32-bit operand, or of two 16-bit ones. See docs/exhaustive.md."""
     if [format_of(dtype).bits for dtype in dtypes] not in ([32], [16, 16]):
         raise ValueError(f"inputs.sweep() takes one 32-bit dtype or two 16-bit ones, not {dtypes}")
-    return [Input("sweep", np.broadcast_to(from_codes(0, dtype), Input.SWEEP_CHUNK)) for dtype in dtypes]
+    return [Input("sweep", np.broadcast_to(from_codes(0, dtype), sweeps.CHUNK)) for dtype in dtypes]
 
 
 @lru_cache(256)

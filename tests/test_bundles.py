@@ -114,10 +114,7 @@ def test_jit_evidence_never_replaces_a_real_run(corpus):
 
     corpus.golden("build", "--backend=cute", "--arch=sm_90", "-k", "e4m3fn_decode", "-o", "bundle")
     (task,) = bundle.read_bundle(corpus.root / "bundle")
-    store, blobs = (
-        store_at(corpus.root / "snapshots").case("founding/e4m3fn_decode"),
-        Blobs(corpus.root / "blobs"),
-    )
+    store, blobs = (store_at(corpus.root / "snapshots").case("founding/e4m3fn_decode"), Blobs(corpus.root / "blobs"))
     outputs = store.outputs("default", *store.entries("cute:sm_90")["default"].files)
     result = Result(
         task.id,

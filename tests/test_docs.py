@@ -5,7 +5,7 @@ import re
 import pytest
 
 from conftest import REPOSITORY
-from harness.cli import main
+from harness.cli import COMMANDS, main
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -28,10 +28,10 @@ def test_commands_options_and_links_exist(empty):
     reference, text = (REPOSITORY / "docs/reference.md").read_text(), "\n".join(page.read_text() for page in PAGES)
     options = set(re.findall(r"--golden-\w+", empty.run("pytest", "--help").text))
     assert options == set(re.findall(r"--golden-\w+", reference)) == set(re.findall(r"--golden-\w+", text))
-    assert set(re.findall(r"`golden ([a-z]+)`", reference)) == main.commands.keys()
+    assert set(re.findall(r"`golden ([a-z]+)`", reference)) == COMMANDS.keys()
     for name, rest in re.findall(r"(?:^|`|run )golden ([a-z]+)([^`#\n]*)", text, re.M):
         assert set(re.findall(r" (--?[a-z-]+)", rest)) <= {
-            each for option in main.commands[name].params for each in option.opts
+            each for option in main.get_command(None, name).params for each in option.opts
         }
     for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):

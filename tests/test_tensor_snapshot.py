@@ -43,6 +43,9 @@ def test_record_check_and_explain(empty):
     )
     empty.run("pytest", "--snapshot-update", "-k", "later")
     assert empty.stored() == before
+    empty.start().commit()
+    empty.run("pytest", "--snapshot-update", "-k", "forms")
+    assert "6 of 6 elements of result" in empty.golden("diff").text
 
 
 def test_the_plugin_imports_nothing_in_a_project_without_cases(empty):

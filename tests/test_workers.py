@@ -25,7 +25,7 @@ if __name__ == "__main__":
     # A parent that is short of time hears of a death before it has read what the worker sent.
     stop = threading.Event()
     threading.Thread(target=spin, args=[stop], daemon=True).start()
-    pool = Pool(server := Server(pathlib.Path.cwd()))
+    pool = Pool(server := Server(pathlib.Path.cwd(), (os.getpid,)))
     pool.grow(2)
     for number in range(600):
         pool.submit(number, job, number)

@@ -62,13 +62,7 @@ def miscounted_loop(given):
     return trace_of(start + step * each for each in range(as_if_positive(stop - start, step)))
 
 
-fault(
-    "loop_range",
-    **NEGATIVE_DIVISOR,
-    params={"bounds": "9x-1x-1"},
-    variants={"known": "none"},
-    gives=miscounted_loop,
-)
+fault("loop_range", **NEGATIVE_DIVISOR, params={"bounds": "9x-1x-1"}, variants={"known": "none"}, gives=miscounted_loop)
 
 TRUNCATES = {
     "reason": "% takes the sign of the dividend, though // floors",

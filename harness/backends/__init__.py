@@ -7,24 +7,22 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import harness
 from harness.backends.base import Backend, installed
 from harness.backends.cute import Cute
 from harness.backends.tilelang_c import TileLangC
 from harness.backends.tilelang_cuda import TileLangCuda
 from harness.backends.tilelang_cutedsl import TileLangCuteDsl
 from harness.backends.torch import Torch
-from harness.core import blobs, errors, records
+from harness.core import Target, blobs, errors, records
 from harness.core import targets as core_targets
 from harness.core.errors import GoldenError
-from harness.core.targets import Target, is_gpu
 
 DSL_MODULES = ("cutlass", "tilelang", "torch", "triton", "tvm")
 
 # Other people's backends import these by their short names, as in `from harness.targets import Target`.
 for _module in (blobs, errors, records, core_targets):
     sys.modules[_module.__name__.replace(".core", "")] = _module
-    setattr(harness, _module.__name__.rpartition(".")[2], _module)
+    setattr(sys.modules["harness"], _module.__name__.rpartition(".")[2], _module)
 
 
 @cache
@@ -63,9 +61,5 @@ def check_dsl(dsl: str) -> None:
 
 def targets(backends: Iterable[str], archs: list[str]) -> list[Target]:
     """The pairs that exist."""
-    return [
-        Target(name, arch)
-        for name in backends
-        for arch in archs
-        if (get(name).on_gpu if is_gpu(arch) else get(name).on_cpu)
-    ]
+    pairs = (Target(name, arch) for name in backends for arch in archs)
+    return [each for each in pairs if (get(each.backend).on_gpu if each.is_gpu else get(each.backend).on_cpu)]

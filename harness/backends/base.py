@@ -11,12 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
+from harness.core import Blobs, Buffer, Cell, Inputs, Plan, Record, Target
 from harness.core.errors import GoldenError, NoPlanError
-from harness.core.inputs import Inputs
-from harness.core.records import Buffer, Code, Plan, Record
-from harness.core.targets import CHECKOUT, Target
+from harness.core.records import Code
+from harness.core.targets import CHECKOUT
 from harness.numerics import Array, format_of
 
 _MODULES = {"nvidia-cutlass-dsl": "cutlass"}
@@ -214,9 +212,8 @@ def installed(*packages: str, overlay: Sequence[Path] = ()) -> Toolchain:
 def strides_of(array: Array) -> tuple[int, ...] | None:
     """In elements. None for a dense array, and for a layout that no tensor can have."""
     can_keep = format_of(array).bits >= 8 and all(each >= 0 and each % array.itemsize == 0 for each in array.strides)
-    return (
-        tuple(each // array.itemsize for each in array.strides) if can_keep and not array.flags.c_contiguous else None
-    )
+    strides = tuple(each // array.itemsize for each in array.strides)
+    return strides if can_keep and not array.flags.c_contiguous else None
 
 
 def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Buffer, ...], list[Any]]:
@@ -229,11 +226,8 @@ def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Bu
 
     def add(role: Any, like: Array, source: int | None) -> None:
         arguments.append(Slot(len(buffers)))
-        buffers.append(
-            Buffer(
-                role, format_of(like).name, like.shape, source, strides_of(like) if role in ("in", "inout") else None
-            )
-        )
+        strides = strides_of(like) if role in ("in", "inout") else None
+        buffers.append(Buffer(role, format_of(like).name, like.shape, source, strides))
 
     given = request.inputs.arguments
     marked = [each for each in given if each.role == "out"]

@@ -11,11 +11,10 @@ from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
-from harness.core import code_digests
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Plan, code_digests, digest
 from harness.core.errors import NoPlanError
 from harness.core.ptx_text import PtxText
-from harness.core.records import Code, Plan, Pointer, Resources, Scalar, digest
+from harness.core.records import Code, Pointer, Resources, Scalar
 from harness.numerics import format_of
 
 _OWN_SECTIONS = (".text.", ".nv.constant2.")

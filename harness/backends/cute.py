@@ -7,28 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from unittest import mock
 
-from harness.backends.base import (
-    Backend,
-    Compiled,
-    Launcher,
-    Lowered,
-    Quote,
-    Recipe,
-    Request,
-    Slot,
-    Toolchain,
-    Traced,
-    check_environment,
-    installed,
-    locate,
-    untyped_arguments,
-)
+from harness.backends import base
+from harness.backends.base import Backend, Compiled, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced
 from harness.backends.cute_plan import read_launches
 from harness.backends.refusals import compiling
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Buffer, Plan, Target, digest
 from harness.core.errors import GoldenError, NoPlanError, UncheckedError
-from harness.core.records import Buffer, Plan, digest
-from harness.core.targets import Target
 
 if TYPE_CHECKING:
     from harness.backends.cubin import Module
@@ -59,7 +43,7 @@ _KNOWN_SETTINGS = (
 
 
 def check_cute_environment() -> None:
-    check_environment("CUTE_DSL_", _KNOWN_SETTINGS)
+    base.check_environment("CUTE_DSL_", _KNOWN_SETTINGS)
 
 
 class _TracedError(BaseException):
@@ -90,7 +74,7 @@ class Cute(Backend):
 
         if target.compiled_arch not in Arch.__members__:
             raise UncheckedError(f"this nvidia-cutlass-dsl does not know {target.compiled_arch}")
-        self._toolchain = installed(*self.packages)
+        self._toolchain = base.installed(*self.packages)
         return self._toolchain
 
     def trace(self, request: Request) -> Traced:
@@ -129,15 +113,14 @@ class Cute(Backend):
             function = request.kernel()
         if not callable(function):
             raise GoldenError(f"the builder returned {type(function).__name__}: return a @cute.jit launcher")
-        buffers, arguments = untyped_arguments(request, with_outputs=True)
+        buffers, arguments = base.untyped_arguments(request, with_outputs=True)
 
         def fake(buffer: Buffer) -> Any:
             if buffer.strides:
                 return make_fake_tensor(element_type(buffer.dtype), buffer.shape, buffer.strides, assumed_align=16)
             order = tuple(reversed(range(len(buffer.shape))))
-            return make_fake_compact_tensor(
-                element_type(buffer.dtype), buffer.shape, stride_order=order, assumed_align=16
-            )
+            dtype = element_type(buffer.dtype)
+            return make_fake_compact_tensor(dtype, buffer.shape, stride_order=order, assumed_align=16)
 
         fakes = [fake(buffers[each.buffer]) if isinstance(each, Slot) else _number(each) for each in arguments]
         stream = [make_fake_stream()] if "stream" in inspect.signature(function).parameters else []
@@ -148,7 +131,7 @@ class Cute(Backend):
         from cutlass import cute
         from cutlass.cute.runtime import from_dlpack
 
-        if locate("torch") is None:
+        if base.locate("torch") is None:
             raise UncheckedError("CuTe DSL's own launcher needs torch for its tensors")
         import torch
 
@@ -180,9 +163,8 @@ class Cute(Backend):
         stream = ", CUstream(0)" * (len(fakes) > len(arguments))
         run = _RUN.format(types=", ".join(types), function=quote(function, "launch"), stream=stream)
         imports = ["import cutlass", "from cutlass.cute.runtime import from_dlpack"]
-        return Recipe(
-            buffers, arguments, run, (*imports, *["from cuda.bindings.driver import CUstream"] * bool(stream))
-        )
+        imports += ["from cuda.bindings.driver import CUstream"] if stream else []
+        return Recipe(buffers, arguments, run, tuple(imports))
 
 
 def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs, flags: str = "") -> "Module":

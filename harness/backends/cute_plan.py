@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.backends.base import Slot
+from harness.core import Launch
 from harness.core.errors import NoPlanError
-from harness.core.records import Argument, Launch, Pointer, Scalar
+from harness.core.records import Argument, Pointer, Scalar
 from harness.numerics import codes, convert
 
 _OPERATION = re.compile(r'^( *)(?:(%\S+) = )?"([\w.]+)"\(([^)]*)\)(.*)', re.M)
@@ -85,11 +86,8 @@ def _folded(module: str) -> str:
 
 def _parameters_read(module: str, entry: str) -> list[bool]:
     """False only where a parameter plainly has no effect. If more were dropped, the sizes will not agree."""
-    (function,) = (
-        each
-        for each in re.split(r'\n    (?=")', module.rpartition('\n  "func.func"')[0])
-        if f'sym_name = "{entry}"' in each
-    )
+    functions = re.split(r'\n    (?=")', module.rpartition('\n  "func.func"')[0])
+    (function,) = (each for each in functions if f'sym_name = "{entry}"' in each)
     header, _, body = function.partition("^bb0(")[2].partition("\n")
     needed = set()
     for _, result, name, listed, _ in reversed(_OPERATION.findall(body)):

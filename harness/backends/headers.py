@@ -10,9 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Record
 from harness.core.files import STARTED, file_digest
-from harness.core.records import Record
 
 _PATH_OPTION = re.compile(r"^-(?:I|B|isystem|iquote|idirafter|include|imacros)")
 _PATH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")

@@ -191,9 +191,8 @@ class Watch:
             if change.path in self.known or not (_is_harmless(change) or _is_own_state(change, while_running)):
                 found[change.path] = id(change.new)
             else:
-                self.has_moved_state |= (
-                    change.package.is_projects and change.old is not _ABSENT and not _is_harmless(change)
-                )
+                is_replaced = change.old is not _ABSENT and not _is_harmless(change)
+                self.has_moved_state |= change.package.is_projects and is_replaced
                 change.accept()
         return found
 

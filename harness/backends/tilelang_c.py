@@ -18,10 +18,10 @@ from harness.backends.base import Compiled, Launcher, Lowered, Request, Source, 
 from harness.backends.refusals import compiling, tool_failure
 from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend, host_compiler
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Target, digest
 from harness.core.errors import NoPlanError, RefusedError, UncheckedError
-from harness.core.records import Code, digest
-from harness.core.targets import HOST, Target
+from harness.core.records import Code
+from harness.core.targets import HOST
 
 
 class TileLangC(TileLangBackend):
@@ -70,23 +70,9 @@ class TileLangC(TileLangBackend):
             unit, library, makefile = (Path(scratch, name) for name in ("unit.cpp", "unit.so", "includes"))
             unit.write_text(text := units.join(sources))
             # With -z defs, a call of an unknown function fails here and not when its neighbours are loaded.
-            command = [
-                self._compiler,
-                "-std=c++17",
-                "-fPIC",
-                "-shared",
-                "-Wl,-z,defs",
-                "-MD",
-                "-MF",
-                str(makefile),
-                str(unit),
-            ]
-            done = subprocess.run(
-                [*command, f"-I{TILELANG_TEMPLATE_PATH}", *flags, "-o", library],
-                capture_output=True,
-                text=True,
-                check=False,
-            )
+            command = [self._compiler, "-std=c++17", "-fPIC", "-shared", "-Wl,-z,defs", "-MD", "-MF", str(makefile)]
+            command += [str(unit), f"-I{TILELANG_TEMPLATE_PATH}", *flags, "-o", str(library)]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 with compiling():
                     raise tool_failure(done.stderr)
@@ -94,13 +80,11 @@ class TileLangC(TileLangBackend):
             includes = headers.record(makefile, text, [TILELANG_TEMPLATE_PATH, *flags], self._compiler, blobs)
         # Host code is always run, so its digest may be that of what went in, which no batch can move.
         read = sorted(headers.load(includes, blobs).read.values())
-        return {
-            key: Compiled(
-                Code(digest(source, read, self._host.versions), tuple(units.entries_of(key, source)), binary),
-                includes,
-            )
+        codes = {
+            key: Code(digest(source, read, self._host.versions), tuple(units.entries_of(key, source)), binary)
             for key, source in sources.items()
         }
+        return {key: Compiled(code, includes) for key, code in codes.items()}
 
 
 @contextmanager

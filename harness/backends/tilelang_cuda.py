@@ -14,25 +14,13 @@ from msgspec.structs import replace
 from harness.backends import headers, units
 from harness.backends.base import Compiled, Lowered, Source, Toolchain
 from harness.backends.refusals import compiling, tool_failure
-from harness.backends.tilelang_shared.backend import (
-    DEVICE_FLAGS,
-    BoundFunction,
-    Lowering,
-    TileLangBackend,
-    host_compiler,
-    listed,
-)
+from harness.backends.tilelang_shared import backend
+from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Target, digest
 from harness.core.errors import NoPlanError, UncheckedError
-from harness.core.records import digest
-from harness.core.targets import Target
 
-
-def _compile_callback() -> Any:
-    from tilelang import tvm
-
-    return tvm.get_global_func("tilelang_callback_cuda_compile")
+_DEVICE_FLAGS = "tl.device_compile_flags"
 
 
 class TileLangCuda(TileLangBackend):
@@ -50,10 +38,8 @@ class TileLangCuda(TileLangBackend):
         if not nvcc.is_file():
             raise UncheckedError("no nvcc: install the CUDA toolkit, or kernel-golden's extra `nvcc`")
         banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True).stdout
-        self._host, host = host_compiler()
-        self._include_folders = [
-            each for each in (TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR, f"{CUDA_HOME}/include") if each
-        ]
+        self._host, host = backend.host_compiler()
+        self._include_folders = [*filter(None, [TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR]), f"{CUDA_HOME}/include"]
         tools = [nvcc, *map(nvcc.resolve().with_name, ["ptxas", "cudafe++"]), nvcc.resolve().parents[1] / "nvvm"]
         self._version = re.findall(r"\bV([\d.]+)", banner)[0]
         versions = tilelang.versions | {"nvcc": self._version}
@@ -69,26 +55,26 @@ class TileLangCuda(TileLangBackend):
         return Lowered(host.plan, source)
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
+        from tilelang import tvm
+
         from harness.backends.cubin import Module
 
         configs = msgspec.json.decode(next(iter(sources.values())).options)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             keep = shlex.join(["--keep", f"--keep-dir={folder}", "-MD", f"-MF={folder / 'includes'}"])
-            flags = listed(configs.get(DEVICE_FLAGS))
-            configs[DEVICE_FLAGS], text = [*flags, keep], units.join(sources)
+            flags = backend.listed(configs.get(_DEVICE_FLAGS))
+            configs[_DEVICE_FLAGS], text = [*flags, keep], units.join(sources)
             # TileLang's own callback, so that the flags are those of whichever release is imported.
             with compiling(), self.tvm_target(target) as tvm_target:
                 try:
-                    cubin = _compile_callback()(text, tvm_target, configs)
+                    cubin = tvm.get_global_func("tilelang_callback_cuda_compile")(text, tvm_target, configs)
                 except RuntimeError as error:
-                    raise tool_failure(
-                        str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
-                    ) from None
+                    said = str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
+                    raise tool_failure(said) from None
             module = Module(bytes(cubin), next(folder.glob("*.ptx")).read_text(), blobs)
-            words = shlex.split(
-                " ".join([*flags, *(os.environ.get(f"NVCC_{end}PEND_FLAGS", "") for end in ("PRE", "AP"))])
-            )
+            added = [os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")]
+            words = shlex.split(" ".join([*flags, *added]))
             includes = headers.record(folder / "includes", text, [*words, *self._include_folders], self._host, blobs)
         given = digest(self._version, words, headers.of_no_system(includes, self._host, blobs))
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}

@@ -16,10 +16,9 @@ from harness.backends.cute import Cute, check_cute_environment, compile_module
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Plan, Target
 from harness.core.errors import NoPlanError
-from harness.core.records import Argument, Plan, Scalar, TensorMap
-from harness.core.targets import Target
+from harness.core.records import Argument, Scalar, TensorMap
 from harness.numerics import format_of
 
 _FFI = "--enable-tvm-ffi"
@@ -89,9 +88,7 @@ class TileLangCuteDsl(TileLangBackend):
             raise NoPlanError("CuTe DSL made other kernels than TileLang launches")
         entries = sorted(owners, key=lambda entry: names.index(str(owners[entry])))
         sizes = [module.ptx.parameter_sizes(entry) for entry in entries]
-        launches = [
-            replace(each, arguments=tuple(map(_as_read, each.arguments, sizes[each.entry]))) for each in plan.launches
-        ]
+        launches = [replace(at, arguments=tuple(map(_as_read, at.arguments, sizes[at.entry]))) for at in plan.launches]
         plan = Plan(plan.buffers, tuple(launches))
         module.check(plan, entries)
         return Lowered(plan, Compiled(module.code(entries)))
@@ -137,9 +134,8 @@ def _stand_ins(kernel: BoundFunction, artifact: Any, plan: Plan) -> list[Any]:
     import torch
 
     tensors = []
-    declared = [
-        param for param, each in zip(artifact.params, kernel.signature.arguments, strict=True) if isinstance(each, Slot)
-    ]
+    pairs = zip(artifact.params, kernel.signature.arguments, strict=True)
+    declared = [param for param, each in pairs if isinstance(each, Slot)]
     for buffer, param in itertools.zip_longest(plan.buffers, declared):
         dtype = param.torch_dtype() if param else getattr(torch, buffer.dtype)
         shape = list(buffer.shape)

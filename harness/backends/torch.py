@@ -2,19 +2,10 @@
 
 from typing import Any, ClassVar
 
-from harness.backends.base import (
-    Backend,
-    Launcher,
-    Quote,
-    Recipe,
-    Request,
-    Toolchain,
-    calling,
-    installed,
-    untyped_arguments,
-)
+from harness.backends import base
+from harness.backends.base import Backend, Launcher, Quote, Recipe, Request, Toolchain
+from harness.core import Target
 from harness.core.errors import GoldenError, RefusedError, UncheckedError
-from harness.core.targets import Target
 from harness.numerics import format_of
 
 
@@ -39,7 +30,7 @@ class Torch(Backend):
         # The number of threads decides the order of a sum, and NNPACK runs only where there is AVX2.
         torch.set_num_threads(1)
         torch.backends.nnpack.set_flags(False)
-        return Toolchain(installed(*self.packages).versions)
+        return Toolchain(base.installed(*self.packages).versions)
 
     def launcher(self, request: Request) -> Launcher:
         import torch
@@ -59,12 +50,11 @@ class Torch(Backend):
                     raise RefusedError(str(error)) from error
                 raise
 
-        buffers, arguments = untyped_arguments(request, with_outputs=False)
-        if lacking := [
-            each.dtype for each in buffers if format_of(each.dtype).bits < 8 or not hasattr(torch, each.dtype)
-        ]:
+        buffers, arguments = base.untyped_arguments(request, with_outputs=False)
+        dtypes = [each.dtype for each in buffers]
+        if lacking := [each for each in dtypes if format_of(each).bits < 8 or not hasattr(torch, each)]:
             raise RefusedError(f"torch has no dtype for {lacking[0]}")
         return torch_bridge.launcher(call, buffers, arguments, request.target, [])
 
     def recipe(self, request: Request, quote: Quote) -> Recipe:
-        return calling(request, quote(request.kernel(), "function"), with_outputs=False)
+        return base.calling(request, quote(request.kernel(), "function"), with_outputs=False)

@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.backends.base import Launcher, Slot, strides_of
 from harness.backends.refusals import compiling
+from harness.core import Buffer, Target
 from harness.core.buffers import byte_span
 from harness.core.errors import GoldenError, UncheckedError
-from harness.core.records import Buffer
-from harness.core.targets import Target
 from harness.core.tensors import as_array, check_size, dense_size, is_tensor
 from harness.numerics import Array, codes, format_of
 

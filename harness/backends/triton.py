@@ -6,18 +6,9 @@ A builder returns a function that takes the inputs and then the outputs as torch
 from pathlib import Path
 from typing import ClassVar
 
-from harness.backends.base import (
-    Backend,
-    Launcher,
-    Quote,
-    Recipe,
-    Request,
-    Toolchain,
-    calling,
-    installed,
-    untyped_arguments,
-)
-from harness.core.targets import Target
+from harness.backends import base
+from harness.backends.base import Backend, Launcher, Quote, Recipe, Request, Toolchain
+from harness.core import Target
 
 
 class Triton(Backend):
@@ -30,13 +21,13 @@ class Triton(Backend):
         import triton
 
         self._folder = Path(triton.__file__).parent
-        return installed("triton")
+        return base.installed("triton")
 
     def launcher(self, request: Request) -> Launcher:
         from harness.backends import torch_bridge
 
-        buffers, arguments = untyped_arguments(request, with_outputs=True)
+        buffers, arguments = base.untyped_arguments(request, with_outputs=True)
         return torch_bridge.launcher(request.kernel(), buffers, arguments, request.target, [self._folder])
 
     def recipe(self, request: Request, quote: Quote) -> Recipe:
-        return calling(request, quote(request.kernel(), "launch"), with_outputs=True)
+        return base.calling(request, quote(request.kernel(), "launch"), with_outputs=True)

@@ -17,14 +17,8 @@ def split(text: str, first_kernel: str, entries: tuple[str, ...], options: str) 
     if declarations := [each[0] for each in _EXTERN_SHARED.finditer(body)]:
         alignment = max(map(int, re.findall(r"__align__\((\d+)", "".join(declarations))), default=0)
         preamble += f"// dynamic shared memory, aligned to {alignment}\n"
-    return Source(
-        preamble,
-        body,
-        entries,
-        options,
-        alone=not found or bool(_LEAKING_DIRECTIVE.search(body)),
-        cacheable=not _LINKS.search(options),
-    )
+    is_alone = not found or bool(_LEAKING_DIRECTIVE.search(body))
+    return Source(preamble, body, entries, options, alone=is_alone, cacheable=not _LINKS.search(options))
 
 
 def entries_of(key: str, source: Source) -> list[str]:

@@ -7,10 +7,8 @@ from dataclasses import replace
 from harness.backends.base import Compiled
 from harness.build import limits
 from harness.build.lowering import Attempt, Batch, Pending, Prepared
-from harness.core.cell import Cell
+from harness.core import Cell, Native, Outcome, Program, Target, Task
 from harness.core.inputs import NOT_REPEATABLE
-from harness.core.records import Native, Outcome, Program, Task
-from harness.core.targets import Target
 from harness.pool.pool import Pool
 from harness.pool.process import Job
 
@@ -32,11 +30,10 @@ def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job,
         likeness = target, each.settings, each.source.preamble, each.source.options, each.source.alone and each.key
         groups.setdefault(likeness, Batch(target, each.settings, {})).sources[each.key] = each.source
     share = min(_MOST_BYTES, max(_SMALLEST_SHARE, sum(each.size for each in groups.values()) / cores))
-    batches = [
-        part
-        for group in groups.values()
-        for part in _dealt(group, group.sources, math.ceil(max(group.size / share, len(group.sources) / _MOST_KERNELS)))
-    ]
+    batches = []
+    for group in groups.values():
+        count = math.ceil(max(group.size / share, len(group.sources) / _MOST_KERNELS))
+        batches += _dealt(group, group.sources, count)
     for batch in sorted(batches, key=lambda each: -each.size):
         pool.submit(batch, *job, batch)
 

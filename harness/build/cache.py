@@ -8,10 +8,9 @@ import msgspec
 
 from harness.backends import headers
 from harness.backends.base import Compiled, Lowered
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Native, Outcome, digest
 from harness.core.errors import DamagedError
 from harness.core.files import write_atomically
-from harness.core.records import Native, Outcome, digest
 from harness.core.settings import cache_folder, cache_limit
 
 Cached = Lowered | Compiled | Native | Outcome

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from harness.core import digest
 from harness.core.files import STARTED, file_digest, write_atomically
-from harness.core.records import digest
 from harness.core.settings import cache_folder
 
 _SETTINGS = re.compile(

@@ -2,7 +2,8 @@
 
 import math
 
-from harness.core.records import Program, TensorMap
+from harness.core import Program
+from harness.core.records import TensorMap
 from harness.core.targets import sm_number
 
 _MOST_THREADS = 1024

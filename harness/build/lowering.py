@@ -13,12 +13,8 @@ from harness.backends.base import Compiled, Lowered, Request, Source, Toolchain,
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build.fingerprint import compiler_settings, fingerprint
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
+from harness.core import Blobs, Cell, Inputs, Native, Outcome, Plan, Program, Target, digest
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
-from harness.core.inputs import Inputs
-from harness.core.records import Native, Outcome, Plan, Program, digest
-from harness.core.targets import Target
 from harness.pool.worker import attempt, outcome_of
 
 # They choose the tools, which a backend finds once, as it starts.

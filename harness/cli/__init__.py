@@ -1,15 +1,44 @@
-"""The `golden` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""The `golden` command."""
 
+from importlib import import_module
 from typing import Any
 
 import click
 
-from harness.cli import bundles, look, manage, releases, review
-from harness.core.errors import GoldenError
+# Each command's module and line of help. A module is imported only when needed, so that `--help` is instant.
+COMMANDS = {
+    "init": ("manage", "Start a project here."),
+    "targets": ("look", "What this machine can build and execute."),
+    "list": ("look", "The selected cells, and what is recorded for each."),
+    "show": ("look", "Recorded outcomes, with evidence and values."),
+    "diff": ("review", "What changed in the goldens, by value."),
+    "report": ("review", "A page or a summary of a run."),
+    "repro": ("review", "A standalone script that shows one cell's fault."),
+    "prune": ("manage", "Delete the records of cases that are gone."),
+    "build": ("bundles", "Compile cells into a bundle."),
+    "run": ("bundles", "Execute a bundle."),
+    "history": ("releases", "The selected cells under every release in a range."),
+    "bisect": ("releases", "The first release in which a result changed."),
+    "probe": ("releases", "One step of `git bisect run`."),
+}
 
 
 class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(import_module(f"harness.cli.{COMMANDS[cmd_name][0]}"), f"{cmd_name}_command")
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
     def invoke(self, ctx: click.Context) -> Any:
+        from harness.core.errors import GoldenError
+
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -22,9 +51,3 @@ class _Group(click.Group):
 @click.version_option(package_name="kernel-golden")
 def main() -> None:
     """Golden-output regression tests for GPU kernel compilers. `pytest` runs the cases; these commands do the rest."""
-
-
-for module in (look, bundles, manage, releases, review):
-    for command in vars(module).values():
-        if isinstance(command, click.Command):
-            main.add_command(command)

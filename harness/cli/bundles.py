@@ -1,48 +1,41 @@
 """`golden build` and `golden run`: compile here, execute there."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
+from harness import backends
 from harness.cli.common import FOLDER, selecting, session_for, withdrawn
+from harness.core import Cell, Native, Outcome, Program
 from harness.core.errors import GoldenError, amount
+from harness.report.tally import counted
+from harness.run import bundle
+from harness.session.checking import not_allowed
+from harness.session.router import is_settled
+from harness.session.selection import Selection, Shard
 
-if TYPE_CHECKING:
-    from harness.core.cell import Cell
-    from harness.core.records import Outcome
-    from harness.session.selection import Selection
+
+def _output(manifest: str, metavar: str, text: str) -> Callable[..., Any]:
+    callback = withdrawn(manifest)
+    return click.option("-o", "--output", type=FOLDER, required=True, callback=callback, metavar=metavar, help=text)
 
 
 @click.command()
 @selecting
-@click.option(
-    "-o",
-    "--output",
-    type=FOLDER,
-    required=True,
-    callback=withdrawn("bundle.json"),
-    metavar="BUNDLE",
-    help="The folder to write.",
-)
+@_output(bundle.BUNDLE, "BUNDLE", "The folder to write.")
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
-def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bool, shard: str | None) -> None:
+def build_command(selection: Selection, cells: list[Cell], output: Path, changed: bool, shard: str | None) -> None:
     """Compile cells into a bundle. Needs no GPU."""
-    from harness import backends
-    from harness.core.records import Native, Outcome, Program
-    from harness.run import bundle
-    from harness.session.checking import not_allowed
-    from harness.session.router import is_settled
-    from harness.session.selection import Shard
-
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     session = session_for(selection)
     tasks = session.build(cells)
     kept, stuck, refusals, wrong = [], [], defaultdict(list), []
     for cell, task in zip(cells, tasks, strict=True):
-        for reason in {each.detail for each in task.variants.values() if getattr(each, "kind", None) == "refused"}:  # type: ignore[union-attr]
+        for reason in {each.detail for each in task.settled.values() if each.kind == "refused"}:
             refusals[reason].append(task.id)
         wrong += [f"{task.id}: {each}" for each in not_allowed(cell, task, selection.store.golden(cell))]
         if changed and is_settled(task, selection.store.golden(cell)):
@@ -64,33 +57,20 @@ def build(selection: "Selection", cells: "list[Cell]", output: Path, changed: bo
     with_refusals = f"; refusals in {amount(refused, 'cell')}" if refused else ""
     unchanged = f"; {len(tasks) - len(kept):,} unchanged cells left out" if changed else ""
     click.echo(f"{output}: {amount(len(kept), 'cell')}, {amount(programs, 'program')}{with_refusals}{unchanged}")
-    _fail_on_errors([value for task in kept for value in task.variants.values() if isinstance(value, Outcome)])
+    _fail_on_errors(each for task in kept for each in task.settled.values())
     if wrong:
         raise GoldenError("\n".join(["no allow_refusal or fault covers these:", *wrong]))
 
 
 @click.command()
 @click.argument("folder", type=FOLDER, metavar="BUNDLE")
-@click.option(
-    "-o",
-    "--output",
-    type=FOLDER,
-    required=True,
-    callback=withdrawn("results.json"),
-    metavar="DIR",
-    help="The folder to write results to.",
-)
-@click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), default=60.0, help="Seconds that one kernel may run."
-)
-def run(folder: Path, output: Path, timeout: float) -> None:
+@_output(bundle.RESULTS, "DIR", "The folder to write results to.")
+@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=60.0, help="Seconds that a kernel may run.")
+def run_command(folder: Path, output: Path, timeout: float) -> None:
     """Execute a bundle. Needs no compiler and no case files.
 
     `pytest --golden-results DIR` then judges or records the results, on any machine.
     """
-    from harness.report.tally import counted
-    from harness.run import bundle
-
     tasks = bundle.read_bundle(folder)
     session = session_for(None, timeout)
     results = session.run(tasks, source=bundle.blobs_in(folder))
@@ -103,20 +83,12 @@ def run(folder: Path, output: Path, timeout: float) -> None:
         click.echo(f"not run ({amount(count, 'variant')}): {detail}")
     click.echo(f"{output}: {amount(len(results), 'result')}")
     # The build has reported its own errors.
-    _fail_on_errors(
-        [
-            each
-            for task, result in zip(tasks, results, strict=True)
-            for name, each in result.outcomes.items()
-            if each != task.variants[name]
-        ]
-    )
+    pairs = zip(tasks, results, strict=True)
+    _fail_on_errors(each for task, ran in pairs for name, each in ran.outcomes.items() if each != task.variants[name])
     if results and not any(each.evidence in ("ran", "jit") for each in results) and any(each.code for each in outcomes):
         raise GoldenError("nothing in the bundle could run on this machine")
 
 
-def _fail_on_errors(outcomes: "list[Outcome]") -> None:
+def _fail_on_errors(outcomes: Iterable[Outcome]) -> None:
     if errors := Counter(each.detail for each in outcomes if each.kind == "error"):
-        raise GoldenError(
-            "\n".join(f"{amount(count, 'variant')}: {detail}" for detail, count in errors.most_common(10))
-        )
+        raise GoldenError("\n".join(f"{amount(count, 'variant')}: {text}" for text, count in errors.most_common(10)))

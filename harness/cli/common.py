@@ -6,35 +6,33 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+import pytest
 
+from harness.core import Settings
 from harness.core.errors import GoldenError
-
-if TYPE_CHECKING:
-    from harness.core.cell import Cell
-    from harness.declare.project import Project
-    from harness.session.selection import Selection
-    from harness.session.session import Session
+from harness.declare.project import Project, project_of
+from harness.run import bundle
+from harness.session import pytest_setup
+from harness.session.context import Context
+from harness.session.selection import Selection
+from harness.session.session import Session
 
 keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cells as pytest -k does.")
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
 _SETUP = "golden.pytest_arguments"
+_BARE = "--disable-plugin-autoload --noconftest --assert=plain -s -p pytest_kernel_golden"
+# A project's addopts may belong to plugins that are not loaded here.
+_NO_ADDOPTS = "-o addopts= -o required_plugins= -o strict=false -o strict_config=false"
 
 
-def current_project(folder: Path | None = None, *, with_setup: bool = True) -> "Project":
+def current_project(folder: Path | None = None, *, with_setup: bool = True) -> Project:
     """The project that `pytest` would see from here, or from that folder, and with the same set-up."""
-    import pytest
-
-    from harness.core.settings import Settings
-    from harness.declare.project import project_of
-    from harness.session import pytest_setup
 
     try:
-        config = pytest.Config.fromdictargs(
-            {}, ["--disable-plugin-autoload", "--noconftest", "--assert=plain", "-s", *_NO_ADDOPTS, str(folder or ".")]
-        )
+        config = pytest.Config.fromdictargs({}, [*_BARE.split(), *_NO_ADDOPTS.split(), str(folder or ".")])
     except pytest.UsageError as error:
         raise GoldenError(str(error)) from None
     settings = Settings.of(config)
@@ -55,32 +53,11 @@ def current_project(folder: Path | None = None, *, with_setup: bool = True) -> "
     return project_of(settings)
 
 
-# A project's addopts may belong to plugins that are not loaded here.
-_NO_ADDOPTS = [
-    "-p",
-    "pytest_kernel_golden",
-    "-o",
-    "addopts=",
-    "-o",
-    "required_plugins=",
-    "-o",
-    "strict=false",
-    "-o",
-    "strict_config=false",
-]
-
-
 def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    command = click.option("--exhaustive", is_flag=True, help="The exhaustive cases, and not the ordinary ones.")(
-        command
-    )
-    command = click.option("--arch", "archs", multiple=True, metavar="ARCHS", help="Archs, comma-separated, or all.")(
-        command
-    )
-    command = click.option(
-        "--backend", "backends", multiple=True, metavar="NAMES", help="Backends, comma-separated, or all."
-    )(command)
-    return keyword_option(command)
+    backends = click.option("--backend", "backends", multiple=True, metavar="NAMES", help="Comma-separated, or all.")
+    archs = click.option("--arch", "archs", multiple=True, metavar="ARCHS", help="Comma-separated, or all.")
+    exhaustive = click.option("--exhaustive", is_flag=True, help="The exhaustive cases, and not the ordinary ones.")
+    return keyword_option(backends(archs(exhaustive(command))))
 
 
 def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,8 +66,6 @@ def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
     @selection_options
     @functools.wraps(command)
     def with_cells(keyword: str | None, backends: list[str], archs: list[str], exhaustive: bool, **rest: Any) -> Any:
-        from harness.session.selection import Selection
-
         selection = Selection.parse(current_project(), backends, archs)
         cells = selection.cells(keyword, exhaustive=exhaustive)
         for path, reason in selection.project.failures.items():
@@ -108,11 +83,8 @@ def scratch_folder() -> Path:
     return Path(click.get_current_context().with_resource(scratch))
 
 
-def session_for(selection: "Selection | None", timeout: float = 60) -> "Session":
+def session_for(selection: Selection | None, timeout: float = 60) -> Session:
     """It lasts as long as the command."""
-    from harness.session.context import Context
-    from harness.session.session import Session
-
     command, settings = click.get_current_context(), selection.project.settings if selection else None
     context = Context(scratch_folder(), settings.timeout if settings else timeout, settings, command.meta.get(_SETUP))
     return command.with_resource(Session(context))
@@ -122,8 +94,6 @@ def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Par
     """The callback of an output's option. What an earlier run wrote must not pass for that of one which fails."""
 
     def withdraw(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:
-        from harness.run import bundle
-
         if path and manifest:
             bundle.withdraw(path, manifest)
         elif path and path.is_file():
@@ -131,10 +101,3 @@ def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Par
         return path
 
     return withdraw
-
-
-def only_cell(cells: "list[Cell]") -> "Cell":
-    if len(cells) > 1:
-        listed = "".join(f"\n  {cell.id}" for cell in cells[:10])
-        raise GoldenError(f"{len(cells):,} cells are selected; narrow -k, --backend or --arch to one:{listed}")
-    return cells[0]

@@ -1,26 +1,24 @@
 """Commands that look at things and change nothing."""
 
-from typing import TYPE_CHECKING
+from functools import cache
 
 import click
 
+from harness import backends
 from harness.cli.common import selecting, session_for
+from harness.core import Cell, Outcome
 from harness.core.errors import amount
-
-if TYPE_CHECKING:
-    from harness.core.cell import Cell
-    from harness.session.selection import Selection
+from harness.core.targets import GPU_ARCHS, HOST, hardware
+from harness.report.show import describe
+from harness.session import jobs
+from harness.session.router import way_to_run
+from harness.session.selection import Selection
+from harness.store.folder import CaseStore
 
 
 @click.command()
-def targets() -> None:
+def targets_command() -> None:
     """What this machine can build and execute, and what is missing for the rest."""
-    from harness import backends
-    from harness.core.records import Outcome
-    from harness.core.targets import GPU_ARCHS, HOST, hardware
-    from harness.session import jobs
-    from harness.session.router import way_to_run
-
     archs = list(dict.fromkeys([HOST, *GPU_ARCHS, hardware().gpu or HOST]))
     every = backends.targets(backends.names(), archs)
     states = {each: Outcome("unchecked", reason) for each in every if (reason := backends.get(each.backend).missing())}
@@ -41,13 +39,10 @@ def targets() -> None:
         click.echo(f"{target!s:25}{text}")
 
 
-@click.command("list")
+@click.command()
 @selecting
-def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
+def list_command(selection: Selection, cells: list[Cell]) -> None:
     """The selected cells, and what is recorded for each."""
-    from functools import cache
-
-    from harness.store.folder import CaseStore
 
     entries, lines = cache(CaseStore.entries), []
     for cell in cells:
@@ -55,9 +50,8 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
         kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
         lines.append(f"{cell.id}  {', '.join(kinds)}")
     click.echo("\n".join(lines))
-    click.echo(
-        f"{amount(len(cells), 'cell')}; recorded targets: {' '.join(sorted(selection.recorded)) or 'none'}", err=True
-    )
+    recorded = " ".join(sorted(selection.recorded)) or "none"
+    click.echo(f"{amount(len(cells), 'cell')}; recorded targets: {recorded}", err=True)
 
 
 @click.command()
@@ -65,9 +59,7 @@ def list_cells(selection: "Selection", cells: "list[Cell]") -> None:
 @click.option(
     "-n", "--rows", type=click.IntRange(0), default=8, show_default=True, help="Elements to print; 0 for all."
 )
-def show(selection: "Selection", cells: "list[Cell]", rows: int) -> None:
+def show_command(selection: Selection, cells: list[Cell], rows: int) -> None:
     """The recorded outcomes of the selected cells, with evidence and values."""
-    from harness.report.show import describe
-
     for cell in cells:
         click.echo("\n".join(describe(cell, selection.store.case(cell.folder), rows)))

@@ -6,7 +6,11 @@ from pathlib import Path
 import click
 
 from harness.cli.common import current_project, keyword_option
+from harness.cli.scaffold import scaffold
 from harness.core.errors import amount
+from harness.core.files import locked
+from harness.session.prune import plan
+from harness.session.selection import keyword_matcher
 
 
 @click.command()
@@ -14,15 +18,11 @@ from harness.core.errors import amount
 @keyword_option
 @click.option("--target", "forgotten", multiple=True, metavar="BACKEND:ARCH", help="Also forget this target's records.")
 @click.option("--yes", is_flag=True, help="Delete. Without it, only say what would go.")
-def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool) -> None:
+def prune_command(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool) -> None:
     """Delete records of cases that are gone, and files that no ledger names.
 
-    Input ids of cells, or files that list them, forget those records instead.
+    Given ids of cells, or files that list them, forget those records instead.
     """
-    from harness.core.files import locked
-    from harness.session.prune import plan
-    from harness.session.selection import keyword_matcher
-
     ids = [line for each in cells for line in (_listed_in(Path(each[1:])) if each[:1] == "@" else [each])]
     if cells and (forgotten or keyword or not ids):
         raise click.UsageError("name at least one cell, or else use --target and -k")
@@ -37,10 +37,8 @@ def prune(cells: list[str], keyword: str | None, forgotten: list[str], yes: bool
             pruning.carry_out()
     records = sum(len(each[2]) for each in pruning.records)
     doomed = f"{amount(records, 'record')} and {amount(len(pruning.files), 'file')}"
-    is_empty = not (pruning.records or pruning.files)
-    click.echo(
-        "nothing to prune" if is_empty else f"deleted {doomed}" if yes else f"would delete {doomed}; --yes does it"
-    )
+    outcome = f"deleted {doomed}" if yes else f"would delete {doomed}; --yes does it"
+    click.echo(outcome if pruning.records or pruning.files else "nothing to prune")
 
 
 def _listed_in(path: Path) -> list[str]:
@@ -50,10 +48,8 @@ def _listed_in(path: Path) -> list[str]:
 
 
 @click.command()
-def init() -> None:
+def init_command() -> None:
     """Start a project here: a first case, the ini options and the .gitattributes lines."""
-    from harness.cli.scaffold import scaffold
-
     for line in scaffold(Path.cwd()):
         click.echo(line)
     click.echo("next: `pytest --snapshot-update` records the goldens, and `pytest` checks them")

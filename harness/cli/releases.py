@@ -1,95 +1,66 @@
 """`golden history`, `golden bisect` and `golden probe`: the same cells across releases or commits."""
 
+import functools
 import subprocess
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+import msgspec
 
+from harness import backends as registry
 from harness.cli.common import FILE, FOLDER, current_project, selecting, selection_options, session_for, withdrawn
+from harness.core import Cell, Task
 from harness.core.errors import GoldenError, amount, explain
-
-if TYPE_CHECKING:
-    from harness.core.cell import Cell
-    from harness.session.selection import Selection
+from harness.core.files import write_atomically
+from harness.history import probe as prober
+from harness.history import search
+from harness.history.releases import REPOSITORIES, between
+from harness.history.results import ReleaseResults
+from harness.run import bundle
+from harness.session.selection import Selection
 
 OLD, DIFFERENT, SKIP = 0, 1, 125
 
 
+_PACKAGE = click.Choice(list(REPOSITORIES))
+_EXISTING = click.Path(exists=True, file_okay=False, path_type=Path)
+_BUNDLE_HELP = "Only build every release, into a bundle for `golden run`."
+
+
 def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
+    option = click.option
     options = [
-        click.option(
-            "--package",
-            type=click.Choice(["tilelang", "nvidia-cutlass-dsl", "torch"]),
-            default="tilelang",
-            show_default=True,
-        ),
-        click.option(
-            "--old", required=True, metavar="V", help="The first release: a version, or the path of a wheel or folder."
-        ),
-        click.option("--new", required=True, metavar="V", help="The last release, likewise."),
-        click.option(
-            "--releases",
-            "folder",
-            type=click.Path(exists=True, file_okay=False, path_type=Path),
-            help="Wheels and folders to use in place of the index.",
-        ),
-        click.option(
-            "--json", "json_path", type=FILE, callback=withdrawn(), help="Write the answer for each cell here."
-        ),
-        click.option(
-            "--bundle",
-            "bundle_path",
-            type=FOLDER,
-            callback=withdrawn("bundle.json"),
-            help="Only build every release, into a bundle for `golden run`.",
-        ),
-        click.option("--results", type=FOLDER, help="Take the outcomes from a run of that bundle."),
+        option("--package", type=_PACKAGE, default="tilelang", show_default=True),
+        option("--old", required=True, metavar="V", help="The first release: a version, a wheel or a folder."),
+        option("--new", required=True, metavar="V", help="The last release, likewise."),
+        option("--releases", "folder", type=_EXISTING, help="Wheels and folders to use in place of the index."),
+        option("--json", "json_path", type=FILE, callback=withdrawn(), help="Write the answer for each cell here."),
+        option("--bundle", "bundle_path", type=FOLDER, callback=withdrawn(bundle.BUNDLE), help=_BUNDLE_HELP),
+        option("--results", type=FOLDER, help="Take the outcomes from a run of that bundle."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return selecting(command)
+    return selecting(functools.reduce(lambda each, add: add(each), reversed(options), command))
 
 
 @click.command()
 @_over_releases
-def history(**options: Any) -> None:
+def history_command(**options: Any) -> None:
     """The selected cells under every release in a range."""
     _search("history", **options)
 
 
 @click.command()
 @_over_releases
-def bisect(**options: Any) -> None:
+def bisect_command(**options: Any) -> None:
     """The first release in which each selected cell's result differs from that under --old."""
     _search("bisect", **options)
 
 
-def _search(
-    kind: str,
-    selection: "Selection",
-    cells: "list[Cell]",
-    package: str,
-    old: str,
-    new: str,
-    folder: Path | None,
-    json_path: Path | None,
-    bundle_path: Path | None,
-    results: Path | None,
-) -> None:
-    import msgspec
-
-    from harness import backends
-    from harness.core.files import write_atomically
-    from harness.core.records import Task
-    from harness.history import search
-    from harness.history.releases import between
-    from harness.history.results import ReleaseResults
-    from harness.run import bundle
-
-    cells = [cell for cell in cells if package in backends.get(cell.target.backend).packages]
+def _search(kind: str, selection: Selection, cells: list[Cell], package: str, old: str, new: str, **paths: Any) -> None:
+    folder, json_path, bundle_path, results = (paths[key] for key in ("folder", "json_path", "bundle_path", "results"))
+    cells = [cell for cell in cells if package in registry.get(cell.target.backend).packages]
     if not cells:
         raise GoldenError(f"no selected cell is compiled by {package}")
     tested = click.get_current_context().with_resource(ReleaseResults(session_for(selection), package, results))
@@ -106,23 +77,18 @@ def _search(
     for cell, finding in zip(cells, findings, strict=True):
         table = tuple(search.folded(tested, releases, cell)) if kind == "history" else ()
         groups[table, finding.summary].append(finding)
-    for (table, summary), group in sorted(
-        groups.items(), key=lambda pair: (pair[1][0].first_changed is not None, -len(pair[1]))
-    ):
-        names = [each.id for each in group]
-        shown = (
-            names if group[0].first_changed or len(names) <= 5 else [*names[:4], f"and {len(names) - 4:,} more cells"]
-        )
+    for table, summary in sorted(groups, key=lambda key: (bool(groups[key][0].first_changed), -len(groups[key]))):
+        first, names = groups[table, summary][0], [each.id for each in groups[table, summary]]
+        shown = names if first.first_changed or len(names) <= 5 else [*names[:4], f"and {len(names) - 4:,} more cells"]
         click.echo("\n".join([*shown, *(f"  {stretch:24}{text}" for stretch, text in table), f"  {summary}"]))
-        details = [f"in {names[0]}:"] * (len(names) > 1 and bool(group[0].details)) + group[0].details
+        details = [f"in {names[0]}:", *first.details] if len(names) > 1 and first.details else first.details
         click.echo("".join(f"    {line}\n" for line in details))
     if json_path:
-        write_atomically(
-            json_path, msgspec.json.format(msgspec.json.encode({"package": package, "cells": findings}), indent=1)
-        )
-    if all(
-        "untestable" in (each.releases[releases[0].name], each.releases[releases[-1].name]) for each in findings
-    ) and (kind == "bisect" or all(set(each.releases.values()) == {"untestable"} for each in findings)):
+        answer = msgspec.json.encode({"package": package, "cells": findings})
+        write_atomically(json_path, msgspec.json.format(answer, indent=1))
+    ends = [[each.releases[releases[end].name] for end in (0, -1)] for each in findings]
+    is_any_tested = any(set(each.releases.values()) != {"untestable"} for each in findings)
+    if all("untestable" in each for each in ends) and (kind == "bisect" or not is_any_tested):
         raise GoldenError("no cell could be tested at both ends")
 
 
@@ -153,7 +119,7 @@ class _NeverBlames(click.Command):
 @click.option("--build", "build_command", metavar="COMMAND", help="A shell command to run first.")
 @click.option("--project", type=FOLDER, help="With --pin: the folder that holds the cases, if it is not this one.")
 @click.option("--baseline", "path", type=FILE, help="The pinned result's file. By default it is in the git folder.")
-def probe(
+def probe_command(
     keyword: str | None,
     backends: list[str],
     archs: list[str],
@@ -164,11 +130,6 @@ def probe(
     path: Path | None,
 ) -> int:
     """For `git bisect run`: exit 0 on the pinned result, 1 on another, and 125 where it cannot be told."""
-    import msgspec
-
-    from harness.core.files import write_atomically
-    from harness.history import probe as prober
-    from harness.session.selection import Selection
 
     path = path or prober.default_path()
     pinned = None if pin else prober.read(path)
@@ -178,9 +139,7 @@ def probe(
     if build_command and subprocess.run(build_command, shell=True, check=False).returncode:
         raise GoldenError("the build command failed")
     selection = Selection.parse(current_project(project), backends, archs)
-    cells = [
-        cell for cell in selection.cells(keyword, exhaustive=exhaustive) if pinned is None or cell.id in pinned.cells
-    ]
+    cells = [each for each in selection.cells(keyword, exhaustive=exhaustive) if not pinned or each.id in pinned.cells]
     seen = prober.observe_here(cells, session_for(selection))
     if pinned is None:
         for name, each in seen.items():
@@ -190,19 +149,14 @@ def probe(
         raise GoldenError("no selected cell can be tested")
     if pinned is None:
         root = str(selection.project.settings.root)
-        write_atomically(
-            path, msgspec.json.encode(prober.Baseline(root, list(backends), list(archs), exhaustive, seen))
-        )
+        baseline = prober.Baseline(root, list(backends), list(archs), exhaustive, seen)
+        write_atomically(path, msgspec.json.encode(baseline))
         click.echo(f"pinned {amount(len(seen), 'cell')} in {path}")
         return OLD
     answers = {name: each.same_as(pinned.cells[name]) for name, each in seen.items()}
     for name, same in answers.items():
-        reason = seen[name].note or "its inputs or variants are not the pinned ones"
-        words = {
-            True: "the old result",
-            False: f"different, and {seen[name].status}",
-            None: f"cannot be told: {reason}",
-        }
+        why = seen[name].note or "its inputs or variants are not the pinned ones"
+        words = {True: "the old result", False: f"different, and {seen[name].status}", None: f"cannot be told: {why}"}
         click.echo(f"{name}: {words[same]}{' [modelled on the CPU]' * (seen[name].evidence == 'model')}")
     if False in answers.values():
         return DIFFERENT

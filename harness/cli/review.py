@@ -1,17 +1,22 @@
 """`golden diff`, `golden report` and `golden repro`: results for a reviewer, a team and an upstream tracker."""
 
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.common import FILE, current_project, keyword_option, only_cell, scratch_folder, selecting, session_for
+from harness.cli.common import FILE, current_project, keyword_option, scratch_folder, selecting, session_for
+from harness.core import Cell, Row, Run
+from harness.core.cell import cell_id
 from harness.core.errors import GoldenError
-
-if TYPE_CHECKING:
-    from harness.core.cell import Cell
-    from harness.session.selection import Selection
+from harness.core.files import write_atomically
+from harness.core.rows import VERDICTS, read_run
+from harness.report import diff as differ
+from harness.report import pages
+from harness.repro.script import script_for
+from harness.session.selection import Selection, keyword_matcher
 
 
 @click.command()
@@ -19,38 +24,29 @@ if TYPE_CHECKING:
 @keyword_option
 @click.option("--targets", nargs=2, metavar="A B", help="Compare two targets' records, as of REV if one is given.")
 @click.option("-v", "--verbose", is_flag=True, help="Every cell, and not one example for each cause.")
-def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, str] | None, verbose: bool) -> None:
+def diff_command(
+    revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, str] | None, verbose: bool
+) -> None:
     """What changed in the goldens, by value and grouped by cause.
 
     As with git diff: HEAD against the working tree, REV against the working tree, or one REV against another.
     """
-    from harness.core.cell import cell_id
-    from harness.core.rows import Row
-    from harness.report import diff as differ
-    from harness.session.selection import keyword_matcher
-
     if len(revisions) > (1 if targets else 2):
         raise click.UsageError("too many revisions")
     project, selects, scratch = current_project(with_setup=False), keyword_matcher(keyword), scratch_folder()
     snapshots = project.settings.snapshots
     named = revisions or (() if targets else ("HEAD",))
-    states = [
-        *(differ.checked_out(snapshots, each, scratch / str(index)) for index, each in enumerate(named)),
-        snapshots,
-    ]
+    states = [differ.checked_out(snapshots, each, scratch / str(index)) for index, each in enumerate(named)]
+    states.append(snapshots)
     rows = []
     nodeid_of = cache(project.nodeid_of)
-    for folder, old, new in (
-        differ.between_targets(states[0], *targets) if targets else differ.between_states(*states[:2])
-    ):
+    pairs = differ.between_targets(states[0], *targets) if targets else differ.between_states(*states[:2])
+    for folder, old, new in pairs:
         file, _, case = folder.rpartition("/")
         for point in sorted(old.entries.keys() | new.entries.keys()):
             if selects(name := cell_id(nodeid_of(file), case, point, new.target)):
-                explanations = differ.explanations(point, old, new)
-                rows += [
-                    Row(name, new.target, "changed", None, each.headline, each.lines, each.cause)
-                    for each in explanations
-                ]
+                for each in differ.explanations(point, old, new):
+                    rows.append(Row(name, new.target, "changed", None, each.headline, each.lines, each.cause))
     click.echo("\n".join(differ.lines(rows, every_cell=verbose)) or "no differences")
 
 
@@ -59,34 +55,17 @@ def diff(revisions: tuple[str, ...], keyword: str | None, targets: tuple[str, st
 @keyword_option
 @click.option("-o", "--output", type=FILE, help="Write an HTML page here, or Markdown if the name ends in .md.")
 @click.option("--markdown", type=FILE, help="Append Markdown here, as to $GITHUB_STEP_SUMMARY.")
-def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, markdown: Path | None) -> None:
+def report_command(files: tuple[Path, ...], keyword: str | None, output: Path | None, markdown: Path | None) -> None:
     """A page or a summary of files from --golden-json. With none, it runs the selected cells first.
 
     Without -o or --markdown, the Markdown is printed.
     """
-    import subprocess
-    import sys
-
-    from harness.core.files import write_atomically
-    from harness.core.rows import VERDICTS, Run, read_run
-    from harness.report import pages
-    from harness.session.selection import keyword_matcher
 
     if not files:
         files = (scratch_folder() / "cells.json",)
         folders = map(str, current_project(with_setup=False).settings.case_folders)
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=no",
-            f"--golden-json={files[0]}",
-            "-k",
-            keyword or "",
-            *folders,
-        ]
-        subprocess.run(command, stdout=sys.stderr, check=False)
+        options = ["-q", "--tb=no", f"--golden-json={files[0]}", "-k", keyword or ""]
+        subprocess.run([sys.executable, "-m", "pytest", *options, *folders], stdout=sys.stderr, check=False)
     selects = keyword_matcher(keyword)
     run, unreadable = Run(cells=[]), []
     for path in files:
@@ -115,12 +94,12 @@ def report(files: tuple[Path, ...], keyword: str | None, output: Path | None, ma
 @selecting
 @click.option("--variant", help="The variant to reproduce. By default, the first that is wrong.")
 @click.option("-o", "--output", type=FILE, help="Write the script here, and not to standard output.")
-def repro(selection: "Selection", cells: "list[Cell]", variant: str | None, output: Path | None) -> None:
+def repro_command(selection: Selection, cells: list[Cell], variant: str | None, output: Path | None) -> None:
     """A standalone script that shows one cell's fault on a few inputs, for an upstream report."""
-    from harness.core.files import write_atomically
-    from harness.repro.script import script_for
-
-    script = script_for(only_cell(cells), variant, session_for(selection))
+    if len(cells) > 1:
+        listed = "".join(f"\n  {cell.id}" for cell in cells[:10])
+        raise GoldenError(f"{len(cells):,} cells are selected; narrow -k, --backend or --arch to one:{listed}")
+    script = script_for(cells[0], variant, session_for(selection))
     if output:
         write_atomically(output, script.encode())
     else:

@@ -8,15 +8,8 @@ from harness.core.files import write_atomically
 
 _ATTRIBUTES = ["*.safetensors binary", "*.ledger text eol=lf", "*.evidence text eol=lf linguist-generated"]
 # In the order in which pytest looks for them.
-_CONFIGURATIONS = {
-    "pytest.toml": "pytest",
-    ".pytest.toml": "pytest",
-    "pytest.ini": "pytest",
-    ".pytest.ini": "pytest",
-    "pyproject.toml": r"tool\.pytest(\.ini_options)?",
-    "tox.ini": "pytest",
-    "setup.cfg": "tool:pytest",
-}
+_CONFIGURATIONS = dict.fromkeys(["pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"], "pytest")
+_CONFIGURATIONS |= {"pyproject.toml": r"tool\.pytest(\.ini_options)?", "tox.ini": "pytest", "setup.cfg": "tool:pytest"}
 _FIRST_CASE = '''"""A first case. `pytest --snapshot-update` records it, and `pytest` checks it."""
 
 import numpy as np
@@ -78,10 +71,8 @@ def _configure(root: Path) -> Iterator[str]:
         text = _text(root / name)
         if header := re.search(rf"^\ufeff?\[{section}\][^\r\n]*", text, re.M):
             setting = 'golden_cases = ["cases"]' if name.endswith(".toml") else "golden_cases = cases"
-            _save(
-                root / name,
-                text[: header.end()] + ("\r\n" if "\r\n" in text else "\n") + setting + text[header.end() :],
-            )
+            newline = "\r\n" if "\r\n" in text else "\n"
+            _save(root / name, text[: header.end()] + newline + setting + text[header.end() :])
             yield f"set golden_cases in {name}"
             if "testpaths" in text:
                 yield f"add cases to testpaths in {name}, or run `pytest cases`"

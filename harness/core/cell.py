@@ -43,7 +43,7 @@ class Cell:
     file: str
     case: str
     point: Point = DEFAULT
-    folder: str
+    folder: str = ""
     place: str = ""
     doc: str = ""
 
@@ -103,11 +103,8 @@ class Cell:
         whole = Point(variant.name, variant.labels, self.first_variant.values | variant.values)
         for rule in self.rules():
             scope = rule.scope
-            if (
-                scope.has_point(self.point)
-                and scope.has_variant(self.point, self.target, whole)
-                and scope.has_toolchain(self.compiler, toolchain)
-            ):
+            is_chosen = scope.has_point(self.point) and scope.has_variant(self.point, self.target, whole)
+            if is_chosen and scope.has_toolchain(self.compiler, toolchain):
                 yield rule
 
     def expected(self, policy: Mapping[str, Any], values: list[Any] | None = None) -> list[Array] | None:

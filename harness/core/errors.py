@@ -44,11 +44,8 @@ def amount(count: int, noun: str) -> str:
 
 
 def own_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    return [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
-    ]
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if "site-packages" not in each.filename]
+    return [each for each in frames if not each.filename.startswith(_NOT_THE_USERS)]
 
 
 def explain(error: BaseException, place: str | None = None) -> str:

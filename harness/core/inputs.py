@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,8 +19,6 @@ class Input:
 
     role: Literal["in", "inout", "out", "scalar", "sweep"]
     value: Any
-
-    SWEEP_CHUNK: ClassVar[int] = 1 << 28
 
 
 @dataclass(frozen=True, eq=False)

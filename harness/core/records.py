@@ -140,6 +140,11 @@ class Task(Record, frozen=True):
     toolchain: dict[str, str]
     variants: dict[str, Program | Native | Outcome]
 
+    @property
+    def settled(self) -> dict[str, Outcome]:
+        """The variants whose outcome the build has given."""
+        return {name: each for name, each in self.variants.items() if isinstance(each, Outcome)}
+
 
 class Result(Record, frozen=True):
     """`is_native` says that --golden-native made it."""
@@ -158,9 +163,9 @@ class Result(Record, frozen=True):
         return {bits for each in self.outcomes.values() for bits in (each.bits, each.other_bits) if bits}
 
     @property
-    def has_error(self) -> bool:
-        return any(each.kind == "error" for each in self.outcomes.values())
+    def kinds(self) -> set[Kind]:
+        return {each.kind for each in self.outcomes.values()}
 
     @property
     def is_refused(self) -> bool:
-        return all(each.kind == "refused" for each in self.outcomes.values())
+        return self.kinds == {"refused"}

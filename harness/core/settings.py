@@ -26,12 +26,9 @@ class Settings:
         for folder in folders:
             if not folder.is_dir():
                 raise GoldenError(f"{config.inipath}: golden_cases names {folder}, which is no folder")
-        return cls(
-            root=project_root(config),
-            case_folders=tuple(Path(os.path.normpath(folder)) for folder in folders),
-            snapshots=snapshot_folder(config),
-            timeout=_positive("golden_timeout", config.getini("golden_timeout")),
-        )
+        root, snapshots = project_root(config), snapshot_folder(config)
+        timeout = _positive("golden_timeout", config.getini("golden_timeout"))
+        return cls(root, tuple(Path(os.path.normpath(folder)) for folder in folders), snapshots, timeout)
 
 
 def project_root(config: "pytest.Config") -> Path:

@@ -5,18 +5,15 @@ import numpy as np
 from harness.numerics import Array, format_of, from_codes
 
 TOTAL = 1 << 32
-BLOCK = 1 << 22
+CHUNK, BLOCK = 1 << 28, 1 << 22
 # Runs hold the output at each input in STARTS. Digests hold one for each block, and the outputs at PROBES.
 STARTS, DIGESTS = "starts", "digests"
 
 # Where a 32-bit number's zero, subnormals, normals, infinity and NaNs begin, in both signs.
-BOUNDARIES = np.array(
-    [sign + start for sign in (0, 1 << 31) for start in (0, 1, 0x00800000, 0x7F800000, 0x7F800001, 0x7FC00000)],
-    np.uint32,
-)
-_SCATTERED = np.arange(2048, dtype=np.uint32) * np.uint32(BLOCK // 2) + np.arange(2048, dtype=np.uint32) * np.uint32(
-    1000003
-) % (BLOCK // 2)
+_CLASSES = (0, 1, 0x00800000, 0x7F800000, 0x7F800001, 0x7FC00000)
+BOUNDARIES = np.array([sign + start for sign in (0, 1 << 31) for start in _CLASSES], np.uint32)
+_STEPS = np.arange(2048, dtype=np.uint32)
+_SCATTERED = _STEPS * np.uint32(BLOCK // 2) + _STEPS * np.uint32(1000003) % (BLOCK // 2)
 PROBES = np.unique(np.concatenate([BOUNDARIES, BOUNDARIES - np.uint32(1), _SCATTERED]))
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from harness import backends as registry
 from harness.backends.base import Bound
+from harness.core import Point, Target
 from harness.core.errors import GoldenError
-from harness.core.points import UNNAMED, Point, call, keywords
-from harness.core.targets import Target, check_arch, check_arch_pattern
+from harness.core.points import UNNAMED, call, keywords
+from harness.core.targets import check_arch, check_arch_pattern
 from harness.core.tolerance import Tolerances
 from harness.declare import module
 from harness.declare.grid import Grid, points
@@ -25,20 +26,16 @@ def bind(kernel: Any, /, *args: Any, **kwargs: Any) -> Bound:
 
 @dataclass(eq=False)
 class Case:
+    """`options` are those that its cells take as they are."""
+
     name: str
-    doc: str
-    inputs: Function
-    reference: Function | None
-    tolerance: Tolerances
     params: list[Point]
     variants: list[Point]
     backends: list[str] | None
     archs: list[str] | None
     when: Function | None
     pass_configs: Mapping[str, Mapping[str, Any]]
-    allow_refusal: bool
-    deterministic: bool
-    exhaustive: bool
+    options: dict[str, Any]
     place: str = ""
     builders: dict[str, Function] = field(default_factory=dict)
     _variants: dict[str, list[Point]] = field(default_factory=dict)
@@ -108,23 +105,19 @@ def case(
         raise GoldenError("a tolerance or deterministic=False needs a reference to hold the result to")
     if name is not None and not (name.isidentifier() and name.isascii()):
         raise GoldenError(f"a case's name must be an ASCII identifier, not {name!r}")
+    options = {"generator": inputs, "reference": reference, "tolerance": tolerance, "exhaustive": exhaustive}
+    options |= {"allow_refusal": allow_refusal, "deterministic": deterministic}
 
     def declare(builder: Function) -> Case:
         declared = Case(
             name=name or builder.__name__,
-            doc=inspect.getdoc(builder) or "",
-            inputs=inputs,
-            reference=reference,
-            tolerance=tolerance,
             params=points(params, "params"),
             variants=points(variants, "variants"),
             backends=patterns(backends, registry.matching),
             archs=patterns(archs, check_arch_pattern),
             when=when,
             pass_configs=pass_configs or {},
-            allow_refusal=allow_refusal,
-            deterministic=deterministic,
-            exhaustive=exhaustive,
+            options=options | {"doc": inspect.getdoc(builder) or ""},
         )
         patterns(list(declared.pass_configs), registry.matching)
         _check_variants(declared, builder)

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from harness.core import Point
 from harness.core.errors import GoldenError
-from harness.core.points import UNNAMED, Point
+from harness.core.points import UNNAMED
 
 Grid = Mapping[str, Iterable[Any] | Mapping[str, Any]]
 

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,17 +13,15 @@ from pathlib import Path
 from types import ModuleType
 
 from harness import backends
-from harness.core.cell import Cell
+from harness.core import Cell, Point, Policy, Rule, Settings, Target, digest
 from harness.core.errors import GoldenError, UncheckedError, blamed_on, explain, is_skip
-from harness.core.points import Point, keywords
-from harness.core.records import digest
-from harness.core.rules import Policy, Rule
-from harness.core.settings import Settings
-from harness.core.targets import CPU_ARCHS, KNOWN_SMS, Target
+from harness.core.points import keywords
+from harness.core.targets import CPU_ARCHS, KNOWN_SMS
 from harness.declare import module, sources
 from harness.declare.case import Case
 
 MAX_CELLS = 2_000_000
+_PYTESTS_OWN = re.compile("conftest|test_.*|.*_test")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +74,7 @@ class Project:
             paths = []
             for parent, children, names in os.walk(folder, followlinks=True):
                 above = {each.resolve() for each in (Path(parent), *Path(parent).parents)}
-                children[:] = [
-                    each for each in children if each[0] not in "_." and Path(parent, each).resolve() not in above
-                ]
+                children[:] = [at for at in children if at[0] not in "_." and Path(parent, at).resolve() not in above]
                 paths += [Path(parent, each) for each in names if each.endswith(".py") and each[0] not in "_."]
             found |= dict.fromkeys(sorted(paths), folder)
         return found
@@ -85,11 +82,7 @@ class Project:
     @cached_property
     def paths(self) -> dict[Path, Path]:
         """Each case file, and the case folder that holds it."""
-        return {
-            path: folder
-            for path, folder in self._modules.items()
-            if not (path.stem == "conftest" or path.stem.startswith("test_") or path.stem.endswith("_test"))
-        }
+        return {path: folder for path, folder in self._modules.items() if not _PYTESTS_OWN.fullmatch(path.stem)}
 
     @cached_property
     def real_paths(self) -> set[Path]:
@@ -137,16 +130,9 @@ class Project:
         cases: dict[str, Case] = {}
         for case in (each for each in declared if isinstance(each, Case)):
             if (first := cases.setdefault(case.name.casefold(), case)) is not case:
-                raise GoldenError(
-                    f"{case.place}: case {case.name} has the name of the one at {first.place}: rename one"
-                )
-        return CaseFile(
-            path=path,
-            nodeid=self.nodeid_of(name),
-            name=name,
-            cases={case.name: case for case in cases.values()},
-            rules=[each for each in declared if isinstance(each, Rule)],
-        )
+                raise GoldenError(f"{case.place}: case {case.name} has the name of the one at {first.place}")
+        rules = [each for each in declared if isinstance(each, Rule)]
+        return CaseFile(path, self.nodeid_of(name), name, {case.name: case for case in cases.values()}, rules)
 
     def nodeid_of(self, name: str) -> str:
         """The path, as pytest prints it, of the file that has this folder in the store, even if it is gone."""
@@ -196,20 +182,14 @@ class Project:
             point=point,
             folder=f"{file.name}/{case.name}",
             place=case.place,
-            doc=case.doc,
             builder=case.builders[backend.dsl],
-            generator=case.inputs,
-            reference=case.reference,
-            tolerance=case.tolerance,
             variants={each.name: each for each in case.variants_on(point, target)},
             first_variant=case.variants[0],
             pass_configs={key: value for each in configs for key, value in each.items()},
-            allow_refusal=case.allow_refusal,
-            deterministic=case.deterministic,
-            exhaustive=case.exhaustive,
             is_always_built=target.arch in case.named_archs,
             rules=partial(self._rules_for, case),
             compiler=backend.packages[0],
+            **case.options,
         )
 
     def check_declarations(self, file: CaseFile) -> None:
@@ -221,34 +201,23 @@ class Project:
             if not has_cell:
                 raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends, archs and when")
         for rule in [] if self.failures else file.rules:
-            cases = [
-                case
-                for each in self.files
-                for case in each.cases.values()
-                if rule.scope.has_case(case.name, case.place)
-            ]
+            cases = [case for each in self.files for case in each.cases.values() if rule in self._rules_for(case)]
             with blamed_on(rule.place):
                 cases = [case for case in cases if _reaches(rule, case)]
             if not cases:
                 kind = type(rule).__name__.lower()
                 raise GoldenError(f"{rule.place}: this {kind} matches no cell: check its cases, params and backends")
+            taken = {key for case in cases if (each := case.options["reference"]) for key in keywords(each)[0]}
             for key in rule.settings if isinstance(rule, Policy) else ():
-                if key != "bitwise" and not any(
-                    case.reference and key in keywords(case.reference)[0] for case in cases
-                ):
+                if key != "bitwise" and key not in taken:
                     raise GoldenError(f"{rule.place}: no reference that this policy reaches takes the keyword {key!r}")
 
 
 def _reaches(rule: Rule, case: Case) -> bool:
     scope = rule.scope
     targets = [target for target in _every_target() if case.fits(target) and target.among(scope.backends, scope.archs)]
-    return any(
-        scope.has_variant(point, target, variant)
-        for target in targets
-        for point in case.params
-        if scope.has_point(point)
-        for variant in case.variants
-    )
+    pairs = itertools.product(targets, filter(scope.has_point, case.params))
+    return any(scope.has_variant(point, target, variant) for target, point in pairs for variant in case.variants)
 
 
 @cache

@@ -6,13 +6,15 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from harness import backends as registry
+from harness.core import Fault, Policy
 from harness.core.errors import GoldenError
-from harness.core.rules import Choices, Fault, Policy, Scope
+from harness.core.rules import Choices, Scope
 from harness.core.targets import check_arch_pattern
 from harness.declare import module
 from harness.declare.case import Case, patterns
 
 Cases = Case | str | Sequence[Case | str]
+Names = str | Sequence[str] | None
 Versions = str | Mapping[str, str]
 
 FAULT_OUTCOMES = ("bits", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran")
@@ -23,8 +25,8 @@ def policy(
     reason: str = "",
     *,
     link: str | None = None,
-    backends: str | Sequence[str] | None = None,
-    archs: str | Sequence[str] | None = None,
+    backends: Names = None,
+    archs: Names = None,
     params: Choices | None = None,
     when: Callable[..., Any] | None = None,
     versions: Versions | None = None,
@@ -36,7 +38,7 @@ def policy(
     """
     if not settings:
         raise GoldenError('a policy needs a setting, as in overflow="saturate"')
-    scope = _scope(cases, backends, archs, params, None, when, versions)
+    scope = _scope(cases, backends, archs, versions, when, params, None)
     return module.register(Policy(scope, reason, link, module.place(), settings))
 
 
@@ -45,8 +47,8 @@ def fault(
     reason: str,
     *,
     link: str | None = None,
-    backends: str | Sequence[str] | None = None,
-    archs: str | Sequence[str] | None = None,
+    backends: Names = None,
+    archs: Names = None,
     params: Choices | None = None,
     variants: Choices | None = None,
     when: Callable[..., Any] | None = None,
@@ -67,18 +69,12 @@ def fault(
         raise GoldenError(f"`gives` states values, and the outcome {outcome!r} has none that could be stated")
     if not all(each is None or callable(each) for each in (where, gives)):
         raise GoldenError("`where` and `gives` are functions of the inputs, as in gives=lambda a: 0")
-    scope = _scope(cases, backends, archs, params, variants, when, versions)
+    scope = _scope(cases, backends, archs, versions, when, params, variants)
     return module.register(Fault(scope, reason, link, module.place(), outcome, where, gives))
 
 
 def _scope(
-    cases: Cases,
-    backends: str | Sequence[str] | None,
-    archs: str | Sequence[str] | None,
-    params: Choices | None,
-    variants: Choices | None,
-    when: Callable[..., Any] | None,
-    versions: Versions | None,
+    cases: Cases, backends: Names, archs: Names, versions: Versions | None, when: Any, params: Any, variants: Any
 ) -> Scope:
     ranges: Mapping[Any, str] = {None: versions} if isinstance(versions, str) else versions or {}
     try:

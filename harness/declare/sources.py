@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends
-from harness.core.records import digest
-from harness.core.settings import Settings
+from harness.core import Settings, digest
 
 
 class _ExactLoader(machinery.SourceFileLoader):

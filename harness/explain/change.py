@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.core import sweeps
-from harness.core.golden import Entry, Recorded
-from harness.core.rows import Plot
+from harness.core import Entry, Plot, Recorded, sweeps
 from harness.explain import wording
 from harness.explain.difference import Difference
 from harness.explain.outputs import Outputs
@@ -90,14 +88,10 @@ def _explain_move(was: Recorded, now: Recorded, variant: str, outputs: Outputs, 
     if not (old_bits and new_bits):
         return []
     before, after = outputs.layouts(old_bits), outputs.layouts(new_bits)
-    found = [
-        Explanation(
-            f"{wording.output_label(name)} is {after.get(name, 'gone')}, and was {before.get(name, 'not there')}",
-            "shapes or dtypes differ",
-        )
-        for name in after | before
-        if before.get(name) != after.get(name)
-    ]
+    found = []
+    for name in (each for each in after | before if before.get(each) != after.get(each)):
+        text = f"{wording.output_label(name)} is {after.get(name, 'gone')}, and was {before.get(name, 'not there')}"
+        found.append(Explanation(text, "shapes or dtypes differ"))
     # A result that may vary keeps its bits only as a sample.
     if "varies" in (old_kind, new_kind) and not outputs.may_race(variant):
         return found
@@ -144,6 +138,5 @@ def explain_digests(variant: str, bits: str, other_bits: str, outputs: Outputs, 
         ranges.append(f"{wording.with_bits(operand, 0)} to {wording.with_bits(operand, 1)};")
     headline = f"{blocks.size} of {ours.size} blocks differ: {wording.listing(ranges, 3).rstrip(';')}{where}"
     first = int(blocks[0])
-    return [
-        Explanation(headline, "digests differ", blocks=Blocks(variant, first, int(ours[first]), int(theirs[first])))
-    ]
+    narrowed = Blocks(variant, first, int(ours[first]), int(theirs[first]))
+    return [Explanation(headline, "digests differ", blocks=narrowed)]

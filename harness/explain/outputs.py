@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.core import sweeps
+from harness.core import Tensors, sweeps
 from harness.core.inputs import output_name
-from harness.core.tensors import Tensors
 from harness.core.tolerance import differs
 from harness.explain.difference import Difference, difference
 from harness.numerics import Array

@@ -11,6 +11,7 @@ from harness.explain.difference import Difference
 from harness.numerics import FORMATS, OVERFLOWS, Array, convert, format_of, is_nan, widen
 
 UNWRITTEN = "unwritten elements"
+_EXTENSIONS = {True: "sign extension (unsigned read as signed)", False: "zero extension (signed read as unsigned)"}
 
 
 def pattern_of(found: Difference) -> str | None:
@@ -68,19 +69,14 @@ def _same(a: Array, b: Array) -> bool:
 
 def _hypotheses(found: Difference) -> Iterator[tuple[str, Callable[[], Array]]]:
     form, operands = format_of(found.got), found.operands
-    overflows = [
-        each
-        for each in OVERFLOWS
-        if len(operands) == 1 and _same(convert(operands[0], form, overflow=each), found.expected)
-    ]
+    rules = OVERFLOWS if len(operands) == 1 else ()
+    overflows = [each for each in rules if _same(convert(operands[0], form, overflow=each), found.expected)]
     is_cast = bool(overflows)
     compute = (lambda values: values[0]) if is_cast else found.reference
     if operands and compute and all(each.dtype.kind in "iu" for each in operands):
         was_unsigned = operands[0].dtype.kind == "u"
         flipped = [each.view(f"{'i' if was_unsigned else 'u'}{each.itemsize}") for each in operands]
-        name = (
-            "sign extension (unsigned read as signed)" if was_unsigned else "zero extension (signed read as unsigned)"
-        )
+        name = _EXTENSIONS[was_unsigned]
         yield name, lambda: convert(compute(flipped), form)
     if not is_cast:
         return
@@ -88,15 +84,12 @@ def _hypotheses(found: Difference) -> Iterator[tuple[str, Callable[[], Array]]]:
     if source.itemsize == found.got.itemsize and form.bits >= 8:
         yield "bits copied instead of converted", lambda: source.view(form.dtype)
     if form.is_float and "ieee" in overflows:
-        yield from (
-            ("saturated overflow", _converter(source, form.name, overflow=each)) for each in ("saturate", "clamp")
-        )
+        for each in ("saturate", "clamp"):
+            yield "saturated overflow", _converter(source, form.name, overflow=each)
     for overflow in overflows if form.is_float else ():
         for via in (None, "float32"):
-            yield (
-                "truncation for rounding",
-                _converter(source, form.name, overflow=overflow, via=via, rounding="toward-zero"),
-            )
+            truncated = _converter(source, form.name, overflow=overflow, via=via, rounding="toward-zero")
+            yield "truncation for rounding", truncated
         for via in ("float32", "float16", "bfloat16"):
             yield "double rounding", _converter(source, form.name, overflow=overflow, via=via)
 

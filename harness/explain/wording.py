@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from harness.core.rows import Plot
+from harness.core import Plot
 from harness.explain.difference import Difference
 from harness.explain.patterns import is_subnormal
 from harness.numerics import FORMATS, Array, codes, format_of, is_nan, ulp_distance, widen
@@ -21,11 +21,9 @@ def number(values: Array, index: int) -> str:
     if not format_of(value).is_float:
         return str(widen(value)[0])
     exact = widen(value)[0]
-    return (
-        f"{exact:.0f}"
-        if abs(exact) < 2**24 and exact == round(exact)
-        else str(exact if value.itemsize == 8 else np.float32(exact))
-    )
+    if abs(exact) < 2**24 and exact == round(exact):
+        return f"{exact:.0f}"
+    return str(exact if value.itemsize == 8 else np.float32(exact))
 
 
 def with_bits(values: Array, index: int) -> str:
@@ -114,11 +112,7 @@ def plot(found: Difference) -> Plot:
     """Along the first input's values where the kernel is elementwise, and along the output otherwise."""
     order = np.argsort(widen(found.operands[0]), kind="stable") if found.operands else np.arange(found.positions.size)
     slices = [part for part in np.array_split(order, _SLICES) if part.size]
-    return Plot(
-        axis="input 0" if found.operands else "element",
-        starts=[
-            number(found.operands[0], int(part[0])) if found.operands else _index(found, int(part[0]))
-            for part in slices
-        ],
-        counts=[round(float((found.weights[part] * found.differs[part]).sum())) for part in slices],
-    )
+    counts = [round(float((found.weights[part] * found.differs[part]).sum())) for part in slices]
+    if found.operands:
+        return Plot("input 0", [number(found.operands[0], int(part[0])) for part in slices], counts)
+    return Plot("element", [_index(found, int(part[0])) for part in slices], counts)

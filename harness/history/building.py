@@ -13,14 +13,14 @@ from tqdm import tqdm
 from harness import backends
 from harness.backends.base import is_within
 from harness.build.batches import unbuilt
-from harness.core.cell import Cell
+from harness.core import Cell, Native, Outcome, Result, Task
 from harness.core.errors import GoldenError
-from harness.core.records import Native, Outcome, Result, Task
 from harness.history.overlays import search_path
 from harness.history.releases import Release
 from harness.pool.server import Server
 from harness.pool.worker import attempt
 from harness.session.session import Session
+from harness.session.workers import Overlay
 
 # Programs are left for the caller to run, once for all the releases that share them. Native kernels cannot be.
 Built = Task | Result
@@ -30,7 +30,7 @@ Wanted = Mapping[Release, Sequence[Cell]]
 def torch_server(session: Session) -> Server:
     """Every release of TileLang imports the same torch, which can load while they are installed."""
     threads = os.putenv, "OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1")
-    server = Server(session.context.folder, threads, [(importlib.import_module, "torch")])
+    server = Server(session.context.folder, threads, (importlib.import_module, "torch"))
     threading.Thread(target=attempt, args=[server.start], daemon=True).start()
     return server
 
@@ -41,6 +41,7 @@ def build_under(wanted: Wanted, session: Session, with_torch: Server | None) -> 
     More than there are cores, or the last of an odd number would leave a core idle.
     """
     at_once = min(len(wanted), 3 * session.cores)
+    cores = math.ceil(session.cores / at_once)
 
     def install(release: Release) -> tuple[Path, ...] | GoldenError:
         try:
@@ -52,8 +53,7 @@ def build_under(wanted: Wanted, session: Session, with_torch: Server | None) -> 
         if isinstance(overlay, GoldenError):
             return [unbuilt(cell, Outcome("error", str(overlay))) for cell in wanted[release]]
         parent = None if any((folder / "torch").exists() for folder in overlay) else with_torch
-        cores = math.ceil(session.cores / at_once)
-        with Session(session.context, cores=cores, overlay=overlay, with_torch=parent, label=release.name) as own:
+        with Session(session.context, Overlay(overlay, release.name, parent), cores) as own:
             return _build(wanted[release], own)
 
     # Its threads are daemons, so Ctrl-C does not wait for them.

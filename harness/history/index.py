@@ -104,10 +104,8 @@ def _links(package: str, index: Index) -> "list[Link]":
     path = f"{url.path}/{canonicalize_name(package)}/{'index.html' if url.scheme == 'file' else ''}"
     location = Link(url._replace(path=path).geturl())
     try:
-        with PyPIClient(
-            auth=index.credentials, follow_redirects=True, timeout=httpx2.Timeout(60, connect=15)
-        ) as client:
-            page = collector.fetch_page(client, location)  # type: ignore[arg-type]
+        with PyPIClient(auth=index.credentials, follow_redirects=True, timeout=httpx2.Timeout(60, connect=15)) as web:
+            page = collector.fetch_page(web, location)  # type: ignore[arg-type]
         if "json" in page.content_type:
             return list(collector.parse_json_response(page))
         # unearth overlooks the mark where it has no value.

@@ -5,12 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
-from harness.core.evidence import Evidence
-from harness.core.golden import Entry
+from harness.core import Blobs, Cell, Entry, Evidence, Outcome, Record, Result, digest
 from harness.core.inputs import NOT_REPEATABLE
-from harness.core.records import Outcome, Record, Result, digest
 from harness.core.tensors import content_digest
 from harness.explain.change import explain_change, joined
 from harness.judge.examine import Examiner
@@ -33,15 +29,11 @@ class Observation(Record, frozen=True):
 
     def same_as(self, other: "Observation") -> bool | None:
         """None where it cannot be told."""
-        if (
-            "untestable" in (self.status, other.status)
-            or self.inputs != other.inputs
-            or self.exact.keys() != other.exact.keys()
-        ):
+        is_comparable = self.inputs == other.inputs and self.exact.keys() == other.exact.keys()
+        if not is_comparable or "untestable" in (self.status, other.status):
             return None
-        ours, theirs = (
-            (self.loose, other.loose) if "model" in (self.evidence, other.evidence) else (self.exact, other.exact)
-        )
+        is_modelled = "model" in (self.evidence, other.evidence)
+        ours, theirs = (self.loose, other.loose) if is_modelled else (self.exact, other.exact)
 
         def same(name: str) -> bool | None:
             if ours[name] and theirs[name]:
@@ -101,22 +93,17 @@ def _judge(examiner: Examiner, outcome: Outcome) -> tuple[Status, str | None, st
     if not examiner.is_bitwise:
         layouts = digest(status, [(each.dtype.name, each.shape) for each in examiner.outputs(outcome.bits)])
         return status, layouts, layouts
-    alike = {
-        name: np.where(is_nan(each), ~codes(each).dtype.type(0), codes(each))
-        for name, each in examiner.load(outcome.bits).items()
-    }
+    stored = examiner.load(outcome.bits)
+    alike = {name: np.where(is_nan(each), ~codes(each).dtype.type(0), codes(each)) for name, each in stored.items()}
     return status, outcome.bits, content_digest(alike)
 
 
 def difference(cell: Cell, old: Result, new: Result, blobs: Blobs) -> list[str]:
-    entries = [
-        Entry(
-            cell.inputs.digest,
-            {name: (each.kind, each.bits) for name, each in result.outcomes.items()},
-            {name: each.detail for name, each in result.outcomes.items() if not each.bits},
-        )
-        for result in (old, new)
-    ]
+    entries = []
+    for result in (old, new):
+        outcomes = {name: (each.kind, each.bits) for name, each in result.outcomes.items()}
+        reasons = {name: each.detail for name, each in result.outcomes.items() if not each.bits}
+        entries.append(Entry(cell.inputs.digest, outcomes, reasons))
     if not (parts := explain_change(entries[0], entries[1], _examiner(cell, blobs, new, old))):
         return []
     explanation = joined(parts)

@@ -16,9 +16,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from harness.backends.base import locate
+from harness.core import digest
 from harness.core.errors import GoldenError
 from harness.core.files import file_digest, locked
-from harness.core.records import digest
 from harness.core.settings import cache_folder
 from harness.history.index import list_wheels
 from harness.history.index_settings import IndexSettings, index_settings, uv_environment, without_secrets
@@ -76,9 +76,7 @@ def _needs_cuda_13(release: Release) -> bool:
     if not any(metadata.distributions(name=_CUDA_13)):
         return False
     if release.path and release.version not in [each.version for each in from_folder(_CUDA_13, release.path.parent)]:
-        warn(
-            f"{release.path.name} gets no CUDA 13 libraries, unlike this environment: put {_CUDA_13}'s wheel beside it"
-        )
+        warn(f"{release.path.name} gets no CUDA 13 libraries, unlike this environment: put {_CUDA_13} beside it")
         return False
     return True
 
@@ -90,9 +88,8 @@ def _shared_packages(release: Release) -> list[str]:
 
 
 def _install(release: Release, home: Path, *, with_cuda_13: bool) -> None:
-    (home / "overrides.txt").write_text(
-        "".join(f"{name}; sys_platform == 'never'\n" for name in _shared_packages(release))
-    )
+    overrides = [f"{name}; sys_platform == 'never'\n" for name in _shared_packages(release)]
+    (home / "overrides.txt").write_text("".join(overrides))
     project = f"{release.package}[cu13]" if with_cuda_13 else release.package
     if release.path:
         requirement, settings = f"{project} @ {release.path.as_uri()}", IndexSettings([], "first-index")
@@ -105,9 +102,7 @@ def _install(release: Release, home: Path, *, with_cuda_13: bool) -> None:
         settings = index_settings(release.package)
         listing = list_wheels(release.package, settings)
         if release.version is None or release.version not in listing.wheels:
-            raise GoldenError(
-                f"the index has no wheel of {release.package} {release.name} for this Python and platform"
-            )
+            raise GoldenError(f"no index has a wheel of {release.package} {release.name} for this Python and platform")
         wheel, options = listing.wheels[release.version], []
         settings = replace(settings, indexes=[each for each in settings.indexes if each not in listing.skipped])
         done = _install_as_of(wheel.day, f"{project} @ {wheel.url}", home, settings)
@@ -162,6 +157,4 @@ def _uv_install(
         "--no-installer-metadata",
         *options,
     ]
-    return subprocess.run(
-        command, input=requirement, env=uv_environment(settings), capture_output=True, text=True, check=False
-    )
+    return subprocess.run(command, input=requirement, env=uv_environment(settings), capture_output=True, text=True)

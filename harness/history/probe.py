@@ -6,9 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from harness.core.cell import Cell
+from harness.core import Cell, Record
 from harness.core.errors import GoldenError
-from harness.core.records import Record
 from harness.history.observation import Observation, observe_all
 from harness.session.session import Session
 
@@ -35,9 +34,8 @@ def read(path: Path) -> Baseline:
     try:
         return msgspec.json.decode(path.read_bytes(), type=Baseline)
     except (FileNotFoundError, msgspec.DecodeError):
-        raise GoldenError(
-            f"no baseline at {path}: check out a commit with the old result, and run `golden probe --pin`"
-        ) from None
+        remedy = "check out a commit with the old result, and run `golden probe --pin`"
+        raise GoldenError(f"no baseline at {path}: {remedy}") from None
 
 
 def observe_here(cells: Sequence[Cell], session: Session) -> dict[str, Observation]:

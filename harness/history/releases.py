@@ -56,12 +56,9 @@ def from_index(package: str) -> list[Release]:
         raise GoldenError(
             f"there is no wheel of {package} for this Python and platform at {', '.join(map(str, settings.indexes))}"
         )
-    return [
-        Release(
-            package, str(version), wheel.day, clues=clues_in(str(version), in_metadata=version, upload_day=wheel.day)
-        )
-        for version, wheel in listing.wheels.items()
-    ]
+    days = {version: wheel.day for version, wheel in listing.wheels.items()}
+    clues = {version: clues_in(str(version), in_metadata=version, upload_day=day) for version, day in days.items()}
+    return [Release(package, str(version), day, clues=clues[version]) for version, day in days.items()]
 
 
 def from_path(package: str, path: Path) -> Release | None:
@@ -94,11 +91,8 @@ def _from_wheel(package: str, path: Path) -> Release | None:
 
 def from_folder(package: str, folder: Path) -> list[Release]:
     """In no useful order. A link such as `latest` to another entry is not a second release."""
-    paths = [
-        each
-        for each in sorted(folder.iterdir())
-        if not (each.is_symlink() and each.resolve().parent == folder.resolve())
-    ]
+    aliases = {each for each in folder.iterdir() if each.is_symlink() and each.resolve().parent == folder.resolve()}
+    paths = sorted(set(folder.iterdir()) - aliases)
     return [release for path in paths if (release := from_path(package, path))]
 
 
@@ -113,11 +107,8 @@ def between(package: str, old: str, new: str, folder: Path | None) -> list[Relea
     first, last = (_find(package, each, known, folder) for each in (old, new))
     if first == last or compare(first.clues, last.clues) > 0:
         raise GoldenError(f"--old must come before --new, and {old} does not come before {new}")
-    others = [
-        each
-        for each in known
-        if each not in (first, last) and (folder or not (each.version and each.version.is_prerelease))
-    ]
+    eligible = [each for each in known if folder or not (each.version and each.version.is_prerelease)]
+    others = [each for each in eligible if each not in (first, last)]
     inner = _in_order([each for each in others if _lies_between(first, each, last)])
     chosen = _named_apart([first, *inner, last])
     if undated := [each.name for each in chosen if each.path is None and each.day is None]:
@@ -143,9 +134,7 @@ def _find(package: str, end: str, known: list[Release], folder: Path | None) -> 
         if release := next(same, None) or from_path(package, path):
             return release
         if _is_path(end):
-            raise GoldenError(
-                f"{end} is neither a wheel of {package} for this Python nor a folder that holds {package}"
-            )
+            raise GoldenError(f"{end} is neither a wheel of {package} for this Python nor a folder that holds it")
     version = parse_version(end)
     exact = [each for each in known if version and each.version == version]
     # 2.9.0 stands for 2.9.0+cpu too.
@@ -189,11 +178,9 @@ def _in_order(releases: list[Release]) -> list[Release]:
 
 
 def _unsettled(first: Release, second: Release) -> GoldenError:
-    remedy = (
-        "put a version or a date in their names, or take one out of the folder"
-        if first.path
-        else "download the wheels that you mean, and give --releases FOLDER"
-    )
+    remedy = "put a version or a date in their names, or take one out of the folder"
+    if not first.path:
+        remedy = "download the wheels that you mean, and give --releases FOLDER"
     return GoldenError(f"cannot tell the order of {_label(first)} and {_label(second)}: {remedy}")
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.core.cell import Cell
+from harness.core import Cell, Outcome, Program, Result, Task, digest
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
-from harness.core.records import Outcome, Program, Result, Task, digest
 from harness.history.building import Built, Wanted, build_under, torch_server
 from harness.history.observation import Observation, difference, observe_all
 from harness.history.releases import Release
@@ -44,20 +43,15 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
 
     def _shared(self, task: Task) -> Task:
         """The first program with a code digest and a plan stands for all."""
-        variants = {
-            name: self._programs.setdefault(digest(task.target, each.code.digest, each.plan), each)
-            if isinstance(each, Program)
-            else each
-            for name, each in task.variants.items()
-        }
+        variants = dict(task.variants)
+        for name, each in task.variants.items():
+            if isinstance(each, Program):
+                variants[name] = self._programs.setdefault(digest(task.target, each.code.digest, each.plan), each)
         return replace(task, variants=variants)
 
     def try_out(self, wanted: Wanted) -> None:
-        wanted = {
-            release: new
-            for release, cells in wanted.items()
-            if (new := [cell for cell in cells if (release, cell) not in self.seen])
-        }
+        new = {release: [each for each in wanted[release] if (release, each) not in self.seen] for release in wanted}
+        wanted = {release: cells for release, cells in new.items() if cells}
         if not wanted:
             return
         self.session.workers.judges([cell for cells in wanted.values() for cell in cells], only_first=True)

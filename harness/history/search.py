@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from harness.core.cell import Cell
+from harness.core import Cell
 from harness.history.observation import Observation
 from harness.history.releases import Release, compare_link
 from harness.history.results import ReleaseResults
+
+_MOVES = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}
 
 
 @dataclass
@@ -47,21 +49,16 @@ def bisect(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[
 def _answers(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
     """For each release that was tried: whether it gives the old result."""
     old = tested.seen[releases[0], cell]
-    return {
-        index: tested.seen[each, cell].same_as(old)
-        for index, each in enumerate(releases)
-        if (each, cell) in tested.seen
-    }
+    seen = (tested.seen.get((each, cell)) for each in releases)
+    return {index: each.same_as(old) for index, each in enumerate(seen) if each}
 
 
 def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
     """The first release known to differ, and the last before it that is known not to."""
     high = min((index for index, same in answers.items() if same is False), default=None)
-    return (
-        None
-        if high is None
-        else (max((index for index, same in answers.items() if same and index < high), default=0), high)
-    )
+    if high is None:
+        return None
+    return max((index for index, same in answers.items() if same and index < high), default=0), high
 
 
 def _untried(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> list[Release]:
@@ -75,14 +72,9 @@ def _untried(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) ->
 def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Finding:
     seen = {each: tested.seen[each, cell] for each in releases if (each, cell) in tested.seen}
     evidence = sorted({each.evidence for each in seen.values() if each.evidence and each.evidence != "build"})
-    finding = Finding(
-        cell.id,
-        evidence=" ".join(evidence) or None,
-        releases={release.name: each.status for release, each in seen.items()},
-    )
-    untestable = [
-        f"{release.name} is untestable: {each.note}" for release, each in seen.items() if each.status == "untestable"
-    ]
+    statuses: dict[str, str] = {release.name: each.status for release, each in seen.items()}
+    finding = Finding(cell.id, evidence=" ".join(evidence) or None, releases=statuses)
+    untestable = [f"{at.name} is untestable: {each.note}" for at, each in seen.items() if each.status == "untestable"]
     answers = _answers(tested, releases, cell)
     if len(untestable) == len(releases):
         finding.summary = "no release could be tested"
@@ -91,9 +83,7 @@ def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -
     elif bracket := _bracket(answers):
         old, new = (releases[index] for index in bracket)
         finding.first_changed = new.name
-        move = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}.get(
-            (seen[old].status, seen[new].status)
-        )
+        move = _MOVES.get((seen[old].status, seen[new].status))
         finding.summary = f"first changed in {new.name}: {move or f'{seen[old].status} before, {seen[new].status} now'}"
         if bracket[1] - bracket[0] > 1:
             finding.candidates = [each.name for each in releases[bracket[0] + 1 : bracket[1] + 1]]
@@ -104,12 +94,9 @@ def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -
         finding.details += filter(None, [compare_link(old, new)])
     elif any(each.lacks_values and answers[releases.index(release)] is None for release, each in seen.items()):
         built = [(release, each.code) for release, each in seen.items() if each.status != "untestable"]
-        finding.candidates = [
-            release.name for (_, before), (release, after) in itertools.pairwise(built) if before != after
-        ]
-        finding.summary = (
-            f"no values without a GPU; candidates, where its machine code changed: {', '.join(finding.candidates)}"
-        )
+        finding.candidates = [at.name for (_, before), (at, after) in itertools.pairwise(built) if before != after]
+        names = ", ".join(finding.candidates)
+        finding.summary = f"no values without a GPU; candidates, where its machine code changed: {names}"
     elif seen[releases[-1]].status == "untestable":
         finding.summary = "the new end is untestable: choose an earlier --new"
     elif len(seen) < len(releases):

@@ -9,15 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from msgspec.structs import replace
 
-from harness.core import sweeps
+from harness.core import Cell, Fault, Outcome, Tensors, sweeps
 from harness.core.buffers import poisoned
-from harness.core.cell import Cell
 from harness.core.errors import GoldenError, blamed_on
 from harness.core.golden import AS_RECORDED
 from harness.core.points import call
-from harness.core.records import Outcome
-from harness.core.rules import Fault
-from harness.core.tensors import Tensors, as_array
+from harness.core.tensors import as_array
 from harness.core.tolerance import differs
 from harness.explain.difference import Difference, difference
 from harness.explain.outputs import Frame, Outputs, sweep_frame
@@ -86,17 +83,13 @@ class Examiner(Outputs):
         place = self.cell.place
         shapes = [[list(each.shape) for each in arrays] for arrays in (expected, like)]
         if shapes[0] != shapes[1]:
-            raise GoldenError(
-                f"{place}: the reference returns the shapes {shapes[0]}, but the outputs have {shapes[1]}"
-            )
+            raise GoldenError(f"{place}: the reference returns the shapes {shapes[0]}, not {shapes[1]}")
         if all(is_nan(each).all() for each in expected):
             raise GoldenError(f"{place}: the reference is all NaN, which would check nothing: choose tamer inputs")
         fitted = [a if a.dtype == b.dtype else convert(a, format_of(b)) for a, b in zip(expected, like, strict=True)]
         for given, made in zip(expected, fitted, strict=True):
             if given is not made and not format_of(made).is_float and not np.array_equal(widen(given), widen(made)):
-                raise GoldenError(
-                    f"{place}: the reference returns values that the {made.dtype.name} output cannot hold"
-                )
+                raise GoldenError(f"{place}: the reference returns values that the {made.dtype} output cannot hold")
         return fitted
 
     def rejected(self, bits: str, policy: Mapping[str, Any] | None = None) -> list[Array] | None:
@@ -197,34 +190,26 @@ class Examiner(Outputs):
                 findings.faults |= dict.fromkeys(faults, False)
                 # A region may depend on the variant, so variants under such a fault are examined one by one.
                 own = variant if any(fault.where or fault.gives for fault in faults) else None
-                alike[replace(outcome, code=None, plan=None, source=None), faults, own, old.get(variant)].append(
-                    variant
-                )
+                plain = replace(outcome, code=None, plan=None, source=None)
+                alike[plain, faults, own, old.get(variant)].append(variant)
         excused: dict[str, list[list[Array]]] = {}
         for (outcome, faults, _, old_bits), variants in alike.items():
-            kind, bits = outcome.kind, outcome.bits
+            kind, bits, is_recorded = outcome.kind, outcome.bits, outcome.detail == AS_RECORDED
             races = [fault for fault in faults if fault.outcome == "unstable" and kind in _MAY_RACE]
-            if races and outcome.detail == AS_RECORDED and kind != "bits":
+            if races and is_recorded and kind != "bits":
                 # The record is all there is to go by, and it says that the race showed.
                 findings.faults |= dict.fromkeys(races, True)
                 findings.raced |= set(variants)
             if bits and (kind != "unstable" or races or not self.is_bitwise):
                 covering = [fault for fault in faults if fault.outcome in ("bits", kind) or fault in races]
                 for each in filter(None, (outcome.other_bits, bits)):
-                    regions = {
-                        fault: self._region(fault, variants[0], self.outputs(each), policy) for fault in covering
-                    }
+                    regions = {one: self._region(one, variants[0], self.outputs(each), policy) for one in covering}
                     self._hold(each, kind, regions, variants, old_bits, policy, findings)
                 if races and outcome.other_bits and self.is_bitwise:
                     self._hold_steady(outcome, {fault: regions[fault] for fault in races}, variants, findings)
-                excused |= {
-                    name: list(regions.values()) for name in variants if name not in foreign and kind != "varies"
-                }
-            elif covering := [
-                fault
-                for fault in faults
-                if fault.outcome == kind and (not fault.where or outcome.detail == AS_RECORDED)
-            ]:
+                compared = [name for name in variants if name not in foreign and kind != "varies"]
+                excused |= {name: list(regions.values()) for name in compared}
+            elif covering := [each for each in faults if each.outcome == kind and (is_recorded or not each.where)]:
                 findings.faults |= dict.fromkeys(covering, True)
             elif not (kind == "refused" and self.cell.allow_refusal and old_bits is None):
                 is_lost = kind == "refused" and old_bits
@@ -300,17 +285,12 @@ class Examiner(Outputs):
         self, output: int | str, got: Array, expected: Array, *, bits: str, old: Array | None, **masks: Any
     ) -> Difference | None:
         right = self.right(self.outputs(bits))
-        return difference(
-            output,
-            got,
-            expected,
-            self.frame.values,
-            right=right[int(output)] if right else None,
-            old=old,
-            weights=self.frame.weights,
-            reference=lambda operands: (self.cell.expected(self.policy, operands) or [])[int(output)],
-            **masks,
-        )
+        known = {"right": right[int(output)] if right else None, "old": old, "weights": self.frame.weights, **masks}
+
+        def reference(operands: list[Array]) -> Array:
+            return (self.cell.expected(self.policy, operands) or [])[int(output)]
+
+        return difference(output, got, expected, self.frame.values, reference=reference, **known)
 
     def _compare_variants(
         self, bits: dict[str, str], excused: dict[str, list[list[Array]]], findings: Findings
@@ -324,9 +304,8 @@ class Examiner(Outputs):
         seen: list[str] = []
         for variant in sorted(bits, key=lambda each: (len(excused[each]), -len(counts[bits[each]]))):
             for other in seen:
-                if bits[other] != bits[variant] and (
-                    problem := self._disagreement(variant, other, bits, excused, findings)
-                ):
+                is_other = bits[other] != bits[variant]
+                if is_other and (problem := self._disagreement(variant, other, bits, excused, findings)):
                     _add(findings, problem)
                     break
             else:

@@ -4,17 +4,12 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from harness.core import Outcome, Policy
 from harness.core.points import keywords
-from harness.core.records import Outcome
-from harness.core.rules import Policy
 from harness.judge.examine import Examiner
 from harness.numerics import OVERFLOWS, ROUNDINGS
 
-_STANDARD: dict[str, list[Any]] = {
-    "overflow": [*OVERFLOWS],
-    "rounding": [*ROUNDINGS],
-    "via": [None, "float32", "float16"],
-}
+_STANDARD: dict[str, Any] = {"overflow": OVERFLOWS, "rounding": ROUNDINGS, "via": (None, "float32", "float16")}
 
 
 def fitting_policy(examiner: Examiner, outcomes: Mapping[str, Outcome]) -> dict[str, Any] | None:

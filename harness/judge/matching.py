@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from harness.core import code_digests
-from harness.core.golden import Entry, Golden, Recorded, plans_digest
-from harness.core.records import NO_PLAN, Outcome, Result
+from harness.core import Entry, Golden, Outcome, Recorded, Result, code_digests
+from harness.core.golden import plans_digest
+from harness.core.records import NO_PLAN
 from harness.core.tolerance import differs
 from harness.judge.examine import Examiner, Findings
 from harness.numerics import codes

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.core import evidence
-from harness.core.golden import Entry, Provenance
+from harness.core import Entry, Provenance, evidence
 from harness.judge.verdict import Judgement
 
 Obstacle = Literal["wrong", "swaps wrong values", "unrecordable evidence", "jit over hardware"]

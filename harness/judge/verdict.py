@@ -2,35 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from harness.core import code_digests
-from harness.core.cell import Cell
+from harness.core import Cell, Golden, Result, Tensors, Verdict, code_digests
 from harness.core.errors import GoldenError, UncheckedError
-from harness.core.golden import Golden
 from harness.core.inputs import NOT_REPEATABLE
-from harness.core.records import Result
-from harness.core.rows import Verdict
-from harness.core.tensors import Tensors
 from harness.judge import matching
 from harness.judge.examine import Examiner, Findings
 from harness.judge.matching import Match
 
-# Why a cell has its verdict. `_ground` tries them in this order, and session/diagnosis.py has the words for each.
-Ground = Literal[
-    "partly differs",
-    "code differs",
-    "problems",
-    "damaged",
-    "no golden",
-    "more variants",
-    "differs",
-    "other tensor cores",
-    "fault",
-    "refusal",
-    "holds",
-]
-_VERDICTS: dict[Ground, Verdict] = {
+# The verdict on each ground. They are tried in this order, and session/diagnosis.py has the words for each.
+_VERDICTS: dict[str, Verdict] = {
     "partly differs": "changed",
     "code differs": "changed",
     "problems": "wrong",
@@ -61,7 +42,7 @@ class Stored:
 class Judgement:
     """`golden` is the cell's own, or a sibling with equal bits. `lack` says why some variants got no values."""
 
-    ground: Ground
+    ground: str
     result: Result
     stored: Stored
     examiner: Examiner
@@ -105,7 +86,7 @@ def judge(cell: Cell, result: Result, stored: Stored, load: Callable[[str], Tens
     return Judgement(ground, result, stored, examiner, findings, match, golden, lack)
 
 
-def _ground_without_values(result: Result, stored: Stored, match: Match, lack: str) -> Ground:
+def _ground_without_values(result: Result, stored: Stored, match: Match, lack: str) -> str:
     """It is a skip only if nothing that is known of the cell differs from its record."""
     if (own := stored.own) is None:
         raise UncheckedError(lack)
@@ -119,9 +100,7 @@ def _ground_without_values(result: Result, stored: Stored, match: Match, lack: s
     raise UncheckedError(lack)
 
 
-def _ground(
-    cell: Cell, result: Result, stored: Stored, findings: Findings, match: Match, golden: Golden | None
-) -> Ground:
+def _ground(cell: Cell, result: Result, stored: Stored, findings: Findings, match: Match, golden: Golden | None) -> str:
     if findings.problems:
         return "problems"
     if stored.damage:

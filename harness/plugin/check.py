@@ -7,8 +7,7 @@ from typing import Any
 
 import pytest
 
-from harness.core import evidence
-from harness.core.cell import Cell
+from harness.core import Cell, evidence
 from harness.core.rows import FAILING
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.recorder import Update, recorder_of

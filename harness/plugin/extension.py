@@ -9,8 +9,8 @@ import pytest
 from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.base import AbstractSyrupyExtension
 
+from harness.core import Entry
 from harness.core.errors import GoldenError
-from harness.core.golden import Entry
 
 
 @dataclass
@@ -101,7 +101,5 @@ def check_apart(config: pytest.Config, store: Path, folders: set[Path]) -> None:
     for folder in folders:
         theirs, ours = (folder / config.option.snapshot_dirname).resolve(), store.resolve()
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
-            raise GoldenError(
-                f"syrupy cleans up {theirs}, which would delete goldens: "
-                "keep golden_snapshots and --snapshot-dirname apart"
-            )
+            remedy = "keep golden_snapshots and --snapshot-dirname apart"
+            raise GoldenError(f"syrupy cleans up {theirs}, which would delete goldens: {remedy}")

@@ -12,10 +12,8 @@ from typing import Any
 import msgspec
 import pytest
 
-from harness.core.cell import Cell
+from harness.core import Cell, Row, Settings
 from harness.core.errors import GoldenError, UncheckedError, explain
-from harness.core.rows import Row
-from harness.core.settings import Settings
 from harness.declare import module
 from harness.declare.project import project_of
 from harness.plugin.check import command_for, compare, shortfall
@@ -183,11 +181,8 @@ class Hooks:
         def is_wanted(item: pytest.Item) -> bool:
             if not isinstance(item, CellItem):
                 return True
-            is_asked_for = (
-                not item.cell.exhaustive
-                or "exhaustive" in config.option.markexpr
-                or any(each.endswith(f"::{item.name}") for each in config.args)
-            )
+            is_ordinary = not item.cell.exhaustive or "exhaustive" in config.option.markexpr
+            is_asked_for = is_ordinary or any(each.endswith(f"::{item.name}") for each in config.args)
             return is_asked_for and (self.shard is None or self.shard.holds(item.cell))
 
         if unwanted := [item for item in items if not is_wanted(item)]:
@@ -201,11 +196,8 @@ class Hooks:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         cells = [item.cell for item in session.items if isinstance(item, CellItem)]
-        will_run = not session.config.option.collectonly and (
-            not session.testsfailed
-            or session.config.option.continue_on_collection_errors
-            or hasattr(session.config, "workerinput")
-        )
+        goes_on = session.config.option.continue_on_collection_errors or hasattr(session.config, "workerinput")
+        will_run = not session.config.option.collectonly and (goes_on or not session.testsfailed)
         if will_run and cells:
             with as_usage_error():
                 self.verdicts.reach(cells)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from harness.core import Entry, Provenance, Tensors
 from harness.core.errors import GoldenError
 from harness.core.files import locked
-from harness.core.golden import Entry, Provenance
-from harness.core.tensors import Tensors
 from harness.store.folder import CaseStore
 
 _NAME = "kernel-golden-recorder"

@@ -12,8 +12,9 @@ import pytest
 
 from harness import backends
 from harness.backends.base import locate
+from harness.core import Row, Run
 from harness.core.errors import GoldenError, amount
-from harness.core.rows import Row, Run, write_run
+from harness.core.rows import write_run
 from harness.core.targets import hardware
 from harness.explain.wording import listing
 from harness.report.tally import by_cause, by_target, counted
@@ -45,9 +46,8 @@ class Summary:
         for package in packages:
             version, path = locate(package) or ("not installed", "")
             others = sorted(recorded.get(package, set()) - {version})
-            lines.append(
-                f"  {package} {version} {path}" + (f" (records made with {', '.join(others)})" if others else "")
-            )
+            note = f" (records made with {', '.join(others)})" if others else ""
+            lines.append(f"  {package} {version} {path}{note}")
         searched = [self._config.rootpath / each for each in self._config.getini("testpaths")]
         for folder in self._selection.project.settings.case_folders if searched else ():
             if not any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in searched):
@@ -91,9 +91,8 @@ class Summary:
         if session.exitstatus == pytest.ExitCode.OK and (self._checked_nothing or self._unconfirmed):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if path := option.golden_json:
-            is_told = session.exitstatus == pytest.ExitCode.TESTS_FAILED and not (
-                session.shouldfail or session.shouldstop
-            )
+            was_stopped = session.shouldfail or session.shouldstop
+            is_told = session.exitstatus == pytest.ExitCode.TESTS_FAILED and not was_stopped
             if session.exitstatus and not (is_told and (self._errors or any(row.failed for row in self._rows))):
                 self._errors.append(f"pytest stopped with status {int(session.exitstatus)}, so cells may be missing")
             rows = sorted(self._rows, key=lambda row: row.id)
@@ -102,14 +101,7 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._rows or self._skipped_files:
             terminalreporter.write_sep("-", "kernel-golden")
-            parts = (
-                self._targets,
-                self._unchecked,
-                self._causes,
-                self._idle_faults,
-                self._wide_faults,
-                self._left_behind,
-            )
+            parts = self._targets, self._unchecked, self._causes, self._idle_faults, self._wide_faults, self._stale
             for line in (line for part in parts for line in part()):
                 terminalreporter.write_line(line)
         if self._checked_nothing:
@@ -120,11 +112,8 @@ class Summary:
         for target, rows in groups.items():
             recorded = sum(row.recorded for row in rows)
             evidence = counted(row.evidence for row in rows if row.evidence)
-            yield (
-                f"{target:{max(map(len, groups))}}  {counted(row.verdict for row in rows)}"
-                + (f" (evidence: {evidence})" if evidence else "")
-                + (f"; {recorded:,} recorded" if recorded else "")
-            )
+            notes = (f" (evidence: {evidence})" if evidence else "") + (f"; {recorded:,} recorded" if recorded else "")
+            yield f"{target:{max(map(len, groups))}}  {counted(row.verdict for row in rows)}{notes}"
         if absent := sorted(self._selection.recorded - groups.keys()):
             yield f"recorded, but not part of this run: {' '.join(absent)}"
 
@@ -134,39 +123,30 @@ class Summary:
             if row.verdict == "unchecked":
                 reasons[row.summary].append(row.target)
         ordered = sorted(reasons.items(), key=lambda pair: -len(pair[1]))
-        yield from _capped(
-            [
-                f"NOT CHECKED: {amount(len(targets), 'cell')} of {' '.join(sorted(set(targets)))}: {reason}"
-                for reason, targets in ordered
-            ]
-        )
+        cells = {reason: f"{amount(len(each), 'cell')} of {' '.join(sorted(set(each)))}" for reason, each in ordered}
+        yield from _capped([f"NOT CHECKED: {which}: {reason}" for reason, which in cells.items()])
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
         if unproven and any(row.evidence == "same-code" for row in self._rows):
             yield f"a GPU must run {amount(len(unproven), 'cell')} whose code has no record (golden build --changed):"
-            yield from _capped(
-                [f"  {each}" for each in unproven], None if self._config.option.verbose > 0 else _MOST_LINES
-            )
+            lines = [f"  {each}" for each in unproven]
+            yield from lines if self._config.option.verbose > 0 else _capped(lines)
 
     def _causes(self) -> Iterator[str]:
         groups = by_cause(row for row in self._rows if row.failed)
-        yield from _capped(
-            [
-                f"{len(rows):,} {verdict}: {cause} [{listing(sorted({row.target for row in rows}))}], "
-                f"as in {rows[0].id}"
-                for (verdict, cause), rows in groups.items()
-            ]
-        )
+        lines = []
+        for (verdict, cause), rows in groups.items():
+            targets = listing(sorted({row.target for row in rows}))
+            lines.append(f"{len(rows):,} {verdict}: {cause} [{targets}], as in {rows[0].id}")
+        yield from _capped(lines)
 
     def _idle_faults(self) -> Iterator[str]:
         covered = Counter(place for row in self._rows for place in row.faults)
         occurred = {place for row in self._rows for place, did in row.faults.items() if did}
         for place, count in covered.items():
             if place not in occurred:
-                yield (
-                    f"{place}: this fault occurred in none of its {count:,} cells here: "
-                    "if it is fixed, bound its versions or delete it"
-                )
+                remedy = "if it is fixed, bound its versions or delete it"
+                yield f"{place}: this fault occurred in none of its {count:,} cells here: {remedy}"
 
     def _wide_faults(self) -> Iterator[str]:
         for place in dict.fromkeys(place for row in self._rows for place in row.boundless):
@@ -182,7 +162,7 @@ class Summary:
                     f"{wrong[place]:,} that are wrong: narrow it with where= or gives="
                 )
 
-    def _left_behind(self) -> Iterator[str]:
+    def _stale(self) -> Iterator[str]:
         """After an update, the targets outside this run whose records still hold the replaced bits."""
         behind: dict[str, dict[str, None]] = defaultdict(dict)
         settled = {row.id for row in self._rows if row.verdict in ("pass", "known", "refused")}
@@ -213,7 +193,6 @@ def last_words(report: pytest.TestReport | pytest.CollectReport) -> str:
     return lines[0 if crash else -1][:400]
 
 
-def _capped(lines: list[str], most: int | None = _MOST_LINES) -> list[str]:
-    if most is None or len(lines) <= most:
-        return lines
-    return [*lines[:most], f"  and {len(lines) - most:,} more; --golden-json lists every cell"]
+def _capped(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"  and {rest:,} more; --golden-json lists every cell"] if rest > 0 else lines

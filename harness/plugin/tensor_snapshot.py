@@ -13,9 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 import pytest
 
-from harness.core import tensors
+from harness.core import digest, tensors
 from harness.core.errors import GoldenError
-from harness.core.records import digest
 from harness.core.settings import project_root, snapshot_folder
 from harness.core.targets import HOST, hardware
 from harness.plugin.check import compare
@@ -95,15 +94,13 @@ class TensorSnapshot:
         if comparison := checked.comparison:
             # What a fixture compares as it ends has not been compared yet when the test does.
             entry = replace(comparison.recording.entry, is_optional=self._is_finished)
-            checked = replace(
-                checked, comparison=replace(comparison, recording=replace(comparison.recording, entry=entry))
-            )
+            recording = replace(comparison.recording, entry=entry)
+            checked = replace(checked, comparison=replace(comparison, recording=recording))
         if checked.row.verdict == "error":
             raise GoldenError(checked.row.summary)
         kept: tensors.Tensors = {}
-        holds = compare(
-            self._config, lambda: self._snapshot, checked, store, point, lambda _: kept, may_write=self._may_write
-        )
+        snapshot, may_write = self._snapshot, self._may_write
+        holds = compare(self._config, lambda: snapshot, checked, store, point, lambda _: kept, may_write=may_write)
         if checked.row.recorded:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
             kept |= {key: array.copy() for key, array in arrays.items()}

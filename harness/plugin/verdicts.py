@@ -9,12 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
+from harness.core import Blobs, Cell, Tensors
 from harness.core.errors import GoldenError
 from harness.core.evidence import RECORDABLE
 from harness.core.files import locked, write_atomically
-from harness.core.tensors import Tensors
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.checking import Checked, Load, stopped

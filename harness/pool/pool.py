@@ -8,10 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from harness.core import Outcome
 from harness.core.errors import explain
-from harness.core.records import Outcome
 from harness.pool import worker
-from harness.pool.process import DiedError, Job, Process
+from harness.pool.process import NOTHING, DiedError, Job, Process
 from harness.pool.server import Server
 
 
@@ -21,7 +21,7 @@ class Pool:
     A worker runs `warm_up` as it is hired, before it takes a job. A failure there shows again in the first real one.
     """
 
-    def __init__(self, server: Server, title: str = "", warm_up: Job = (int,)) -> None:
+    def __init__(self, server: Server, title: str = "", warm_up: Job = NOTHING) -> None:
         self._server, self._title, self._warm_up = server, title, warm_up
         self._jobs: queue.SimpleQueue[tuple[Any, Job] | None] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
@@ -77,7 +77,8 @@ class Pool:
         """The worker that is left, and the job's value."""
         try:
             while True:
-                if process is None:
+                if process is None or process.has_hung_up():
+                    self._let_go(process)
                     self._workers[process := self._server.fork()] = False
                 if self._is_closed:
                     return process, None
@@ -97,4 +98,4 @@ class Pool:
     def _let_go(self, process: Process | None) -> None:
         if process:
             process.end()
-            del self._workers[process]
+            self._workers.pop(process, None)

@@ -19,6 +19,7 @@ from typing import Any
 
 # A function and its arguments.
 Job = tuple[Any, ...]
+NOTHING: Job = (int,)
 
 _PR_SET_PDEATHSIG = 1
 # An exit status can be read once, and a thread that spawns a process reads those of all the others.
@@ -58,6 +59,10 @@ class Process:
             if self._status is None:
                 self._status = self._parent._status_of(self.pid) if self._parent else self._spawned.exitcode
             return self._status
+
+    def has_hung_up(self) -> bool:
+        """Of one that is idle, and quicker than `status`."""
+        return self._pipe.closed or self._pipe.poll()
 
     def _status_of(self, child: int) -> Any:
         try:

@@ -5,13 +5,13 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
+from harness.core import Outcome, digest
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
 from harness.core.messages import gist
-from harness.core.records import Outcome, digest
 from harness.pool import worker
 from harness.pool.process import DiedError, Job, Process
 
@@ -19,23 +19,15 @@ _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, sign
 
 
 class Server:
-    """It starts with its first worker, runs `setup` and then the `preloads`, and is started anew if it dies.
+    """It starts with its first worker, runs `setup` and then the `loads`, and is started anew if it dies.
 
-    Preloads only save time: if one leaves it dead or unfit to fork, it does without them. With `echo`, workers print
+    Those only save time: if one leaves it dead or unfit to fork, it does without them. With `echo`, workers print
     to the terminal. With a `parent`, it is itself forked from that server.
     """
 
-    def __init__(
-        self,
-        scratch: Path,
-        setup: Job = (int,),
-        preloads: Sequence[Job] = (),
-        *,
-        echo: bool = False,
-        parent: "Server | None" = None,
-    ) -> None:
+    def __init__(self, scratch: Path, setup: Job, *loads: Job, echo: bool = False, parent: Self | None = None) -> None:
         self._scratch, self._environment = Path(tempfile.mkdtemp(dir=scratch)), dict(os.environ)
-        self._setup, self._preloads, self._echo, self._parent = setup, preloads, echo, parent
+        self._setup, self._preloads, self._echo, self._parent = setup, loads, echo, parent
         self._process: Process | None = None
         self._starting, self._is_closed = threading.Lock(), False
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from harness.core import Outcome, digest
 from harness.core.errors import CrashedError, GoldenError, RefusedError, explain, is_skip
 from harness.core.messages import gist
-from harness.core.records import Outcome, digest
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _retired = False

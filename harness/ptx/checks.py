@@ -54,11 +54,8 @@ def _check_contraction(instructions: list[Instruction]) -> None:
         size = len(products)
         for each in instructions:
             opcode = split(each.opcode)
-            reads = (
-                {"memory"}
-                if opcode.name == "ld" and not opcode.modifiers & _READ_ONLY
-                else set(_registers(each.operands[1:]))
-            )
+            is_load = opcode.name == "ld" and not opcode.modifiers & _READ_ONLY
+            reads = {"memory"} if is_load else set(_registers(each.operands[1:]))
             if not products.isdisjoint(reads) and _is_fusable(opcode, ("add", "sub")):
                 raise UnmodelledError("the assembler is free to contract a multiplication and an addition")
             if _is_fusable(opcode, ("mul",)) or (opcode.name in _CARRIERS and not products.isdisjoint(reads)):

@@ -16,14 +16,7 @@ from harness.ptx.parser import UnmodelledError
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
 _ROUNDED = "rn rz rm rp"
 _NATIVE: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "sqrt": np.sqrt}
-_ORDERED = {
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
-}
+_ORDERED = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _COMBINED = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _COMPARISONS = " ".join([*_ORDERED, *(f"{each}u" for each in _ORDERED), *_UNSIGNED, *_COMBINED, "num nan ftz"])
@@ -76,23 +69,18 @@ def _fma64() -> Any:
 def _arithmetic(op: Opcode, *sources: Array) -> Array:
     name, operands = op.name, [_flushed(op, each) for each in sources]
     stated = len(op.modifiers & ROUNDINGS.keys())
-    if (
-        stated > 1
-        or (not stated and name not in ("add", "sub", "mul"))
-        or (op.type.bits == 64 and op.rounding != "nearest-even")
-    ):
+    is_told = stated == 1 or (not stated and name in ("add", "sub", "mul"))
+    if not is_told or (op.type.bits == 64 and op.rounding != "nearest-even"):
         raise op.unknown()
     if name == "rcp":
         name, operands = "div", [np.ones(1, op.type.dtype), *operands]
-    if op.type.name == "f64" or (
-        op.type.name == "f32" and op.rounding == "nearest-even" and name != "fma" and "ftz" not in op
-    ):
+    is_plain = op.rounding == "nearest-even" and name != "fma" and "ftz" not in op
+    if op.type.name == "f64" or (op.type.name == "f32" and is_plain):
         return _finished(op, (_fma64() if name == "fma" else _NATIVE[name])(*operands))
     wide = [widen(each) for each in operands]
     if name in ("add", "sub", "fma"):
-        exact = _odd_sum(
-            wide[0] * wide[1] if name == "fma" else wide[0], -wide[1] if name == "sub" else wide[-1], op.rounding
-        )
+        first = wide[0] * wide[1] if name == "fma" else wide[0]
+        exact = _odd_sum(first, -wide[1] if name == "sub" else wide[-1], op.rounding)
     else:
         # A product is exact. A quotient or root that float64 rounds cannot land on a narrower number or tie.
         exact = _NATIVE[name](*wide)

@@ -113,10 +113,8 @@ def _any_logic(op: Opcode, a: Array, b: Array, c: Array, table: Array) -> Any:
 
 @instruction("dp4a", "ttt", "s32 u32", arity=2)
 def _dot_bytes(op: Opcode, a: Array, b: Array, c: Array) -> Any:
-    x, y = (
-        each.view(f"{kind.dtype.kind}1").reshape(-1, 4).astype(np.int32)
-        for each, kind in zip((a, b), op.types, strict=True)
-    )
+    pairs = zip((a, b), op.types, strict=True)
+    x, y = (each.view(f"{kind.dtype.kind}1").reshape(-1, 4).astype(np.int32) for each, kind in pairs)
     return (x * y).sum(1, dtype=np.int32) + c.view(np.int32)
 
 

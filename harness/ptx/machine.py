@@ -42,9 +42,8 @@ class Machine:
 
         def park(position: int, threads: Array) -> None:
             if threads.size:
-                waiting[position] = (
-                    np.sort(np.concatenate([waiting[position], threads])) if position in waiting else threads
-                )
+                there = waiting.get(position)
+                waiting[position] = threads if there is None else np.sort(np.concatenate([there, threads]))
 
         with np.errstate(all="ignore"):
             while waiting and (position := min(waiting)) < len(instructions):
@@ -104,12 +103,8 @@ class Machine:
         if isinstance(result, np.ma.MaskedArray):
             self.computed_junk |= bool(result.mask.any())
             result = np.where(result.mask, self._junk.astype(result.dtype), result.data)
-        if (
-            isinstance(target, tuple)
-            and opcode.name == "setp"
-            and len(target) == 2
-            and (result.ndim == 2 or len(sources) == 2)
-        ):
+        sets_two = opcode.name == "setp" and isinstance(target, tuple) and len(target) == 2
+        if sets_two and (result.ndim == 2 or len(sources) == 2):
             for register, value in zip(target, result.T if result.ndim == 2 else (result, ~result), strict=True):
                 self._write(register, value)
         elif result.ndim == 2:

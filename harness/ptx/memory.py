@@ -69,9 +69,8 @@ class Memory:
 
     def store(self, addresses: Array, values: list[Array], threads: Array) -> None:
         width = values[0].itemsize
-        window, offsets = self._locate(
-            np.broadcast_to(addresses, threads.shape), width * len(values), threads, is_store=True
-        )
+        addresses = np.broadcast_to(addresses, threads.shape)
+        window, offsets = self._locate(addresses, width * len(values), threads, is_store=True)
         words, first = window[: window.size // width * width].view(f"u{width}"), offsets // width
         for lane, value in enumerate(values):
             words[first + lane] = value
@@ -82,11 +81,8 @@ class Memory:
         if not stores:
             return
         low, high = min(int(each[0].min()) for each in stores), max(int(each[0].max()) + each[1] for each in stores)
-        near = [
-            each
-            for each in self._accesses
-            if each[3] or (int(each[0].max()) + each[1] > low and int(each[0].min()) < high)
-        ]
+        loads = [each for each in self._accesses if not each[3]]
+        near = stores + [each for each in loads if int(each[0].max()) + each[1] > low and int(each[0].min()) < high]
         grain = min(size for _, size, _, _ in near)
         owners = np.full(self._windows[GLOBAL].size // grain + 1, -1, np.int32)
 

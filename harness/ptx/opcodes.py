@@ -117,10 +117,7 @@ def instruction(names: str, sources: str, types: str, modifiers: str = "", *, ar
 
 def semantics_of(opcode: Opcode) -> Semantics:
     for row in TABLE.get(opcode.name, ()):
-        if (
-            len(opcode.types) == row.arity
-            and {each.name for each in opcode.types} <= row.types
-            and opcode.modifiers <= row.modifiers
-        ):
+        has_types = len(opcode.types) == row.arity and {each.name for each in opcode.types} <= row.types
+        if has_types and opcode.modifiers <= row.modifiers:
             return row
     raise opcode.unknown()

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.core import Entry, Row, Tensors
 from harness.core.errors import DamagedError, GoldenError, amount
-from harness.core.golden import Entry
-from harness.core.rows import Row
-from harness.core.tensors import Tensors
 from harness.explain import wording
 from harness.explain.change import Explanation, explain_change
 from harness.explain.outputs import Outputs
@@ -62,11 +60,8 @@ def between_targets(root: Path, first: str, second: str) -> Iterator[tuple[str, 
         store = store_at(root).case(folder.as_posix())
         a, b = store.entries(first), store.entries(second)
         shared = a.keys() & b.keys()
-        yield (
-            folder.as_posix(),
-            Side(store, first, {key: a[key] for key in shared}),
-            Side(store, second, {key: b[key] for key in shared}),
-        )
+        old, new = ({key: each[key] for key in shared} for each in (a, b))
+        yield folder.as_posix(), Side(store, first, old), Side(store, second, new)
 
 
 def explanations(point: str, old: Side, new: Side) -> list[Explanation]:
@@ -80,9 +75,8 @@ def explanations(point: str, old: Side, new: Side) -> list[Explanation]:
         before = Entry(before.inputs, {name: before.outcomes.get(name, first) for name in after.outcomes})
 
     def load(name: str) -> Tensors:
-        return (
-            old.store.outputs(point, name) if name in before.files - after.files else new.store.load(point, after, name)
-        )
+        is_old = name in before.files - after.files
+        return old.store.outputs(point, name) if is_old else new.store.load(point, after, name)
 
     moved = [bits for pair in after.moves_from(before) for _, bits in pair if bits]
     try:

@@ -2,37 +2,34 @@
 
 import re
 from collections import Counter
-from functools import cache
 from typing import Any
 
 import jinja2
 import msgspec
 
+from harness.core import Run
 from harness.core.errors import amount
-from harness.core.rows import VERDICTS, Run
+from harness.core.rows import VERDICTS
 from harness.report.tally import by_cause, by_target, counted
 
 _MOST_CAUSES = 30
-
-
-@cache
-def templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("harness.report"),
-        autoescape=jinja2.select_autoescape(),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"code": _code, "counted": counted}
-    return environment
 
 
 def _code(text: str) -> str:
     """A Markdown code span, inside which nothing is markup, HTML, a mention or a link."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {' '.join(text.split())[:400]} {fence}"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("harness.report"),
+    autoescape=jinja2.select_autoescape(),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters |= {"code": _code, "counted": counted}
 
 
 def _failures(run: Run) -> list[str]:
@@ -47,19 +44,13 @@ def markdown(run: Run) -> str:
     rows = run.cells
     groups = by_target(rows)
     noteworthy = by_cause(row for row in rows if row.failed or (row.verdict != "pass" and not row.recorded))
-    return (
-        templates()
-        .get_template("summary.md")
-        .render(
-            rows=rows,
-            failures=_failures(run),
-            verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
-            targets={
-                name.replace("|", "/"): (Counter(row.verdict for row in group), group) for name, group in groups.items()
-            },
-            causes=list(noteworthy.items()),
-            most=_MOST_CAUSES,
-        )
+    return _TEMPLATES.get_template("summary.md").render(
+        rows=rows,
+        failures=_failures(run),
+        verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
+        targets={name.replace("|", "/"): (Counter(row.verdict for row in own), own) for name, own in groups.items()},
+        causes=list(noteworthy.items()),
+        most=_MOST_CAUSES,
     )
 
 
@@ -72,14 +63,8 @@ def html(run: Run) -> str:
 
     cells: list[Any] = []
     for row in run.cells:
-        texts = (
-            row.id.removesuffix(f"{row.target}]"),
-            row.target,
-            row.verdict,
-            row.evidence or "",
-            row.summary,
-            row.cause,
-        )
+        stem = row.id.removesuffix(f"{row.target}]")
+        texts = stem, row.target, row.verdict, row.evidence or "", row.summary, row.cause
         cells.append([*map(number, texts), [number(line) for line in row.details], row.plot])
     data = {"texts": list(numbers), "cells": msgspec.to_builtins(cells), "verdicts": VERDICTS}
-    return templates().get_template("page.html").render(data=data, failures=_failures(run))
+    return _TEMPLATES.get_template("page.html").render(data=data, failures=_failures(run))

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from harness.core.rows import VERDICTS, Row
+from harness.core import Row
+from harness.core.rows import VERDICTS
 
 
 def counted(words: Iterable[str]) -> str:
@@ -22,9 +23,5 @@ def by_cause(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.verdict, row.cause or row.summary].append(row)
-    return dict(
-        sorted(
-            groups.items(),
-            key=lambda pair: (not any(row.failed for row in pair[1]), VERDICTS.index(pair[0][0]), -len(pair[1])),
-        )
-    )
+    ranks = {key: (not any(row.failed for row in of), VERDICTS.index(key[0]), -len(of)) for key, of in groups.items()}
+    return {key: groups[key] for key in sorted(groups, key=ranks.__getitem__)}

@@ -52,11 +52,8 @@ class Extractor:
             return self._literal(value.item())
         if isinstance(value, functools.partial):
             keywords = [f"{key}={self.expression(each, key)}" for key, each in value.keywords.items()]
-            parts = [
-                self.expression(value.func, getattr(value.func, "__name__", "").strip("<>_") + "_function"),
-                *map(self.expression, value.args),
-                *keywords,
-            ]
+            function = self.expression(value.func, getattr(value.func, "__name__", "").strip("<>_") + "_function")
+            parts = [function, *map(self.expression, value.args), *keywords]
             return f"{self.expression(functools, 'functools')}.partial({', '.join(parts)})"
         if type(value) is dict:
             return f"{{{', '.join(f'{self.expression(key)}: {self.expression(each)}' for key, each in value.items())}}}"
@@ -67,20 +64,13 @@ class Extractor:
 
     def _definition(self, value: Any, name: str) -> str:
         source = value
-        while not inspect.isclass(source) and (
-            inner := next(
-                filter(None, (vars(source).get(each) for each in _ORIGINALS) if hasattr(source, "__dict__") else ()),
-                None,
-            )
-        ):
+        while not inspect.isclass(source) and (inner := _original_of(source)):
             source = inner
         if isinstance(source, FunctionType):
             node, scope = _function_node(source), source.__globals__ | inspect.getclosurevars(source).nonlocals  # type: ignore[operator]
         elif inspect.isclass(source):
-            node, scope = (
-                ast.parse(textwrap.dedent(inspect.getsource(source))).body[0],
-                vars(sys.modules[source.__module__]),
-            )
+            node = ast.parse(textwrap.dedent(inspect.getsource(source))).body[0]
+            scope = vars(sys.modules[source.__module__])
         else:
             raise GoldenError(f"the kernel uses `{name}`, a {type(value).__name__}, which cannot be written as source")
         if isinstance(node, ast.FunctionDef):
@@ -103,13 +93,9 @@ class Extractor:
             for argument, parameter in zip(node.args.args, value.params, strict=True):
                 argument.annotation = _parsed(_annotation(value.buffer_map.get(parameter, parameter)))
         for each in (part for root in (*node.decorator_list, node.args) for part in ast.walk(root)):
-            if (
-                isinstance(each, ast.Name)
-                and each.id in _USUAL
-                and each.id not in function.__globals__
-                and _USUAL[each.id] in sys.modules
-            ):
-                self.expression(sys.modules[_USUAL[each.id]], each.id)
+            name = each.id if isinstance(each, ast.Name) else ""
+            if _USUAL.get(name) in sys.modules and name not in function.__globals__:
+                self.expression(sys.modules[_USUAL[name]], name)
         for argument in node.args.args if not hasattr(value, "buffer_map") else ():
             if inspect.isclass(annotation := function.__annotations__.get(argument.arg)) and isinstance(
                 argument.annotation, ast.Name
@@ -134,6 +120,10 @@ class Extractor:
 _USUAL = {"T": "tilelang.language", "tilelang": "tilelang", "cute": "cutlass.cute", "cutlass": "cutlass"}
 
 
+def _original_of(value: Any) -> Any:
+    return next(filter(None, map(getattr(value, "__dict__", {}).get, _ORIGINALS)), None)
+
+
 def _parsed(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
@@ -142,9 +132,8 @@ def _annotation(parameter: Any) -> str:
     if not hasattr(parameter, "shape"):
         return f"T.{parameter.dtype}"
 
-    shape, strides = (
-        [getattr(each, "value", str(each)) for each in part] for part in (parameter.shape, parameter.strides)
-    )
+    parts = parameter.shape, parameter.strides
+    shape, strides = ([getattr(each, "value", str(each)) for each in part] for part in parts)
 
     def extents(values: list[Any]) -> str:
         return f"({''.join(f'T.dynamic({each!r}), ' if isinstance(each, str) else f'{each}, ' for each in values)})"
@@ -158,9 +147,7 @@ def _annotation(parameter: Any) -> str:
 def _import_of(value: Any, name: str) -> str | None:
     if isinstance(value, ModuleType):
         if value.__name__.partition(".")[0] not in _LIBRARIES:
-            raise GoldenError(
-                f"the kernel uses the module {value.__name__}: import the names that it needs from it instead"
-            )
+            raise GoldenError(f"the kernel uses the module {value.__name__}: import the names that it needs from it")
         if value.__name__ == "tvm":
             return f"from tilelang import tvm{'' if name == 'tvm' else f' as {name}'}"
         return f"import {value.__name__}{'' if name == value.__name__ else f' as {name}'}"
@@ -173,11 +160,8 @@ def _import_of(value: Any, name: str) -> str | None:
 def _function_node(function: FunctionType) -> ast.AST:
     """The innermost definition that starts on the code's first line and spans all of its instructions."""
     code = function.__code__
-    spans = [
-        (line, column)
-        for line, _, column, end in code.co_positions()
-        if line and column is not None and (column or end)
-    ]
+    positions = code.co_positions()
+    spans = [(line, column) for line, _, column, end in positions if line and column is not None and (column or end)]
     found = [
         node
         for node in ast.walk(ast.parse("".join(inspect.findsource(code)[0])))

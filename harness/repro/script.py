@@ -13,10 +13,9 @@ import numpy as np
 
 from harness import backends
 from harness.backends.base import Request, Slot, Toolchain
+from harness.core import Buffer, Cell, Outcome, Result
 from harness.core.buffers import packed
-from harness.core.cell import Cell
 from harness.core.errors import GoldenError, UncheckedError
-from harness.core.records import Buffer, Outcome, Result
 from harness.explain import wording
 from harness.judge.examine import Examiner
 from harness.judge.verdict import Judgement
@@ -101,17 +100,13 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
         kept[positions] = array.reshape(-1)[positions]
         return kept.reshape(array.shape)
 
-    again = examiner.cell.expected(
-        examiner.policy, [thinned(each) if isinstance(each, np.ndarray) else each for each in values]
-    )
+    thin = [thinned(each) if isinstance(each, np.ndarray) else each for each in values]
+    again = examiner.cell.expected(examiner.policy, thin)
     before = examiner.cell.expected(examiner.policy, values)
     assert again is not None and before is not None
     is_elementwise = (codes(again[index]) == codes(before[index])).reshape(-1)[positions].all()
-    return (
-        [each.reshape(-1)[positions] if isinstance(each, np.ndarray) else each for each in values]
-        if is_elementwise
-        else None
-    )
+    few = [each.reshape(-1)[positions] if isinstance(each, np.ndarray) else each for each in values]
+    return few if is_elementwise else None
 
 
 def _render(watcher: Watcher, toolchain: Toolchain, finding: _Finding) -> str:
@@ -128,42 +123,25 @@ def _render(watcher: Watcher, toolchain: Toolchain, finding: _Finding) -> str:
         return _buffer_call(buffer, None if source is None else cell.inputs.values[source], few, finding.positions)
 
     arguments = [argument(each) for each in recipe.arguments]
-    written = [
-        index
-        for index, each in enumerate(recipe.arguments)
-        if isinstance(each, Slot) and recipe.buffers[each.buffer].role in ("out", "inout")
-    ]
+    slots = {index: each.buffer for index, each in enumerate(recipe.arguments) if isinstance(each, Slot)}
+    written = [index for index, slot in slots.items() if recipe.buffers[slot].role in ("out", "inout")]
     shown = []
-    for row, position in enumerate(
-        [] if finding.positions is None or finding.expected is None else finding.positions.tolist()
-    ):
+    for row, position in enumerate([] if finding.positions is None else finding.positions.tolist()):
         operands = [wording.with_bits(each, row) for each in finding.values or () if isinstance(each, np.ndarray)]
         assert finding.expected is not None
         label = f"input {', '.join(operands)}" if operands else f"element {position}"
-        shown.append(
-            (
-                position,
-                int(codes(finding.expected)[row]),
-                f"{label}: expected {wording.with_bits(finding.expected, row)}",
-            )
-        )
+        text = f"{label}: expected {wording.with_bits(finding.expected, row)}"
+        shown.append((position, int(codes(finding.expected)[row]), text))
     versions = ", ".join(f"{package} {version}" for package, version in toolchain.versions.items())
     text = Path(__file__).with_suffix(".py.jinja").read_text()
     template: jinja2.Template = jinja2.Template(text, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    title = f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}."
+    imports = {"import numpy as np", "import torch", *extractor.imports, *recipe.imports}
+    if any("base64" in each for each in arguments):
+        imports |= {"import base64", "import zlib"}
     return template.render(
-        title=[
-            " ".join(each.split())
-            for each in (f"{cell.name} {finding.variant}: {finding.title}", f"Seen with {versions}.")
-        ],
-        imports=sorted(
-            {
-                "import numpy as np",
-                "import torch",
-                *extractor.imports,
-                *recipe.imports,
-                *(["import base64", "import zlib"] * any("base64" in each for each in arguments)),
-            }
-        ),
+        title=[" ".join(each.split()) for each in title],
+        imports=sorted(imports),
         definitions=extractor.definitions,
         device="cuda" if cell.target.is_gpu else "cpu",
         arguments=arguments,

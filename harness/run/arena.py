@@ -4,18 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from harness.core.blobs import Blobs
-from harness.core.buffers import (
-    POISONS,
-    byte_span,
-    poisoned,
-    read_buffer,
-    write_buffer,
-)
+from harness.core import Blobs, Buffer, Outcome, Tensors
+from harness.core.buffers import POISONS, byte_span, poisoned, read_buffer, write_buffer
 from harness.core.errors import GoldenError
 from harness.core.inputs import input_name, output_name
-from harness.core.records import Buffer, Outcome
-from harness.core.tensors import Tensors, check_size
+from harness.core.records import Kind
+from harness.core.tensors import check_size
 from harness.numerics import Array, codes
 
 GUARD = 4096
@@ -79,13 +73,10 @@ def observe(
             unwritten += int(untouched.sum())
             varied += int((moved & ~untouched).sum())
     if varied:
-        cause = (
-            f", and {unwritten:,} are unwritten" if unwritten else ": a race, or a read of memory that nothing wrote"
-        )
+        cause = f", and {unwritten:,} are unwritten" if unwritten else ": a race, or a read of what nothing wrote"
         return Outcome("unstable", f"{varied:,} elements differ between two runs{cause}", put(first), put(second))
-    return (
-        Outcome("unwritten", f"{unwritten:,} elements", put(first)) if unwritten else Outcome("bits", bits=put(first))
-    )
+    kind: Kind = "unwritten" if unwritten else "bits"
+    return Outcome(kind, f"{unwritten:,} elements" if unwritten else "", put(first))
 
 
 def _run(buffers: Sequence[Buffer], inputs: Tensors, launch: LaunchFunction, poison: int) -> list[Array] | Outcome:
@@ -121,8 +112,6 @@ def describe_stray_write(position: int, buffers: Sequence[Buffer], offsets: list
         return f"it wrote {-inside} bytes before {name}"
     if inside >= byte_span(buffer):
         return f"it wrote past the end of {name}, from {inside - byte_span(buffer)} bytes on"
-    return (
-        f"it wrote to its input, {name}; inputs.inout() allows that"
-        if buffer.role == "in"
-        else f"it wrote between the elements of {name}"
-    )
+    if buffer.role == "in":
+        return f"it wrote to its input, {name}; inputs.inout() allows that"
+    return f"it wrote between the elements of {name}"

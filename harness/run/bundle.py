@@ -7,11 +7,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Program, Result, Target, Task, digest
 from harness.core.errors import DamagedError, GoldenError
 from harness.core.files import write_atomically
-from harness.core.records import Program, Result, Task, digest
-from harness.core.targets import Target, sm_number
+from harness.core.targets import sm_number
 from harness.core.tensors import FORMAT_VERSION, check_version
 
 BUNDLE, RESULTS = "bundle.json", "results.json"
@@ -88,12 +87,8 @@ def read_results(folder: Path) -> list[tuple[Result, Blobs]]:
     manifests = sorted(folder.rglob(RESULTS))
     if not manifests:
         raise GoldenError(f"{folder} holds no {RESULTS}. `golden run -o` and --golden-emit write one")
-    return [
-        (result, blobs)
-        for path in manifests
-        for blobs in [blobs_in(path.parent)]
-        for result in _read(path, list[Result])
-    ]
+    sources = {path: blobs_in(path.parent) for path in manifests}
+    return [(result, blobs) for path, blobs in sources.items() for result in _read(path, list[Result])]
 
 
 def _read(path: Path, kind: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Launch, Program
 from harness.core.errors import CrashedError, GoldenError, UncheckedError
-from harness.core.records import Argument, Launch, Pointer, Program, Scalar, TensorMap
+from harness.core.records import Argument, Pointer, Scalar, TensorMap
 from harness.numerics import Array
 from harness.pool.worker import retire
 from harness.run import arena
@@ -121,9 +121,8 @@ def launch(kernel: Any, plan: Launch, addresses: list[int]) -> None:
     places = [ctypes.addressof(each) if isinstance(each, ctypes.c_uint64) else each.getPtr() for each in values]
     parameters = (ctypes.c_void_p * len(places))(*places)
     extents = (*plan.grid, *plan.block)
-    checked(
-        driver.cuLaunchKernel(kernel, *extents, plan.shared_bytes, 0, ctypes.addressof(parameters), 0), by_kernel=True
-    )
+    status = driver.cuLaunchKernel(kernel, *extents, plan.shared_bytes, 0, ctypes.addressof(parameters), 0)
+    checked(status, by_kernel=True)
 
 
 def _value(argument: Argument, addresses: list[int]) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Program
 from harness.core.errors import CrashedError
-from harness.core.records import Argument, Program, Scalar
+from harness.core.records import Argument, Scalar
 from harness.numerics import Array, from_codes
 from harness.run import arena
 

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Outcome, Program, Tensors
 from harness.core.errors import CrashedError
 from harness.core.ptx_text import PtxText
-from harness.core.records import Argument, Outcome, Pointer, Program, Scalar
-from harness.core.tensors import Tensors
+from harness.core.records import Argument, Pointer, Scalar
 from harness.numerics import Array, format_of
 from harness.ptx.checks import check
 from harness.ptx.machine import Machine

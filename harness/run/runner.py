@@ -8,14 +8,10 @@ from msgspec.structs import replace
 
 from harness import backends
 from harness.backends.base import Request, Toolchain
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
+from harness.core import Blobs, Cell, Evidence, Native, Outcome, Program, Result, Target, Task, Tensors, digest
 from harness.core.errors import UncheckedError
-from harness.core.evidence import Evidence
 from harness.core.inputs import NOT_REPEATABLE
-from harness.core.records import NO_PLAN, Native, Outcome, Program, Result, Task, digest
-from harness.core.targets import Target
-from harness.core.tensors import Tensors
+from harness.core.records import NO_PLAN
 from harness.pool.worker import attempt, retire, time_limit
 from harness.run import arena, host
 
@@ -88,7 +84,7 @@ def result_of(task: Task, evidence: Evidence | None, replies: dict[str, Outcome 
     }
     if len(inputs) > 1:
         outcomes = dict.fromkeys(outcomes, Outcome("error", NOT_REPEATABLE))
-    if evidence != "ran" and all(isinstance(value, Outcome) for value in task.variants.values()):
+    if evidence != "ran" and task.settled == task.variants:
         evidence = "build"
     if any(outcome.kind in ("error", "unchecked") for outcome in outcomes.values()):
         evidence = None

@@ -9,17 +9,15 @@ import jinja2
 import numpy as np
 from cuda.bindings import driver
 
-from harness.core import sweeps
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Buffer, Launch, Outcome, Plan, Tensors, sweeps
 from harness.core.buffers import POISONS, byte_span
 from harness.core.errors import GoldenError
-from harness.core.inputs import Input, output_name
-from harness.core.records import Buffer, Launch, Outcome, Plan, Scalar
-from harness.core.tensors import Tensors
+from harness.core.inputs import output_name
+from harness.core.records import Scalar
 from harness.numerics import Array, format_of, from_codes
 from harness.run import arena, cuda
 
-_CHUNK = Input.SWEEP_CHUNK
+_CHUNK = sweeps.CHUNK
 _CHUNKS = sweeps.TOTAL // _CHUNK
 _MOST_RUNS = 1 << 18
 _ROUNDS = 16
@@ -41,9 +39,8 @@ def observe(plan: Plan, functions: list[Any], blobs: Blobs, block: int | None) -
     if block is not None:
         stored = sweep.one_block(block)
     else:
-        stored = (
-            sweep.as_runs() if sweeps.keeps_runs(sweep.sources, sweep.output.dtype) else None
-        ) or sweep.as_digests()
+        runs = sweep.as_runs() if sweeps.keeps_runs(sweep.sources, sweep.output.dtype) else None
+        stored = runs or sweep.as_digests()
     stray = sweep.stray_write()
     return Outcome("overran", stray) if stray else Outcome("bits", bits=blobs.put_tensors(stored))
 
@@ -54,20 +51,15 @@ class _Sweep:
         self._inputs = [index for index, each in enumerate(plan.buffers) if each.role == "sweep"]
         others = [each for each in plan.buffers if each.role not in ("sweep", "scratch")]
         if [(each.role, each.shape, format_of(each.dtype).bits >= 8) for each in others] != [("out", (_CHUNK,), True)]:
-            raise GoldenError(
-                "an exhaustive kernel takes the swept inputs and one output of their shape, of 8 bits or more"
-            )
+            raise GoldenError("an exhaustive kernel takes the swept inputs and one output of their shape, of 8+ bits")
         self.output, self.sources = others[0], [plan.buffers[index].dtype for index in self._inputs]
         self._width = format_of(self.output.dtype).bits // 8
         self._offsets, size = arena.layout([*plan.buffers, Buffer("scratch", "uint64", (_MOST_RUNS + 1,))])
         base = cuda.reserve(size)
         *self._addresses, self._work = (base + offset for offset in self._offsets)
         self._out = self._addresses[plan.buffers.index(self.output)]
-        self._guards = [
-            start
-            for each, address in zip(plan.buffers, self._addresses, strict=True)
-            for start in (address - arena.GUARD, address + byte_span(each))
-        ]
+        pairs = zip(plan.buffers, self._addresses, strict=True)
+        self._guards = [start for each, at in pairs for start in (at - arena.GUARD, at + byte_span(each))]
         for guard in self._guards:
             _set(guard, POISONS[0], arena.GUARD)
 
@@ -121,10 +113,8 @@ class _Sweep:
             self._help("gather", mine.size, self._out, indexes + 4 * first, values + self._width * first, threads=1)
 
         self._over_chunks(reduce)
-        return {
-            sweeps.DIGESTS: _fetch(self._work, count, np.uint64),
-            output_name(0): self._outputs(values, probes.size),
-        }
+        digests = _fetch(self._work, count, np.uint64)
+        return {sweeps.DIGESTS: digests, output_name(0): self._outputs(values, probes.size)}
 
     def one_block(self, block: int) -> Tensors:
         chunk, within = divmod(block, _CHUNK // sweeps.BLOCK)

@@ -6,11 +6,7 @@ from typing import Any
 from harness.explain.wording import classes
 from harness.judge.examine import Examiner, Problem
 
-_REGIONS = {
-    "inf": "np.isinf(a)",
-    "NaN": "np.isnan(a)",
-    "top bit set": "numerics.codes(a) >> (8 * a.itemsize - 1) == 1",
-}
+_REGIONS = {"inf": "np.isinf(a)", "NaN": "np.isnan(a)", "top bit set": "numerics.codes(a) >> (8 * a.itemsize - 1) == 1"}
 
 
 def policy_line(examiner: Examiner, settings: dict[str, Any]) -> str:

@@ -5,14 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.core.cell import Cell
+from harness.core import Cell, Entry, Golden, Outcome, Point, Result, Row, Target, Task, Tensors, Verdict
 from harness.core.errors import UncheckedError, explain
-from harness.core.golden import Entry, Golden
-from harness.core.points import UNNAMED, Point
-from harness.core.records import Outcome, Result, Task
-from harness.core.rows import Row, Verdict
-from harness.core.targets import Target
-from harness.core.tensors import Tensors, content_digest
+from harness.core.points import UNNAMED
+from harness.core.tensors import content_digest
 from harness.judge.examine import Examiner
 from harness.judge.recording import Recording, recording_of
 from harness.judge.verdict import Judgement, Stored, judge
@@ -131,23 +127,15 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
 
 def check_tensors(arrays: Tensors, store: CaseStore, point: str, arch: str) -> Checked:
     """What a test has computed for itself is a cell with no inputs, which has run already."""
-    cell = Cell(
-        origin=_NO_ORIGIN,
-        target=Target("", arch),
-        file="",
-        case="",
-        point=Point(point, {}, {}),
-        folder="",
-        builder=lambda: arrays,
-        generator=tuple,
-    )
+    target, where = Target("", arch), Point(point, {}, {})
+    cell = Cell(origin=_NO_ORIGIN, target=target, file="", case="", point=where, builder=dict, generator=tuple)
     result = Result(cell.id, arch, "", NO_INPUTS, {}, {UNNAMED: Outcome("bits", bits=content_digest(arrays))})
     return check(cell, result, store, lambda _: arrays)
 
 
 def not_allowed(cell: Cell, task: Task, golden: Golden | None) -> list[str]:
     """The refusals and crashes of a build that the judge would call wrong."""
-    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome) and each.kind != "error"}
+    built = {name: each for name, each in task.settled.items() if each.kind != "error"}
     if not built:
         return []
     findings = Examiner(cell, task.toolchain, lambda _: {}, ()).examine(built, golden.entry.bits if golden else {})

@@ -5,8 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.core.blobs import Blobs
-from harness.core.settings import Settings
+from harness.core import Blobs, Settings
 from harness.declare.project import project_of
 from harness.pool.worker import at_close
 from harness.store.folder import Store, store_at

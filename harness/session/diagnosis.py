@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.core import sweeps
+from harness.core import Golden, sweeps
 from harness.core.errors import GoldenError
-from harness.core.golden import Golden
 from harness.core.inputs import output_name
 from harness.core.tolerance import differs
 from harness.explain import wording
@@ -49,9 +48,7 @@ class Block:
 def problem_text(problem: Problem, where: str = "") -> str:
     """For one that has no differing elements to show."""
     outcome = problem.outcome.replace("-", " ")
-    return _PROBLEMS[problem.lies_in].format(
-        outcome=outcome, where=where, detail=problem.detail, held_to=problem.held_to
-    )
+    return _PROBLEMS[problem.lies_in].format_map(vars(problem) | {"outcome": outcome, "where": where})
 
 
 class Diagnosis:
@@ -165,14 +162,10 @@ class Diagnosis:
     def _company(self) -> list[str]:
         """Which other targets' records hold these bits, and which hold others."""
         ours = self._seen
-        others = [
-            each for each in self._others() if each.entry.inputs == ours.inputs and each.entry.files and ours.files
-        ]
+        others = [one for one in self._others() if one.entry.inputs == ours.inputs and one.entry.files and ours.files]
         agree = [each.target for each in others if ours.files <= each.entry.files]
-        groups = {
-            "same bits as": agree,
-            "other bits than": [each.target for each in others if each.target not in agree],
-        }
+        differ = [each.target for each in others if each.target not in agree]
+        groups = {"same bits as": agree, "other bits than": differ}
         parts = [f"{label} {wording.listing(names)}" for label, names in groups.items() if names]
         return ["; ".join(parts)] if parts else []
 
@@ -200,10 +193,8 @@ class Diagnosis:
         found, held_to = None, ""
         if theirs:
             witness, (variant, values) = next(iter(theirs.items()))
-            found, held_to = (
-                difference(0, got, values, operands, right=right),
-                variant if witness == target else witness,
-            )
+            found = difference(0, got, values, operands, right=right)
+            held_to = variant if witness == target else witness
         elif right is not None:
             mask = differs(got, right, examiner.cell.tolerances(1)[0])
             found = difference(0, got, right, operands, mask=mask, right=right)

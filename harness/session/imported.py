@@ -4,12 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.core import evidence
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
+from harness.core import Blobs, Cell, Result, Target, evidence
 from harness.core.errors import GoldenError
-from harness.core.records import Result
-from harness.core.targets import Target
 from harness.declare.project import Project
 from harness.run import bundle
 from harness.session.checking import Checked, stopped
@@ -24,8 +20,7 @@ class Imported:
         self.targets = frozenset(map(Target.parse, {each[0][0].target for each in self._by_id.values()}))
 
     def with_outcomes(self, name: str) -> list[tuple[Result, Blobs]]:
-        pairs = self._by_id.get(name, ())
-        return [pair for pair in pairs if any(each.kind != "unchecked" for each in pair[0].outcomes.values())]
+        return [pair for pair in self._by_id.get(name, ()) if pair[0].kinds - {"unchecked"}]
 
     def strongest(self, cell: Cell, name: str) -> list[tuple[Result, Blobs]]:
         """The cell's results under this id. Several only where they are equally strong, or errors."""
@@ -34,7 +29,7 @@ class Imported:
             if result.stamp != cell.origin.stamp or list(result.outcomes) != list(cell.variants):
                 raise GoldenError(refusal(blobs, f"{cell.file} or a helper changed"))
         best = min((result.evidence for result, _ in given), key=evidence.rank, default=None)
-        return [pair for pair in given if evidence.meets(pair[0].evidence, best) or pair[0].has_error]
+        return [pair for pair in given if evidence.meets(pair[0].evidence, best) or "error" in pair[0].kinds]
 
     def check_claimed(self, project: Project) -> None:
         """Results for cells that no longer exist would otherwise be dropped in silence."""

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from harness import backends
 from harness.backends.patches import Patches, watch
-from harness.core.cell import Cell, Origin
-from harness.core.targets import Target
+from harness.core import Cell, Origin, Target
 from harness.pool import worker
 from harness.session.context import Context
 
@@ -85,9 +84,8 @@ def _run_builder(watcher: Watcher, work: Callable[[Watcher], _T], granted: Patch
         for key in _changed_variables(environment):
             os.environb.pop(key, None)
             os.environb.update({key: environment[key]} if key in environment else {})
-        is_patched = (
-            not (watcher.look() if watcher.seen is None else watcher.seen).items() <= (granted | watch.known).items()
-        )
+        seen = watcher.look() if watcher.seen is None else watcher.seen
+        is_patched = not seen.items() <= (granted | watch.known).items()
         if is_patched:
             worker.retire()
         if watch.has_moved_state:

@@ -11,12 +11,8 @@ from harness import backends
 from harness.backends.base import Toolchain, is_within, locate
 from harness.backends.patches import watch
 from harness.build import lowering
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell, Origin
+from harness.core import Blobs, Cell, Origin, Outcome, Result, Target, Tensors
 from harness.core.errors import GoldenError, UncheckedError, explain
-from harness.core.records import Outcome, Result
-from harness.core.targets import Target
-from harness.core.tensors import Tensors
 from harness.pool.worker import attempt, importing, outcome_of, time_limit
 from harness.run import runner
 from harness.session import checking, isolation

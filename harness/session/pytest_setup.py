@@ -18,9 +18,8 @@ import pytest
 from _pytest.config import ConftestImportFailure, _prepareconfig
 
 from harness import backends
-from harness.core.cell import Cell
+from harness.core import Cell, Settings
 from harness.core.errors import GoldenError, UncheckedError, explain
-from harness.core.settings import Settings
 
 _ENTRY = "pytest_kernel_golden"
 _T = TypeVar("_T")
@@ -85,12 +84,8 @@ def arguments_of(config: pytest.Config) -> list[str]:
 def load_conftests(config: pytest.Config, folder: Path) -> None:
     """Those of this folder and above."""
     with _as_golden_error():
-        config.pluginmanager._loadconftestmodules(
-            folder,
-            config.getoption("importmode"),
-            config.rootpath,
-            consider_namespace_packages=config.getini("consider_namespace_packages"),
-        )
+        mode, namespaces = config.getoption("importmode"), config.getini("consider_namespace_packages")
+        config.pluginmanager._loadconftestmodules(folder, mode, config.rootpath, consider_namespace_packages=namespaces)
 
 
 class _Folder(pytest.Directory):
@@ -174,9 +169,8 @@ class Setup:
     def as_test(self, cell: Cell, body: Callable[[], _T]) -> _T:
         """Collects the cell's test alone, and runs `body` in its place. Fixtures of wider scopes stay for the next."""
         values: list[_T] = []
-        item = pytest.Function.from_parent(
-            self.node(cell.origin.path), name=cell.name, callobj=lambda: values.append(body())
-        )
+        parent = self.node(cell.origin.path)
+        item = pytest.Function.from_parent(parent, name=cell.name, callobj=lambda: values.append(body()))
         vars(item).update(cell=cell)
         self._session.items = [item]
         self._own_hook("pytest_itemcollected", item)(item=item)

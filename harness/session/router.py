@@ -1,13 +1,11 @@
 """The one place that chooses how a cell gets its values."""
 
 from harness import backends
-from harness.core import code_digests
-from harness.core.cell import Cell
+from harness.core import Cell, Evidence, Golden, Native, Outcome, Program, Result, Target, Task, code_digests
 from harness.core.errors import GoldenError
-from harness.core.evidence import Evidence, rank
-from harness.core.golden import Golden, plans_digest
-from harness.core.records import Native, Outcome, Program, Result, Task
-from harness.core.targets import Target, hardware
+from harness.core.evidence import rank
+from harness.core.golden import plans_digest
+from harness.core.targets import hardware
 from harness.run.runner import with_code
 from harness.store.folder import Store
 
@@ -73,7 +71,7 @@ def is_settled(task: Task, golden: Golden | None) -> bool:
     """Whether a run could add nothing to the record."""
     if golden is None or golden.entry.inputs != task.inputs:
         return False
-    built = {name: each for name, each in task.variants.items() if isinstance(each, Outcome)}
+    built = task.settled
     if any(golden.entry.outcomes.get(name) != (each.kind, None) for name, each in built.items()):
         return False
     if any(golden.entry.reasons.get(name, each.detail) != each.detail for name, each in built.items()):

@@ -7,10 +7,9 @@ from functools import cached_property
 from _pytest.mark.expression import Expression
 
 from harness import backends
-from harness.core.cell import Cell
+from harness.core import Cell, Target, digest
 from harness.core.errors import GoldenError
-from harness.core.records import digest
-from harness.core.targets import GPU_ARCHS, HOST, Target, check_arch, hardware, sm_number
+from harness.core.targets import GPU_ARCHS, HOST, check_arch, hardware, sm_number
 from harness.declare.case import Case
 from harness.declare.project import CaseFile, Project
 from harness.store.folder import Store, store_at, target_of
@@ -43,13 +42,8 @@ class Selection:
         chosen = [name for each in _listed(names) for name in backends.matching("*" if each == "all" else each)]
         aliases = {"all": [HOST, *GPU_ARCHS], "cpu": [HOST]}
         named = [arch for each in _listed(archs) for arch in aliases.get(each) or [check_arch(each)]]
-        selection = cls(
-            project,
-            list(dict.fromkeys(chosen)) or None,
-            list(dict.fromkeys(named)) or None,
-            "all" in _listed(archs),
-            given,
-        )
+        chosen, named = list(dict.fromkeys(chosen)), list(dict.fromkeys(named))
+        selection = cls(project, chosen or None, named or None, "all" in _listed(archs), given)
         if chosen and named and not backends.targets(chosen, named):
             raise GoldenError(f"none of {', '.join(chosen)} runs on {', '.join(named)}")
         return selection
@@ -101,12 +95,8 @@ class Selection:
             if isinstance(error, GoldenError):
                 raise error
         selects = keyword_matcher(keyword)
-        return [
-            cell
-            for file in self.project.files
-            for cell in self.cells_of(file)
-            if cell.exhaustive == exhaustive and selects(cell.id)
-        ]
+        cells = (cell for file in self.project.files for cell in self.cells_of(file))
+        return [cell for cell in cells if cell.exhaustive == exhaustive and selects(cell.id)]
 
 
 def keyword_matcher(keyword: str | None) -> Callable[[str], bool]:

@@ -3,7 +3,6 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -11,21 +10,16 @@ from msgspec.structs import replace
 from harness import backends
 from harness.build import batches, cache
 from harness.build.lowering import Pending, Prepared
-from harness.core.blobs import Blobs
-from harness.core.cell import Cell
+from harness.core import Blobs, Cell, Evidence, Native, Outcome, Program, Result, Target, Task
 from harness.core.errors import UncheckedError
-from harness.core.evidence import Evidence
-from harness.core.records import Native, Outcome, Program, Result, Task
 from harness.core.settings import cores as all_cores
-from harness.core.targets import Target
 from harness.pool.process import Job
-from harness.pool.server import Server
 from harness.run import runner
 from harness.session import jobs, router, trials
 from harness.session.checking import Checked, hindrance, without_judge
 from harness.session.context import Context
 from harness.session.diagnosis import Block
-from harness.session.workers import Workers
+from harness.session.workers import Overlay, Workers
 
 # A worker pays for loading its case files, or for a CUDA context, before its first job.
 _VARIANTS_PER_BUILDER = 6
@@ -35,22 +29,18 @@ _LAUNCHES_PER_WORKER = {"torch": 300}
 _RUNNING = "running"
 
 Variant = tuple[Cell, str]
+_StandIns = dict[Cell, Native | Outcome]
+# The tasks, and by variant how the builders failed that were only tried.
+_Built = tuple[list[Task], dict[Cell, dict[str, Outcome]]]
 
 
 class Session:
-    """Its workers last until it is closed. Those that compile import from `overlay` first, which `label` names."""
+    """Its workers last until it is closed."""
 
-    def __init__(
-        self,
-        context: Context,
-        *,
-        cores: int | None = None,
-        overlay: tuple[Path, ...] = (),
-        with_torch: Server | None = None,
-        label: str = "",
-    ) -> None:
-        self.context, self.blobs, self.cores, self._overlay = context, context.blobs, cores or all_cores(), overlay
-        self.workers = Workers(context, self.cores, overlay, with_torch, label)
+    def __init__(self, context: Context, overlay: Overlay | None = None, cores: int | None = None) -> None:
+        self.context, self.blobs, self.cores = context, context.blobs, cores or all_cores()
+        self.workers = Workers(context, self.cores, overlay or Overlay())
+        self._overlay = overlay.folders if overlay else ()
         # The very same program on the same inputs runs once.
         self._outcomes: dict[object, Outcome] = {}
 
@@ -71,11 +61,7 @@ class Session:
         tasks, failures = self._build(cells, stand_ins, tried, will_run=True)
         results = dict(zip(cells, self.run(tasks, cells, use_records=True), strict=True))
 
-        without_values = [
-            cell
-            for cell, result in results.items()
-            if all(each.kind in ("unchecked", "refused") for each in result.outcomes.values())
-        ]
+        without_values = [cell for cell, result in results.items() if result.kinds <= {"unchecked", "refused"}]
         due = [cell for cell in without_values if cell.target.backend in present and memo.is_due(cell)]
         built = [cell for cell in due if cell not in failures]
         replies = self.workers.with_references(trials.try_reference, [(cell,) for cell in built])
@@ -91,20 +77,12 @@ class Session:
         """Whether or not this machine can run them."""
         return self._build(cells, self._stand_ins(cells, native=False, is_asked_for=True), [], will_run=False)[0]
 
-    def _stand_ins(self, cells: Sequence[Cell], **options: bool) -> dict[Cell, Native | Outcome]:
+    def _stand_ins(self, cells: Sequence[Cell], **options: bool) -> _StandIns:
         missing = {name: backends.get(name).missing(self._overlay) for name in {cell.target.backend for cell in cells}}
         found = {cell: router.instead_of_build(cell, missing[cell.target.backend], **options) for cell in cells}
         return {cell: each for cell, each in found.items() if each is not None}
 
-    def _build(
-        self,
-        cells: Sequence[Cell],
-        stand_ins: Mapping[Cell, Native | Outcome],
-        tried: Sequence[Cell],
-        *,
-        will_run: bool,
-    ) -> tuple[list[Task], dict[Cell, dict[str, Outcome]]]:
-        """And, by variant, how the builders of the `tried` cells failed. Those are only called."""
+    def _build(self, cells: Sequence[Cell], stand_ins: _StandIns, tried: Sequence[Cell], *, will_run: bool) -> _Built:
         built = [cell for cell in cells if cell not in stand_ins]
         launched = [cell for cell, each in stand_ins.items() if isinstance(each, Native)]
         traced = [cell for cell in tried if backends.get(cell.target.backend).builds]
@@ -112,17 +90,9 @@ class Session:
         if will_run and any(each.is_gpu and router.way_to_run(each) for each in {cell.target for cell in built}):
             self.workers.pool(_RUNNING, 1, (runner.start_cuda,))
 
-        work: dict[Variant, Job] = {
-            (cell, name): (jobs.with_kernel, cell.origin, cell.target, jobs.prepare, name)
-            for cell in built
-            for name in cell.variants
-        }
+        work: dict[Variant, Job] = {each: _job(*each, jobs.prepare) for each in _variants(built)}
         calls = {trials.builder_call(*each): each for each in work} if tried else {}
-        proxies = {
-            (cell, name): calls.setdefault(trials.builder_call(cell, name), (cell, name))
-            for cell in tried
-            for name in cell.variants
-        }
+        proxies = {each: calls.setdefault(trials.builder_call(*each), each) for each in _variants(tried)}
         for cell, name in proxies.values():
             work.setdefault((cell, name), (trials.try_builder, cell.origin, cell.target, name))
         replies, codes = self._compile(work) if work else ({}, {})
@@ -175,15 +145,11 @@ class Session:
         }
         done = self._carry_out(each for each in steps.values() if not isinstance(each, Outcome))
 
-        def reply(task: Task, name: str) -> Any:
-            return step if isinstance(step := steps[task.id, name], Outcome) else done[step]
+        def result(task: Task, way: Evidence | None) -> Result:
+            own = {name: steps[task.id, name] for name in task.variants}
+            return runner.result_of(task, way, {name: done.get(step, step) for name, step in own.items()})
 
-        return [
-            way
-            if isinstance(way, Result)
-            else runner.result_of(task, way, {name: reply(task, name) for name in task.variants})
-            for task, way in zip(tasks, ways, strict=True)
-        ]
+        return [way if isinstance(way, Result) else result(task, way) for task, way in zip(tasks, ways, strict=True)]
 
     def _carry_out(self, steps: Iterable[runner.Run | Variant]) -> dict[object, Any]:
         # A @tilelang.jit kernel remembers its first target, so each backend's launchers get workers of their own.
@@ -204,9 +170,8 @@ class Session:
         for run in runs:
             pools[_RUNNING].submit(run, jobs.run_program, run)
         for backend, variants in launches.items():
-            for cell, name in variants:
-                job = jobs.with_kernel, cell.origin, cell.target, jobs.run_launcher, name
-                pools[f"{_RUNNING} {backend}"].submit((cell, name), *job)
+            for variant in variants:
+                pools[f"{_RUNNING} {backend}"].submit(variant, *_job(*variant, jobs.run_launcher))
         done = {step: reply for pool in pools.values() for step, reply in pool.finished()}
         self._outcomes |= {run: done[run] for run in runs}
         return done | self._outcomes
@@ -222,16 +187,10 @@ class Session:
 
     def _check(self, calls: Sequence[tuple[Cell, Result, Blobs, object]]) -> list[Checked]:
         stops = [hindrance(result) for _, result, _, _ in calls]
-        judged = iter(
-            self.workers.with_references(
-                jobs.check, [each for each, stop in zip(calls, stops, strict=True) if not stop]
-            )
-        )
-        replies = [stop or next(judged) for stop in stops]
-        return [
-            without_judge(cell, reply) if isinstance(reply, Outcome) else reply
-            for (cell, *_), reply in zip(calls, replies, strict=True)
-        ]
+        fit = [each for each, stop in zip(calls, stops, strict=True) if not stop]
+        judged = iter(self.workers.with_references(jobs.check, fit))
+        replies = [(call[0], stop or next(judged)) for call, stop in zip(calls, stops, strict=True)]
+        return [without_judge(cell, each) if isinstance(each, Outcome) else each for cell, each in replies]
 
     def _run_block(self, cell: Cell, block: Block) -> dict[str, str]:
         """Each variant's bits, if this machine is of that target."""
@@ -241,6 +200,14 @@ class Session:
                 (result,) = self.run(self.build(cells), cells, block=block.number)
                 return {name: each.bits for name, each in result.outcomes.items() if each.bits}
         return {}
+
+
+def _variants(cells: Iterable[Cell]) -> list[Variant]:
+    return [(cell, name) for cell in cells for name in cell.variants]
+
+
+def _job(cell: Cell, variant: str, work: object) -> Job:
+    return jobs.with_kernel, cell.origin, cell.target, work, variant
 
 
 def _step(

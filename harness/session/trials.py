@@ -13,13 +13,11 @@ from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Request
-from harness.core.cell import Cell, Origin
+from harness.core import Cell, Origin, Outcome, Target, digest
 from harness.core.errors import NoPlanError, own_frames
 from harness.core.files import write_atomically
 from harness.core.points import keywords
-from harness.core.records import Outcome, digest
 from harness.core.settings import cache_folder
-from harness.core.targets import Target
 from harness.pool.worker import attempt, time_limit
 from harness.session import isolation, jobs
 
@@ -32,17 +30,13 @@ class Trials:
     """Which cells have passed."""
 
     def __init__(self) -> None:
-        self._environment = {
-            key: value for key, value in os.environb.items() if not os.fsdecode(key).startswith(_VOLATILE)
-        }
+        self._environment = ascii(sorted(each for each in os.environ.items() if not each[0].startswith(_VOLATILE)))
         self._paths: dict[tuple[Path, str], Path] = {}
         self._passed: dict[Path, set[str]] = {}
 
     def _memo(self, cell: Cell) -> Path:
         if (key := (cell.origin.path, cell.target.backend)) not in self._paths:
-            name = digest(
-                cell.origin.stamp, backends.versions(cell.target.backend), repr(sorted(self._environment.items()))
-            )
+            name = digest(cell.origin.stamp, backends.versions(cell.target.backend), self._environment)
             self._paths[key] = path = cache_folder() / "entries" / f"tried-{name}"
             with contextlib.suppress(FileNotFoundError):
                 self._passed[path] = set(path.read_text(errors="replace").splitlines())

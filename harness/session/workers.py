@@ -3,14 +3,13 @@
 import atexit
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.core.cell import Cell
-from harness.core.records import Outcome
-from harness.core.targets import Target
+from harness.core import Cell, Outcome, Target
 from harness.pool.pool import Pool
-from harness.pool.process import Job
+from harness.pool.process import NOTHING, Job
 from harness.pool.server import Server
 from harness.session import jobs
 from harness.session.context import Context
@@ -19,16 +18,20 @@ _CELLS_PER_JUDGE = 8
 _MOST_CELLS_PER_JOB = 64
 
 
-class Workers:
-    """Those that build and run are forked from a server that has imported the toolchain, with `overlay` in front of
-    its path. That server is forked from `with_torch`, if given. Judges have a server that has imported no compiler.
-    """
+@dataclass(frozen=True)
+class Overlay:
+    """`folders` hold another release of a compiler, and go in front of the path. `with_torch` has imported torch."""
 
-    def __init__(
-        self, context: Context, cores: int, overlay: Sequence[Path], with_torch: Server | None, label: str
-    ) -> None:
-        self._context, self._cores, self._label = context, cores, label
-        self._overlay, self._with_torch = overlay, with_torch
+    folders: tuple[Path, ...] = ()
+    label: str = ""
+    with_torch: Server | None = None
+
+
+class Workers:
+    """Those that build and run are forked from a server that has imported the toolchain. Judges have their own."""
+
+    def __init__(self, context: Context, cores: int, overlay: Overlay) -> None:
+        self._context, self._cores, self._overlay = context, cores, overlay
         self._toolchain: Server | None = None
         self._judges: Server | None = None
         self._pools: dict[str, Pool] = {}
@@ -38,17 +41,16 @@ class Workers:
     def expect(self, targets: Iterable[Target]) -> Server:
         """The first call says what the server imports."""
         if self._toolchain is None:
-            setup = jobs.enter_toolchain, self._context, self._overlay, ["torch"] if self._with_torch else []
+            context, parent = self._context, self._overlay.with_torch
+            setup = jobs.enter_toolchain, context, self._overlay.folders, ["torch"] if parent else []
             preloads = [(jobs.started, target) for target in sorted(targets)]
-            self._toolchain = Server(
-                self._context.folder, setup, preloads, echo=self._context.echo, parent=self._with_torch
-            )
+            self._toolchain = Server(context.folder, setup, *preloads, echo=context.echo, parent=parent)
         return self._toolchain
 
-    def pool(self, title: str, size: float, warm_up: Job = (int,), server: Server | None = None) -> Pool:
+    def pool(self, title: str, size: float, warm_up: Job = NOTHING, server: Server | None = None) -> Pool:
         """With at least so many workers, as far as there are cores."""
         if title not in self._pools:
-            self._pools[title] = Pool(server or self.expect(()), f"{title} {self._label}".strip(), warm_up)
+            self._pools[title] = Pool(server or self.expect(()), f"{title} {self._overlay.label}".strip(), warm_up)
         self._pools[title].grow(min(self._cores, round(size)))
         return self._pools[title]
 

@@ -9,12 +9,9 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from harness.core import tensors
-from harness.core.cell import Cell
+from harness.core import Cell, Entry, Golden, Provenance, digest, tensors
 from harness.core.errors import DamagedError
 from harness.core.files import locked, write_atomically, write_together
-from harness.core.golden import Entry, Golden, Provenance
-from harness.core.records import digest
 from harness.store.ledger import format_evidence, format_ledger, parse_evidence, parse_ledger
 from harness.store.parsed import ParsedFiles
 

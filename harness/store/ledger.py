@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from harness.core import Entry, Provenance, Recorded
 from harness.core.errors import GoldenError
-from harness.core.golden import Entry, Provenance, Recorded
 from harness.core.tensors import FORMAT_VERSION, check_version
 
 _HEADER = re.compile(r"kernel-golden (?:ledger|evidence) (\d+)")
@@ -49,15 +49,13 @@ def parse_ledger(data: bytes, path: Path | str) -> dict[str, Entry]:
                 raise ValueError("it does not start with a params point")
             entries[point] = _entry(tuple(text for _, text in lines))
         except ValueError as error:
-            raise GoldenError(
-                f"{path}:{lines[0][0]}: bad record of {point}: {error}; restore it from version control"
-            ) from None
+            text = f"bad record of {point}: {error}; restore it from version control"
+            raise GoldenError(f"{path}:{lines[0][0]}: {text}") from None
     for line in map(str.strip, data.decode(errors="replace").splitlines() if b"#" in data else ()):
         if (note := _REASON.fullmatch(line)) and (entry := entries.get(note[1])):
             refused = [name for name in note[2].split() if entry.outcomes.get(name) == ("refused", None)]
-            entries[note[1]] = replace(
-                entry, reasons={**entry.reasons, **dict.fromkeys(refused, " ".join(note[3].split()))}
-            )
+            reasons = dict.fromkeys(refused, " ".join(note[3].split()))
+            entries[note[1]] = replace(entry, reasons={**entry.reasons, **reasons})
         elif (note := _OPTIONAL.fullmatch(line)) and note[1] in entries:
             entries[note[1]] = replace(entries[note[1]], is_optional=True)
     return entries

@@ -14,32 +14,15 @@ from unittest import mock
 import msgspec
 import numpy as np
 
-from harness.backends.base import (
-    Backend,
-    Bound,
-    Launcher,
-    Lowered,
-    Quote,
-    Recipe,
-    Request,
-    Slot,
-    Toolchain,
-    Traced,
-    calling,
-    check_environment,
-    installed,
-)
-from harness.backends.base import untyped_arguments as wrapper_arguments
+from harness.backends import base
+from harness.backends.base import Backend, Bound, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared import known, signature
 from harness.backends.tilelang_shared.host_plan import HostCode, read_host_code
-from harness.core.blobs import Blobs
+from harness.core import Blobs, Target, digest
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, UncheckedError
-from harness.core.records import digest
-from harness.core.targets import Target
 from harness.numerics import format_of
 
-DEVICE_FLAGS = "tl.device_compile_flags"
 _EXECUTION_BACKENDS = {"auto", "tvm_ffi", "dlpack", "cython", "nvrtc", "cutedsl"}
 
 
@@ -108,7 +91,7 @@ class TileLangBackend(Backend):
         import tvm_ffi
         from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
 
-        found = installed(*self.packages)
+        found = base.installed(*self.packages)
         self._folders = [*found.paths, Path(tilelang.tvm.__file__).parent, Path(tvm_ffi.__file__).parent]
         libraries = re.findall(r" (/.*/lib(?:tilelang|tvm|z3)[^/\n]*)$", Path("/proc/self/maps").read_text(), re.M)
         headers = [Path(each) for each in (TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR) if each]
@@ -129,7 +112,7 @@ class TileLangBackend(Backend):
             raise NoPlanError(f"it asks for the execution backend {launcher}")
         if "target_host" in kernel.options:
             raise NoPlanError("it names a host target")
-        check_environment("TILELANG_|TL_|TVM_", known.SETTINGS)
+        base.check_environment("TILELANG_|TL_|TVM_", known.SETTINGS)
         given = self._intercept(kernel, request.target)
         known.check("pass config", given.configs, known.PASS_CONFIGS)
         self._check_arguments(kernel, given)
@@ -164,9 +147,8 @@ class TileLangBackend(Backend):
         owner, name = (engine, "lower_with_context") if hasattr(engine, "lower_with_context") else (tilelang, "lower")
 
         def intercept(function: Any, *_: Any, **__: Any) -> NoReturn:
-            raise _InterceptedError(
-                Lowering(function, tvm.transform.PassContext.current(), tvm.target.Target.current())
-            )
+            context = tvm.transform.PassContext.current()
+            raise _InterceptedError(Lowering(function, context, tvm.target.Target.current()))
 
         try:
             with mock.patch.object(owner, name, intercept):
@@ -193,17 +175,14 @@ class TileLangBackend(Backend):
                 built = _trace_jit(jit, built, request)
         if not isinstance(built, signature.tir().PrimFunc):
             if not callable(built):
-                raise GoldenError(
-                    f"the builder returned {type(built).__name__}: return a PrimFunc, bind(...) or a callable"
-                )
+                kind = type(built).__name__
+                raise GoldenError(f"the builder returned {kind}: return a PrimFunc, bind(...) or a callable")
             return built
+        configs = (getattr(jit, "pass_configs", None) or {}) | request.pass_configs
         options = {
             "out_idx": getattr(jit, "out_idx", None),
             "execution_backend": self._execution_backend(getattr(jit, "execution_backend", None)),
-            "pass_configs": {
-                getattr(key, "value", key): value
-                for key, value in ((getattr(jit, "pass_configs", None) or {}) | request.pass_configs).items()
-            },
+            "pass_configs": {getattr(key, "value", key): value for key, value in configs.items()},
             "compile_flags": listed(getattr(jit, "compile_flags", None)) or None,
         }
         if getattr(jit, "target_host", None) is not None:
@@ -228,10 +207,8 @@ class TileLangBackend(Backend):
         os.environ.update(self._defaults(request.target))
         kernel = self._build(request)
         if not isinstance(kernel, BoundFunction):
-            buffers, arguments = wrapper_arguments(request, with_outputs=False)
-            return torch_bridge.launcher(
-                kernel, buffers, arguments, request.target, self._folders, allocated=lambda *_: ()
-            )
+            given = base.untyped_arguments(request, with_outputs=False)
+            return torch_bridge.launcher(kernel, *given, request.target, self._folders, allocated=lambda *_: ())
         compiled, slots = self._compile(kernel, request.target), kernel.signature.arguments
 
         def typed(values: Sequence[Any]) -> list[Any]:
@@ -242,9 +219,8 @@ class TileLangBackend(Backend):
             passed = typed(values)
             results = compiled(*(each for index, each in enumerate(passed) if index not in kernel.returned))
             misplaced = []
-            for index, result in zip(
-                kernel.returned, [results] if len(kernel.returned) == 1 else results or (), strict=True
-            ):
+            made = [results] if len(kernel.returned) == 1 else results or ()
+            for index, result in zip(kernel.returned, made, strict=True):
                 ours = passed[index]
                 if (result.shape, result.dtype) != (ours.shape, ours.dtype):
                     raise CrashedError(f"it returned {result.dtype}{list(result.shape)} for parameter {index}")
@@ -254,9 +230,7 @@ class TileLangBackend(Backend):
                 ours.copy_(result)
 
         def allocated(*values: Any) -> list[Any]:
-            return [
-                each for index, each in enumerate(typed(values)) if index in kernel.returned and each.is_contiguous()
-            ]
+            return [each for at, each in enumerate(typed(values)) if at in kernel.returned and each.is_contiguous()]
 
         return torch_bridge.launcher(call, kernel.signature.buffers, slots, request.target, None, allocated=allocated)
 
@@ -266,26 +240,21 @@ class TileLangBackend(Backend):
         kernel, config = self._build(request), self.target_config(request.target)
         if not isinstance(kernel, BoundFunction):
             setup = f"{quote(os, 'os')}.environ.update({self._defaults(request.target)})\n"
-            return calling(request, quote(kernel, "wrapper"), with_outputs=False, setup=setup)
+            return base.calling(request, quote(kernel, "wrapper"), with_outputs=False, setup=setup)
         with self.tvm_target(request.target):
             built = request.kernel()
         if isinstance(built, Bound):
             keywords = [f"{name}={quote(value, name)}" for name, value in built.kwargs.items()]
             tensors = _unbound_tensors(built)
-            parts = [
-                *(quote(each, "value") for each in built.args),
-                *keywords,
-                *(f"{name}=arguments[{index}]" for index, name in enumerate(tensors)),
-            ]
+            parts = [*(quote(each, "value") for each in built.args), *keywords]
+            parts += [f"{name}=arguments[{index}]" for index, name in enumerate(tensors)]
             function = f"{quote(built.kernel, 'kernel')}.get_tir({', '.join(parts)}).without_attr('tilelang_out_idx')"
         else:
             function = quote(built, "main")
         given = {name: value for name, value in kernel.options.items() if value and name != "out_idx"}
         options = "".join(f", {name}={quote(value, name)}" for name, value in given.items())
-        run = (
-            f"{quote(tilelang, 'tilelang')}.disable_cache()\n"
-            f"tilelang.compile({function}, target=target{options})(*arguments)"
-        )
+        run = f"{quote(tilelang, 'tilelang')}.disable_cache()\n"
+        run += f"tilelang.compile({function}, target=target{options})(*arguments)"
         # The kernel is traced as its definition runs, and may ask for the current target.
         imports = ("import tilelang", f"target = tilelang.tvm.target.Target({config}).__enter__()")
         return Recipe(kernel.signature.buffers, kernel.signature.arguments, run, imports)

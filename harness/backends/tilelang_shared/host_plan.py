@@ -7,8 +7,9 @@ from typing import Any
 from harness.backends.base import Slot
 from harness.backends.tilelang_shared import known
 from harness.backends.tilelang_shared.signature import Signature, tir
+from harness.core import Buffer, Launch, Plan
 from harness.core.errors import NoPlanError
-from harness.core.records import Argument, Buffer, Launch, Plan, Pointer, Scalar, TensorMap
+from harness.core.records import Argument, Pointer, Scalar, TensorMap
 from harness.numerics import FORMATS, codes, convert, format_of
 
 _EXTENTS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"]
@@ -71,9 +72,8 @@ def _callee(call: Any) -> tuple[str, list[Any]]:
 
 class _Reader:
     def __init__(self, device_module: Any, signature: Signature) -> None:
-        self.kernels = dict(
-            sorted((str(each.attrs["global_symbol"]), each) for each in device_module.functions.values())
-        )
+        functions = device_module.functions.values()
+        self.kernels = dict(sorted((str(each.attrs["global_symbol"]), each) for each in functions))
         self.buffers = list(signature.buffers)
         self.launches: list[Launch] = []
         self.passed: list[list[str | None]] = []
@@ -186,15 +186,8 @@ class _Reader:
         if min(extents) < 1:
             raise NoPlanError("it launches no thread")
         self.passed.append([getattr(each, "name", None) for each in arguments[: len(kernel.params)]])
-        self.launches.append(
-            Launch(
-                entry=list(self.kernels).index(name),
-                arguments=tuple(map(_argument, kernel.params, values)),
-                grid=extents[:3],
-                block=extents[3:],
-                shared_bytes=settings[shared[0]] if shared else 0,
-            )
-        )
+        passed, shared_bytes = tuple(map(_argument, kernel.params, values)), settings[shared[0]] if shared else 0
+        self.launches.append(Launch(list(self.kernels).index(name), passed, extents[:3], extents[3:], shared_bytes))
 
 
 def _argument(parameter: Any, value: Any) -> Argument:

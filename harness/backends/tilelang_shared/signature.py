@@ -6,9 +6,8 @@ from functools import cache
 from typing import Any
 
 from harness.backends.base import Slot, strides_of
+from harness.core import Buffer, Input, Inputs
 from harness.core.errors import GoldenError, NoPlanError
-from harness.core.inputs import Input, Inputs
-from harness.core.records import Buffer
 from harness.core.tensors import check_size
 from harness.numerics import format_of
 
@@ -35,10 +34,8 @@ def tir() -> Any:
 
 def variables_in(expression: Any) -> list[Any]:
     found: list[Any] = []
-    tir().stmt_functor.post_order_visit(
-        expression, lambda node: found.append(node) if isinstance(node, tir().Var) else None
-    )
-    return found
+    tir().stmt_functor.post_order_visit(expression, found.append)
+    return [node for node in found if isinstance(node, tir().Var)]
 
 
 def evaluate(expression: Any, values: Any) -> Any:
@@ -91,9 +88,7 @@ def check_launcher_can_bind(function: Any, returned: list[int], *, computes_shap
 
     A launcher allocates dense outputs, and only some can work out an extent such as `2 * n`.
     """
-    buffers = {
-        index: function.buffer_map[each] for index, each in enumerate(function.params) if each in function.buffer_map
-    }
+    buffers = {at: function.buffer_map[each] for at, each in enumerate(function.params) if each in function.buffer_map}
     readable = {each for each in function.params if each not in function.buffer_map}
     needed = set()
     for index, buffer in buffers.items():
@@ -114,11 +109,8 @@ def check_launcher_can_bind(function: Any, returned: list[int], *, computes_shap
 def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tuple[int | None, Input]]:
     outputs = set(out_idx)
     waiting = list(enumerate(inputs.arguments))
-    mismatch = GoldenError(
-        f"the kernel takes ({', '.join(each.name for each in declared)})"
-        + (f" with out_idx={sorted(outputs)}" if outputs else "")
-        + f", but inputs returned {len(waiting)} values"
-    )
+    taken = f"({', '.join(each.name for each in declared)})" + (f" with out_idx={sorted(outputs)}" if outputs else "")
+    mismatch = GoldenError(f"the kernel takes {taken}, but inputs returned {len(waiting)} values")
     matched: list[tuple[int | None, Input]] = []
     for index in range(len(declared)):
         if waiting and (index not in outputs or waiting[0][1].role == "out"):
@@ -169,9 +161,8 @@ def _buffer(parameter: Any, position: int | None, given: Input, values: dict[Any
     if None in shape and given.value is None:
         raise GoldenError(f"the inputs do not tell the shape of {parameter.name}: add inputs.out(shape, dtype)")
     if given.value is not None and (format_of(given.value) is not form or given.value.shape != shape):
-        raise GoldenError(
-            f"the kernel takes {parameter.name} as {form.name}{list(shape)}, but {_describe(position, given)}"
-        )
+        taken = f"{parameter.name} as {form.name}{list(shape)}"
+        raise GoldenError(f"the kernel takes {taken}, but {_describe(position, given)}")
     check_size(math.prod(shape) * form.dtype.itemsize, parameter.name)
     dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     _solve(parameter.strides, dense, values)
