@@ -42,6 +42,8 @@ def enter_toolchain(given: Context, overlay: Sequence[Path], trusted: Sequence[s
     for name in backends.names():
         os.environ.update(backends.get(name).environment)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # TileLang's import asks torch whether there is a GPU. By default that starts the driver, which bars any fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     watch.start(preloaded=trusted)
 
 
