@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from conftest import REPOSITORY
+
 KERNELS = """
 import tilelang
 import tilelang.language as T
@@ -182,24 +184,16 @@ def test_mistakes_in_options(project, arguments, words):
 def test_a_third_party_backend_through_its_entry_point(project):
     project.write("plugins/echo-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: echo\nVersion: 1\n")
     project.write("plugins/echo-1.dist-info/entry_points.txt", "[kernel_golden.backends]\nnumpy = echo:NumPy\n")
-    project.write(
-        "plugins/echo.py",
-        """
-        from harness.backends.base import Backend, Launcher, installed
-
-        class NumPy(Backend):
-            name, dsl, packages, on_cpu, on_gpu = "numpy", "numpy", ("numpy",), True, False
-
-            def start(self, target):
-                return installed("numpy")
-
-            def launcher(self, request):
-                return Launcher((), lambda memory, offsets: [request.kernel()(*request.inputs.values)])
-        """,
-    )
+    documented = (REPOSITORY / "docs/architecture.md").read_text().split("```python\n")[1].partition("```")[0]
+    project.write("plugins/echo.py", documented)
     project.cases('@case(dsl="numpy", inputs=counting, reference=lambda a: -a)\ndef negate(): return np.negative')
     run = project.update(PYTHONPATH=str(project.root / "plugins"))
     assert run.status == 0 and any("numpy." in name for name in project.stored()), run
+    project.edit("plugins/echo.py", "packages =", "other =")
+    assert (
+        "ERROR: the backend echo.NumPy must set `packages`"
+        in project.pytest(PYTHONPATH=str(project.root / "plugins")).text
+    )
 
 
 def test_a_case_can_name_a_narrow_dtype_to_numpy(project):

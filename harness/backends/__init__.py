@@ -1,5 +1,6 @@
 """The backends by name: the built-in ones, and those of the entry-point group `kernel_golden.backends`."""
 
+import itertools
 import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -19,7 +20,7 @@ from harness.core.errors import GoldenError
 
 DSL_MODULES = ("cutlass", "tilelang", "torch", "triton", "tvm")
 
-# Other people's backends import these by their short names, as in `from harness.targets import Target`.
+# Backends that were written from the docs of 0.1.0 import these as `harness.targets` and so on.
 for _module in (blobs, errors, records, core_targets):
     sys.modules[_module.__name__.replace(".core", "")] = _module
     setattr(sys.modules["harness"], _module.__name__.rpartition(".")[2], _module)
@@ -29,6 +30,9 @@ for _module in (blobs, errors, records, core_targets):
 def _registry() -> dict[str, Backend]:
     classes = [TileLangCuda, TileLangCuteDsl, TileLangC, Cute, Torch]
     classes += [entry.load() for entry in entry_points(group="kernel_golden.backends")]
+    for each, attribute in itertools.product(classes, ("name", "dsl", "packages")):
+        if not getattr(each, attribute, None):
+            raise GoldenError(f"the backend {each.__module__}.{each.__name__} must set `{attribute}`")
     return {each.name: each() for each in classes}
 
 

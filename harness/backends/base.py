@@ -111,7 +111,7 @@ def calling(request: Request, function: str, *, with_outputs: bool, setup: str =
 
 
 class Backend:
-    """A compiler. `start` and `launcher` make a whole backend; `trace` adds builds with no GPU, and the cache.
+    """A compiler. docs/architecture.md has an example, and says what each part brings.
 
     Methods raise RefusedError when the compiler says no, and UncheckedError when this machine lacks something.
     """
@@ -219,7 +219,7 @@ def strides_of(array: Array) -> tuple[int, ...] | None:
 def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Buffer, ...], list[Any]]:
     """The buffers and arguments of a kernel that declares no signature. A buffer argument is a `Slot`.
 
-    Outputs take their shapes from `inputs.out(shape, dtype)`, or else from the reference.
+    `with_outputs` if it writes to arguments and returns nothing. They are shaped by `inputs.out` or the reference.
     """
     buffers: list[Buffer] = []
     arguments: list[Any] = []

@@ -12,7 +12,7 @@ from harness.backends.base import Backend, Compiled, Launcher, Lowered, Quote, R
 from harness.backends.cute_plan import read_launches
 from harness.backends.refusals import compiling
 from harness.core import Blobs, Buffer, Plan, Target, digest
-from harness.core.errors import GoldenError, NoPlanError, UncheckedError
+from harness.core.errors import GoldenError, NoPlanError, RefusedError, UncheckedError
 
 if TYPE_CHECKING:
     from harness.backends.cubin import Module
@@ -54,7 +54,9 @@ def element_type(dtype: str) -> Any:
     """The cutlass class of a format's name. Tensors of bool hold bytes."""
     import cutlass
 
-    return getattr(cutlass, _TYPES.get(dtype, dtype.capitalize()))
+    if not hasattr(cutlass, name := _TYPES.get(dtype, dtype.capitalize())):
+        raise RefusedError(f"CuTe DSL has no type for {dtype}")
+    return getattr(cutlass, name)
 
 
 class Cute(Backend):

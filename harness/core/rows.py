@@ -12,8 +12,9 @@ from harness.core.files import write_atomically
 # Gravest first.
 Verdict = Literal["error", "wrong", "changed", "new", "unchecked", "refused", "known", "pass"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-# These fail a test, unless an update records the result.
-FAILING: tuple[Verdict, ...] = ("error", "wrong", "changed", "new")
+# Any other fails its test. An update records the ACCEPTABLE ones, and no other that fails.
+GREEN: tuple[Verdict, ...] = ("unchecked", "refused", "known", "pass")
+ACCEPTABLE: tuple[Verdict, ...] = ("changed", "new")
 
 
 class Plot(msgspec.Struct):

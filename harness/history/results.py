@@ -11,7 +11,7 @@ from harness.core.files import write_atomically
 from harness.history.building import Built, Wanted, build_under, torch_server
 from harness.history.observation import Observation, difference, observe_all
 from harness.history.releases import Release
-from harness.session.imported import Imported
+from harness.session.handed_in import HandedIn
 from harness.session.session import Session
 
 
@@ -27,7 +27,7 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
         self.seen: dict[tuple[Release, Cell], Observation] = {}
         self._results: dict[tuple[Release, Cell], Result] = {}
         self._programs: dict[str, Program] = {}
-        self._imported = Imported([given]) if given else None
+        self._handed_in = HandedIn([given]) if given else None
         self._with_torch = torch_server(session) if package == "tilelang" and not given else None
 
     def __exit__(self, *_: object) -> None:
@@ -55,9 +55,9 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
         if not wanted:
             return
         self.session.workers.judges([cell for cells in wanted.values() for cell in cells], only_first=True)
-        if self._imported:
+        if self._handed_in:
             pairs = [(release, cell) for release, cells in wanted.items() for cell in cells]
-            results = {pair: self._take(self._imported, *pair) for pair in pairs}
+            results = {pair: self._take(self._handed_in, *pair) for pair in pairs}
         else:
             built = self.build(wanted)
             tasks = {key: each for key, each in built.items() if isinstance(each, Task)}
@@ -67,8 +67,8 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
         keys = sorted(results, key=lambda pair: pair[1].id)
         self.seen |= zip(keys, observe_all([(key[1], results[key]) for key in keys], self.session), strict=True)
 
-    def _take(self, imported: Imported, release: Release, cell: Cell) -> Result:
-        if not (given := imported.strongest(cell, label := _label(release, cell))):
+    def _take(self, handed_in: HandedIn, release: Release, cell: Cell) -> Result:
+        if not (given := handed_in.strongest(cell, label := _label(release, cell))):
             raise GoldenError(f"the results hold nothing for {label}")
         result, blobs = given[0]
         for name in result.files:

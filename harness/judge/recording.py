@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.core import Entry, Provenance, evidence
+from harness.core.rows import ACCEPTABLE, GREEN
 from harness.judge.verdict import Judgement
 
 Obstacle = Literal["wrong", "swaps wrong values", "unrecordable evidence", "jit over hardware"]
@@ -36,7 +37,7 @@ def _provenance(judgement: Judgement) -> Provenance | None:
 
 def _obstacle(judgement: Judgement) -> Obstacle | None:
     way, own, match = judgement.result.evidence, judgement.stored.own, judgement.match
-    if judgement.findings.problems:
+    if judgement.verdict not in GREEN + ACCEPTABLE:
         return "wrong"
     if own and not judgement.stored.damage and own.entry.inputs == match.seen.inputs and _swaps(judgement, own.entry):
         return "swaps wrong values"

@@ -10,7 +10,7 @@ from harness.judge import matching
 from harness.judge.examine import Examiner, Findings
 from harness.judge.matching import Match
 
-# The verdict on each ground. They are tried in this order, and session/diagnosis.py has the words for each.
+# A ground is why a cell has its verdict. `_ground` picks one, and session/diagnosis.py has the words for each.
 _VERDICTS: dict[str, Verdict] = {
     "partly differs": "changed",
     "code differs": "changed",
@@ -40,7 +40,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`golden` is the cell's own, or a sibling with equal bits. `lack` says why some variants got no values."""
+    """`golden` is the cell's own, or a sibling with equal bits. `unchecked` says why some variants got no values."""
 
     ground: str
     result: Result
@@ -49,7 +49,7 @@ class Judgement:
     findings: Findings
     match: Match
     golden: Golden | None
-    lack: str | None
+    unchecked: str | None
 
     @property
     def verdict(self) -> Verdict:
@@ -75,44 +75,46 @@ def judge(cell: Cell, result: Result, stored: Stored, load: Callable[[str], Tens
         if seen[0] == "bits" and seen != entry.outcomes[name]:
             findings.faults |= dict.fromkeys(examiner.races(name), True)
 
-    lack = next((each.detail for each in result.outcomes.values() if each.kind == "unchecked"), None)
-    if lack is None and foreign and cell.reference is None:
-        lack = "only a reference can judge what another arch's tensor cores give, and it has none"
-    if lack is not None and not findings.problems:
-        golden, ground = stored.own, _ground_without_values(result, stored, match, lack)
+    unchecked = next((each.detail for each in result.outcomes.values() if each.kind == "unchecked"), None)
+    if unchecked is None and foreign and cell.reference is None:
+        unchecked = "only a reference can judge what another arch's tensor cores give, and it has none"
+    if unchecked is not None and not findings.problems:
+        golden, ground = stored.own, _ground_without_values(result, stored, match, unchecked)
     else:
         golden = stored.own or _equal_sibling(cell, result, stored, match, examiner.load)
-        ground = _ground(cell, result, stored, findings, match, golden)
-    return Judgement(ground, result, stored, examiner, findings, match, golden, lack)
+        ground = _ground(examiner, result, stored, findings, match, golden)
+    return Judgement(ground, result, stored, examiner, findings, match, golden, unchecked)
 
 
-def _ground_without_values(result: Result, stored: Stored, match: Match, lack: str) -> str:
+def _ground_without_values(result: Result, stored: Stored, match: Match, unchecked: str) -> str:
     """It is a skip only if nothing that is known of the cell differs from its record."""
     if (own := stored.own) is None:
-        raise UncheckedError(lack)
+        raise UncheckedError(unchecked)
     is_comparable = not stored.damage and match.seen.inputs == own.entry.inputs
     if is_comparable and (match.seen.moves_from(own.entry) or match.seen.other_reasons(own.entry)):
         return "partly differs"
     if matching.code_change(result, own):
         return "code differs"
     if any(code_digests.same(own.code.get(name), each.code) is None for name, each in result.outcomes.items()):
-        lack += "; its record does not cover static shared memory: update it on a GPU"
-    raise UncheckedError(lack)
+        unchecked += "; its record does not cover static shared memory: update it on a GPU"
+    raise UncheckedError(unchecked)
 
 
-def _ground(cell: Cell, result: Result, stored: Stored, findings: Findings, match: Match, golden: Golden | None) -> str:
+def _ground(
+    examiner: Examiner, result: Result, stored: Stored, findings: Findings, match: Match, golden: Golden | None
+) -> str:
     if findings.problems:
         return "problems"
     if stored.damage:
         return "damaged"
     if golden is None and result.evidence != "model":
         return "no golden"
-    if golden is None and cell.reference is None:
+    if golden is None and examiner.cell.reference is None:
         raise UncheckedError("it was evaluated on the CPU, but has neither a golden nor a reference")
     if stored.own and not match.seen.equals(old := stored.own.entry):
         keeps_all = match.seen.inputs == old.inputs and old.outcomes.items() <= match.seen.outcomes.items()
         return "more variants" if keeps_all and not match.seen.other_reasons(old) else "differs"
-    if match.unbound and cell.reference is None:
+    if match.unbound and examiner.cell.reference is None:
         return "other tensor cores"
     if any(findings.faults.values()):
         return "fault"

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from harness.core import Cell, evidence
-from harness.core.rows import FAILING
+from harness.core.rows import GREEN
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.recorder import Update, recorder_of
 from harness.session.checking import Checked, Load
@@ -28,7 +28,7 @@ def compare(
     """Whether the test holds. `load` gives the tensors that the store lacks, once the test has passed."""
     row, comparison = checked.row, checked.comparison
     if comparison is None:
-        return row.verdict not in FAILING
+        return row.verdict in GREEN
     own, recording, seen, golden = comparison.own, comparison.recording, comparison.seen, comparison.golden
     may_write = may_write and is_updating(config, has_golden=own is not None) and recording.obstacle is None
     if may_write:
@@ -44,7 +44,7 @@ def compare(
         update = Update(store, row.target, point, recording.entry, recording.provenance, load, compared.disown)
         recorder_of(config).updates.append(update)
     row.recorded = compared.is_update
-    return compared.holds and (row.recorded or row.verdict not in FAILING)
+    return compared.holds and (row.recorded or row.verdict in GREEN)
 
 
 def shortfall(config: pytest.Config, checked: Checked) -> str | None:

@@ -12,19 +12,20 @@ from typing import Any
 import msgspec
 import pytest
 
+from harness import backends
 from harness.core import Cell, Row, Settings
 from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.declare import module
 from harness.declare.project import project_of
+from harness.plugin.before_tests import SHARED_FOLDER, Verdicts
 from harness.plugin.check import command_for, compare, shortfall
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words
-from harness.plugin.verdicts import SHARED_FOLDER, Verdicts
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.checking import stopped
-from harness.session.imported import Imported
+from harness.session.handed_in import HandedIn
 from harness.session.selection import Selection, Shard
 
 _REFUSED = "the compiler refuses it: "
@@ -121,6 +122,7 @@ class Hooks:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
         self.settings = Settings.of(config)
+        backends.names()  # One that does not load is a usage error.
         self.shard = Shard.parse(option.golden_shard) if option.golden_shard else None
         if self.shard and (option.update_snapshots or option.update_new_snapshots_only):
             raise GoldenError("a shard never records: give it --golden-emit DIR, then update with --golden-results")
@@ -135,12 +137,12 @@ class Hooks:
             raise GoldenError(f"--golden-json names the folder {option.golden_json}: name a file")
         if option.golden_emit and not option.collectonly and not hasattr(config, "workerinput"):
             bundle.withdraw(option.golden_emit, bundle.RESULTS)
-        self.imported = Imported(option.golden_results)
-        targets = self.imported.targets
+        self.handed_in = HandedIn(option.golden_results)
+        targets = self.handed_in.targets
         self.selection = Selection.parse(project_of(self.settings), option.golden_backend, option.golden_arch, targets)
         if option.golden_require and option.golden_results and self.selection.archs is None:
             self.selection = self.selection.owing_all_recorded()
-        self.verdicts = Verdicts(config, self.selection, self.imported)
+        self.verdicts = Verdicts(config, self.selection, self.handed_in)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -176,7 +178,7 @@ class Hooks:
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         with as_usage_error():
             check_apart(config, self.settings.snapshots, {path.parent for path in {item.path for item in items}})
-            self.imported.check_claimed(self.selection.project)
+            self.handed_in.check_claimed(self.selection.project)
 
         def is_wanted(item: pytest.Item) -> bool:
             if not isinstance(item, CellItem):

@@ -22,7 +22,7 @@ from harness.judge.verdict import Judgement
 from harness.numerics import Array, codes, format_of
 from harness.repro.extract import Extractor
 from harness.session import jobs
-from harness.session.checking import hindrance, judgement_of
+from harness.session.checking import judgement_of, nothing_to_judge
 from harness.session.isolation import Watcher
 from harness.session.session import Session
 
@@ -47,7 +47,7 @@ def script_for(cell: Cell, variant: str | None, session: Session) -> str:
     if variant is not None and variant not in cell.variants:
         raise GoldenError(f"{cell.id} has the variants {' '.join(cell.variants)}")
     (result,) = session.results([cell])
-    finding = hindrance(result) or session.workers.with_references(_first_finding, [(cell, result, variant)])[0]
+    finding = nothing_to_judge(result) or session.workers.with_references(_first_finding, [(cell, result, variant)])[0]
     if isinstance(finding, Outcome):
         raise GoldenError(f"{cell.id} is {finding.kind}: {finding.detail}")
     if finding is None:
@@ -62,8 +62,8 @@ def script_for(cell: Cell, variant: str | None, session: Session) -> str:
 
 def _first_finding(cell: Cell, result: Result, variant: str | None) -> _Finding | None:
     judgement = judgement_of(cell, result, jobs.context.store.case(cell.folder), jobs.context.blobs.get_tensors)
-    if judgement.lack and not judgement.findings.problems:
-        raise UncheckedError(judgement.lack)
+    if judgement.unchecked and not judgement.findings.problems:
+        raise UncheckedError(judgement.unchecked)
     return next(filter(None, (_find(judgement, name) for name in ([variant] if variant else cell.variants))), None)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from harness.core import Cell, Entry, Golden, Outcome, Point, Result, Row, Target, Task, Tensors, Verdict
 from harness.core.errors import UncheckedError, explain
 from harness.core.points import UNNAMED
+from harness.core.rows import ACCEPTABLE, GREEN
 from harness.core.tensors import content_digest
 from harness.judge.examine import Examiner
 from harness.judge.recording import Recording, recording_of
@@ -55,7 +56,7 @@ def without_judge(cell: Cell, outcome: Outcome) -> Checked:
     return stopped(cell, "error", outcome.detail, "" if is_placed else f"{cell.place}: ")
 
 
-def hindrance(result: Result) -> Outcome | None:
+def nothing_to_judge(result: Result) -> Outcome | None:
     """What leaves nothing to judge: an error, or that nothing was built or run."""
     outcomes = list(result.outcomes.values())
     if not result.inputs and all(each.kind == "unchecked" for each in outcomes):
@@ -64,7 +65,7 @@ def hindrance(result: Result) -> Outcome | None:
 
 
 def judgement_of(cell: Cell, result: Result, store: CaseStore, load_fresh: Load) -> Judgement:
-    """`load_fresh` gives what the run made. The result must have no hindrance."""
+    """`load_fresh` gives what the run made. There must be something to judge."""
     point = cell.point.name
 
     def load(name: str) -> Tensors:
@@ -99,7 +100,7 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
         id=cell.id,
         target=result.target,
         verdict=judgement.verdict,
-        evidence=result.evidence,
+        evidence=result.evidence if judgement.unchecked is None or findings.problems else None,
         summary=explanation.headline + diagnosis.evidence_note(),
         details=explanation.lines,
         cause=explanation.cause,
@@ -108,15 +109,13 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
         faults={fault.place: occurred for fault, occurred in findings.faults.items()},
         excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
     )
-    if judgement.lack is not None:
-        step = "rerun: {}" if row.verdict == "wrong" else f"run it on {cell.target.arch}: {{}}"
-        row.evidence = result.evidence if row.verdict == "wrong" else None
-        return Checked(row, next_step=step)
+    next_step = None if row.verdict in GREEN + ACCEPTABLE else "rerun: {}"
+    if judgement.unchecked is not None:
+        return Checked(row, next_step=next_step or f"run it on {cell.target.arch}: {{}}")
     recording, own, golden = recording_of(judgement), judgement.stored.own, judgement.golden
-    next_step = {"wrong": "rerun: {}"}.get(row.verdict)
-    if row.verdict in ("changed", "new") and recording.obstacle:
+    if row.verdict in ACCEPTABLE and recording.obstacle:
         row.details.append(OBSTACLES[recording.obstacle].format(evidence=result.evidence, arch=cell.target.arch))
-    elif row.verdict in ("changed", "new"):
+    elif row.verdict in ACCEPTABLE:
         next_step = "accept: {} --snapshot-update"
     comparison = None
     if golden or result.evidence != "model":

@@ -16,7 +16,7 @@ from harness.explain.difference import difference
 from harness.explain.patterns import UNWRITTEN
 from harness.judge import matching
 from harness.judge.examine import Problem
-from harness.judge.fitting import fitting_policy
+from harness.judge.policy_search import fitting_policy
 from harness.judge.recording import Obstacle
 from harness.judge.verdict import Judgement
 from harness.numerics import Array
@@ -72,15 +72,15 @@ class Diagnosis:
             case "damaged":
                 return Explanation(f"the golden cannot be read: {judgement.stored.damage}", "a golden cannot be read")
             case "no golden":
-                return Explanation("no golden yet" + self._refusal_note(), "no golden yet", self._company())
+                return Explanation("no golden yet" + self._refusal_note(), "no golden yet", self._agreement())
             case "more variants" if own:
                 added = wording.listing(sorted(outcomes.keys() - own.entry.outcomes.keys()))
-                return Explanation(f"no golden yet for {added}", "no golden yet", self._company())
+                return Explanation(f"no golden yet for {added}", "no golden yet", self._agreement())
             case "differs" | "partly differs" if own:
                 return self._explain_change(own)
             case "code differs" if own:
                 cause = f"{matching.code_change(self._result, own)}, and it got no values"
-                return Explanation(f"{cause}: {judgement.lack}", cause)
+                return Explanation(f"{cause}: {judgement.unchecked}", cause)
             case "other tensor cores":
                 return Explanation("it has no reference, and its record is of another arch's tensor cores", "")
             case "fault":
@@ -121,7 +121,7 @@ class Diagnosis:
             line = advice.policy_line(examiner, settings)
         else:
             line = advice.fault_line(examiner, problems[0])
-        explanation.lines += [*self._company(), line]
+        explanation.lines += [*self._agreement(), line]
         return explanation
 
     def _explain_problem(self, problem: Problem) -> Explanation:
@@ -140,7 +140,7 @@ class Diagnosis:
         return Explanation(problem_text(problem, where), problem_text(problem), lines)
 
     def _explain_change(self, own: Golden) -> Explanation:
-        seen, is_whole = self._seen, self._judgement.lack is None
+        seen, is_whole = self._seen, self._judgement.unchecked is None
         parts = explain_change(own.entry, seen, self._examiner, None if is_whole else len(self._result.outcomes))
         for each in parts:
             each.lines += self._narrow(each.blocks, [golden.target for golden in self._others()])
@@ -150,7 +150,7 @@ class Diagnosis:
             if still := [name for name, bits in with_bits.items() if self._examiner.is_right(bits) is False]:
                 explanation.headline += f"; still wrong{self._where(still)}"
                 explanation.cause += ", in some variants only" if len(still) < len(seen.outcomes) else ""
-        explanation.lines += self._company()
+        explanation.lines += self._agreement()
         return explanation
 
     def _others(self) -> list[Golden]:
@@ -159,7 +159,7 @@ class Diagnosis:
             return [each for each in self._goldens() if each.target != self._result.target]
         return []
 
-    def _company(self) -> list[str]:
+    def _agreement(self) -> list[str]:
         """Which other targets' records hold these bits, and which hold others."""
         ours = self._seen
         others = [one for one in self._others() if one.entry.inputs == ours.inputs and one.entry.files and ours.files]

@@ -18,7 +18,7 @@ from harness.run import runner
 from harness.session import checking, isolation
 from harness.session.context import Context
 from harness.session.diagnosis import Block
-from harness.session.imported import refusal
+from harness.session.handed_in import refusal
 
 _T = TypeVar("_T")
 

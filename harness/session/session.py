@@ -16,7 +16,7 @@ from harness.core.settings import cores as all_cores
 from harness.pool.process import Job
 from harness.run import runner
 from harness.session import jobs, router, trials
-from harness.session.checking import Checked, hindrance, without_judge
+from harness.session.checking import Checked, nothing_to_judge, without_judge
 from harness.session.context import Context
 from harness.session.diagnosis import Block
 from harness.session.workers import Overlay, Workers
@@ -186,7 +186,7 @@ class Session:
         return checked
 
     def _check(self, calls: Sequence[tuple[Cell, Result, Blobs, object]]) -> list[Checked]:
-        stops = [hindrance(result) for _, result, _, _ in calls]
+        stops = [nothing_to_judge(result) for _, result, _, _ in calls]
         fit = [each for each, stop in zip(calls, stops, strict=True) if not stop]
         judged = iter(self.workers.with_references(jobs.check, fit))
         replies = [(call[0], stop or next(judged)) for call, stop in zip(calls, stops, strict=True)]

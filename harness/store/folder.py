@@ -13,7 +13,7 @@ from harness.core import Cell, Entry, Golden, Provenance, digest, tensors
 from harness.core.errors import DamagedError
 from harness.core.files import locked, write_atomically, write_together
 from harness.store.ledger import format_evidence, format_ledger, parse_evidence, parse_ledger
-from harness.store.parsed import ParsedFiles
+from harness.store.parse_cache import ParsedFiles
 
 INPUTS, TESTS = "_inputs", "_tests"
 LEDGER, EVIDENCE, TENSORS = ".ledger", ".evidence", ".safetensors"

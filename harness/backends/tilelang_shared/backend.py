@@ -17,7 +17,7 @@ import numpy as np
 from harness.backends import base
 from harness.backends.base import Backend, Bound, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced
 from harness.backends.refusals import compiling
-from harness.backends.tilelang_shared import known, signature
+from harness.backends.tilelang_shared import allowed, signature
 from harness.backends.tilelang_shared.host_plan import HostCode, read_host_code
 from harness.core import Blobs, Target, digest
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, UncheckedError
@@ -71,7 +71,7 @@ class TileLangBackend(Backend):
     environment: ClassVar[dict[str, str]] = {"TILELANG_DISABLE_CACHE": "1", "TILELANG_ENABLE_IR_SPAN": "0"}
     # Its import exports most of these, and takes them on trust.
     locators = ("TVM_IMPORT_PYTHON_PATH", "TVM_LIBRARY_PATH", "TL_TEMPLATE_PATH", "TL_CUTLASS_PATH")
-    traced_patches: ClassVar[str] = known.PATCHES
+    traced_patches: ClassVar[str] = allowed.PATCHES
 
     @property
     def modules(self) -> list[str]:
@@ -112,9 +112,9 @@ class TileLangBackend(Backend):
             raise NoPlanError(f"it asks for the execution backend {launcher}")
         if "target_host" in kernel.options:
             raise NoPlanError("it names a host target")
-        base.check_environment("TILELANG_|TL_|TVM_", known.SETTINGS)
+        base.check_environment("TILELANG_|TL_|TVM_", allowed.SETTINGS)
         given = self._intercept(kernel, request.target)
-        known.check("pass config", given.configs, known.PASS_CONFIGS)
+        allowed.check("pass config", given.configs, allowed.PASS_CONFIGS)
         self._check_arguments(kernel, given)
         function = tvm.ir.save_json(given.function).encode()
         key = digest(function, given.configs, kernel.flags, str(given.target), kernel.signature.key)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.backends.base import Slot
-from harness.backends.tilelang_shared import known
+from harness.backends.tilelang_shared import allowed
 from harness.backends.tilelang_shared.signature import Signature, tir
 from harness.core import Buffer, Launch, Plan
 from harness.core.errors import NoPlanError
@@ -41,7 +41,7 @@ def read_host_code(host_module: Any, device_module: Any, signature: Signature) -
     if len(functions) != 1:
         raise NoPlanError("it has several host functions")
     for function in (*functions, *device_module.functions.values()):
-        known.check("function attribute", function.attrs.keys(), known.ATTRIBUTES)
+        allowed.check("function attribute", function.attrs.keys(), allowed.ATTRIBUTES)
     reader = _Reader(device_module, signature)
     scopes: list[Any] = []
 
@@ -57,7 +57,7 @@ def read_host_code(host_module: Any, device_module: Any, signature: Signature) -
     strays: list[str] = []
     kinds = [each.__tvm_ffi_type_info__.type_key for each in (tir().AttrStmt, tir().Evaluate)]
     tir().stmt_functor.ir_transform(functions[0].body, visit, None, kinds)
-    known.check("host call", strays, known.BOOKKEEPING)
+    allowed.check("host call", strays, allowed.BOOKKEEPING)
     if len(scopes) != 1:
         raise NoPlanError("its host function has an unknown form")
     reader.run(scopes[0])
@@ -147,7 +147,7 @@ class _Reader:
             if not self._value(node.condition):
                 raise NoPlanError("its host code rejects these inputs")
         elif kind == "AttrStmt":
-            known.check("host attribute", [node.attr_key], known.HINTS)
+            allowed.check("host attribute", [node.attr_key], allowed.HINTS)
         elif kind != "DeclBuffer":
             raise NoPlanError(f"its host code has a {kind}")
 

@@ -17,7 +17,7 @@ from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.checking import Checked, Load, stopped
 from harness.session.context import Context
-from harness.session.imported import Imported, agreed
+from harness.session.handed_in import HandedIn, agreed
 from harness.session.selection import Selection
 from harness.session.session import Session
 
@@ -25,8 +25,8 @@ SHARED_FOLDER = "golden_folder"
 
 
 class Verdicts:
-    def __init__(self, config: pytest.Config, selection: Selection, imported: Imported) -> None:
-        self._config, self._selection, self._imported = config, selection, imported
+    def __init__(self, config: pytest.Config, selection: Selection, handed_in: HandedIn) -> None:
+        self._config, self._selection, self._handed_in = config, selection, handed_in
         self._by_id: dict[str, tuple[Checked, Blobs]] = {}
 
     @cached_property
@@ -56,7 +56,7 @@ class Verdicts:
     def _judge(self, cells: Sequence[Cell], session: Session) -> None:
         option = self._config.option
         may_run = not option.golden_results or self._selection.archs is not None
-        own = [cell for cell in cells if may_run and not self._imported.with_outcomes(cell.id)]
+        own = [cell for cell in cells if may_run and not self._handed_in.with_outcomes(cell.id)]
         made = session.results(own, native=option.golden_native, is_asked_for=self._selection.is_explicit)
         if option.golden_emit:
             kept = [each for each in made if each.evidence in (*RECORDABLE, None)]
@@ -64,7 +64,7 @@ class Verdicts:
         results = [(cell, result, session.blobs) for cell, result in zip(own, made, strict=True)]
         for cell in sorted(set(cells) - set(own), key=lambda each: each.id):
             try:
-                results += [(cell, *each) for each in self._imported.strongest(cell, cell.id)]
+                results += [(cell, *each) for each in self._handed_in.strongest(cell, cell.id)]
                 stop = stopped(cell, "unchecked", f"there are no results for it on {cell.target}")
             except GoldenError as error:
                 stop = stopped(cell, "error", str(error))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from harness.core import Blobs, Cell, Result, Target, evidence
 from harness.core.errors import GoldenError
+from harness.core.rows import ACCEPTABLE, GREEN
 from harness.declare.project import Project
 from harness.run import bundle
 from harness.session.checking import Checked, stopped
 
 
-class Imported:
+class HandedIn:
     def __init__(self, folders: Sequence[Path]) -> None:
         self._by_id: dict[str, list[tuple[Result, Blobs]]] = defaultdict(list)
         for folder in folders:
@@ -48,7 +49,7 @@ def refusal(source: Blobs, change: str) -> str:
 
 def agreed(cell: Cell, judged: Sequence[tuple[Checked, Blobs]]) -> tuple[Checked, Blobs]:
     """Of several results for a cell, a failure counts. So does that they differ."""
-    (first, source), *others = sorted(judged, key=lambda pair: pair[0].row.verdict not in ("error", "wrong"))
+    (first, source), *others = sorted(judged, key=lambda pair: pair[0].row.verdict in GREEN + ACCEPTABLE)
     for other, blobs in others:
         if first.comparison and other.comparison and not first.comparison.seen.same_as(other.comparison.seen):
             folders = f"{source.folder.parent} and {blobs.folder.parent}"
