@@ -157,3 +157,58 @@ def test_a_changed_digest_asks_for_blocks_and_is_then_narrowed_to_an_input(tmp_p
         "in the first block, 1 of 4,194,304" in text
         and f"(0x3f800123) gives 2 (0x40000000), {wanted[1].target} 1" in text
     )
+
+
+def test_references_have_the_conftests_warning_filters_and_fixtures_of_pytests_own_process(project):
+    project.write("pytest.ini", "[pytest]\ngolden_cases = cases\nfilterwarnings = error::UserWarning\n")
+    project.write("conftest.py", "import builtins\nbuiltins.STEP = 1")
+    project.cases(
+        """
+        import builtins, warnings
+
+        @case(inputs=counting, reference=lambda a: a + getattr(builtins, "STEP", 0))
+        def same(): return mapped(lambda x: x)
+
+        @case(inputs=counting, reference=lambda a: warnings.warn("no") or a)
+        def warns(): return mapped(lambda x: x)
+        """
+    )
+    assert project.update().verdicts == {"same": "wrong", "warns": "error"}
+
+
+def test_a_fixture_that_holds_a_lock_is_torn_down_before_the_next_stage(project):
+    project.write(
+        "conftest.py",
+        """
+        import fcntl, pytest, numpy
+
+        @pytest.fixture(autouse=True, scope="session")
+        def the_gpu():
+            with open("lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield
+        """,
+    )
+    project.cases("@case(inputs=counting)\ndef same(): return mapped(lambda x: x)")
+    assert project.update().status == 0
+
+
+def test_a_judge_loads_each_folders_conftest_before_its_cases(project):
+    project.cases("@case(inputs=counting)\ndef a(): return mapped(lambda x: x)", "a")
+    project.write("cases/b/conftest.py", "import sys, types\nsys.modules['supplied'] = types.ModuleType('supplied')")
+    project.cases("import supplied\n@case(inputs=counting)\ndef b(): return mapped(lambda x: x)", "b/b")
+    assert "pinned 2 cells" in project.golden("probe", "--pin", "--arch=cpu", "--baseline=pinned.json").text
+
+
+def test_a_faults_versions_cover_a_launcher_that_dies(project):
+    project.cases(
+        """
+        import os
+
+        @case(dsl="torch", inputs=counting)
+        def dies(): return lambda a: os.abort()
+
+        fault(dies, "it does", outcome="crashed", versions=">=1")
+        """
+    )
+    assert project.update().status == 0

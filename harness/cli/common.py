@@ -48,8 +48,7 @@ def current_project(folder: Path | None = None, *, with_setup: bool = True) -> P
             setup = pytest_setup.Setup(paths)
         context.call_on_close(setup.close)
         project_of(settings).before_import = lambda path: pytest_setup.load_conftests(setup.config, path.parent)
-        if pytest_setup.is_needed(setup.config, settings):
-            context.meta[_SETUP] = paths
+        context.meta[_SETUP] = pytest_setup.to_share(setup.config, settings, paths)
     return project_of(settings)
 
 
@@ -86,8 +85,8 @@ def scratch_folder() -> Path:
 def session_for(selection: Selection | None, timeout: float = 60) -> Session:
     """It lasts as long as the command."""
     command, settings = click.get_current_context(), selection.project.settings if selection else None
-    context = Context(scratch_folder(), settings.timeout if settings else timeout, settings, command.meta.get(_SETUP))
-    return command.with_resource(Session(context))
+    seconds, setup = settings.timeout if settings else timeout, command.meta.get(_SETUP, {})
+    return command.with_resource(Session(Context(scratch_folder(), seconds, settings, **setup)))
 
 
 def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Parameter, Path | None], Path | None]:

@@ -65,13 +65,13 @@ class Cell:
     rules: Callable[[], Sequence[Rule]] = tuple
     compiler: str = ""
 
-    @property
-    def name(self) -> str:
-        return self.id.rpartition("::")[2]
-
     @cached_property
     def id(self) -> str:
         return cell_id(self.file, self.case, self.point.name, str(self.target))
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("::")[2]
 
     @property
     def inputs(self) -> Inputs:

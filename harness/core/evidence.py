@@ -11,7 +11,6 @@ RECORDABLE = ("ran", "build", "jit")
 
 
 def rank(evidence: Evidence | None) -> int:
-    """Lower is stronger."""
     return _ORDER.index(evidence)
 
 

@@ -124,7 +124,7 @@ def _ground(
 def _equal_sibling(
     cell: Cell, result: Result, stored: Stored, match: Match, load: Callable[[str], Tensors]
 ) -> Golden | None:
-    for each in stored.siblings if result.evidence != "model" else ():
+    for each in stored.siblings:
         if match.seen.same_as(each.entry):
             # Samples of a result that varies must agree in shape and dtype.
             examiner = Examiner(cell, result.toolchain, load, result.files | each.entry.files)

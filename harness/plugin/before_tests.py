@@ -45,8 +45,8 @@ class Verdicts:
             if shared.exists():
                 self._by_id = pickle.loads(shared.read_bytes())
                 return
-            arguments = pytest_setup.arguments_of(config) if pytest_setup.is_needed(config, settings) else None
-            context = Context(self.folder, settings.timeout, settings, arguments, config.option.capture == "no")
+            setup = pytest_setup.to_share(config, settings, pytest_setup.arguments_of(config))
+            context = Context(self.folder, settings.timeout, settings, echo=config.option.capture == "no", **setup)
             # It ends before the tests begin, which may need the GPU's memory or what a fixture holds.
             with Session(context) as session:
                 self._judge(cells, session)

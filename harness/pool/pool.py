@@ -47,13 +47,16 @@ class Pool:
                 bar.total, self._waiting = getattr(bar, "n", 0) + self._waiting, self._waiting - 1
                 bar.update()
                 yield reply
+        # The next pool's workers may need what these ones' fixtures hold.
+        for process in [each for each, has_closers in dict(self._workers).items() if has_closers]:
+            with contextlib.suppress(DiedError):
+                process.ask((worker.close,))
 
     def dismiss(self) -> None:
         """Starts to end the workers, all at once, since a CUDA context takes a while to go."""
         self._is_closed = True
-        for process, has_closers in list(self._workers.items()):
-            if self._waiting or not has_closers:
-                process.kill()
+        for process in list(self._workers):
+            process.kill()
         for _ in self._threads:
             self._jobs.put(None)
 
@@ -68,10 +71,7 @@ class Pool:
         while (item := self._jobs.get()) and not self._is_closed:
             process, value = self._run(process, item[1])
             self._done.put((item[0], value))
-        if process:
-            with contextlib.suppress(DiedError):
-                process.ask((worker.close,))
-            self._let_go(process)
+        self._let_go(process)
 
     def _run(self, process: Process | None, job: Job) -> tuple[Process | None, Any]:
         """The worker that is left, and the job's value."""

@@ -21,7 +21,7 @@ from harness.core.messages import gist
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _retired = False
-_closers: list[Callable[[], None]] = []
+_closers: set[Callable[[], None]] = set()
 _CLOSING_SECONDS = 30
 # Not initialised, the toolkit's stub, and no device.
 _DRIVER_IS_IDLE = (3, 34, 100)
@@ -85,7 +85,8 @@ def work(*job: Any) -> Reply:
 
 
 def at_close(closer: Callable[[], None]) -> None:
-    _closers.append(closer)
+    """It runs when the pool has no more jobs, or this worker retires."""
+    _closers.add(closer)
 
 
 def close() -> None:

@@ -17,8 +17,6 @@ from harness.session.diagnosis import OBSTACLES, Block, Diagnosis, problem_text
 from harness.store.folder import NO_INPUTS, CaseStore
 
 Load = Callable[[str], Tensors]
-# For a cell that is judged where it was made.
-_NO_ORIGIN: Any = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def judgement_of(cell: Cell, result: Result, store: CaseStore, load_fresh: Load)
     if own := store.golden(result.target, point):
         stored, recorded = Stored(own, store.damage(point, own.entry)), own.entry.files
     else:
-        goldens = [each for each in store.goldens(point) if each.target.startswith(f"{cell.target.backend}:")]
+        goldens = store.goldens(point, f"{cell.target.backend}:") if result.evidence not in (None, "model") else []
         stored = Stored(siblings=[each for each in goldens if not store.damage(point, each.entry)])
         recorded = {name for each in goldens for name in each.entry.files}
     return judge(cell, result, stored, load)
@@ -126,8 +124,9 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
 
 def check_tensors(arrays: Tensors, store: CaseStore, point: str, arch: str) -> Checked:
     """What a test has computed for itself is a cell with no inputs, which has run already."""
+    origin: Any = None  # It is judged where it was made.
     target, where = Target("", arch), Point(point, {}, {})
-    cell = Cell(origin=_NO_ORIGIN, target=target, file="", case="", point=where, builder=dict, generator=tuple)
+    cell = Cell(origin=origin, target=target, file="", case="", point=where, builder=dict, generator=tuple)
     result = Result(cell.id, arch, "", NO_INPUTS, {}, {UNNAMED: Outcome("bits", bits=content_digest(arrays))})
     return check(cell, result, store, lambda _: arrays)
 

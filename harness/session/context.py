@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from harness.core import Blobs, Settings
 from harness.declare.project import project_of
-from harness.pool.worker import at_close
 from harness.store.folder import Store, store_at
 
 if TYPE_CHECKING:
@@ -18,13 +17,16 @@ if TYPE_CHECKING:
 class Context:
     """`folder` is temporary. With `echo`, workers print to the terminal.
 
-    `settings` are None only for a bundle. With `pytest_arguments`, workers are set up as pytest would be by them.
+    `settings` are None only for a bundle. With `pytest_arguments`, judges are set up as pytest would be by them,
+    and so are other workers if that set-up `reaches_kernels`.
     """
 
     folder: Path
     timeout: float
     settings: Settings | None = None
     pytest_arguments: list[str] | None = None
+    reaches_kernels: bool = True
+    warning_filters: tuple[list[str], list[str]] = ([], [])
     echo: bool = False
 
     @cached_property
@@ -49,6 +51,4 @@ class Context:
             return None
         from harness.session.pytest_setup import Setup  # pytest is slow to import.
 
-        setup = Setup(self.pytest_arguments, run_id=self.folder.name)
-        at_close(setup.close)
-        return setup
+        return Setup(self.pytest_arguments, run_id=self.folder.name)

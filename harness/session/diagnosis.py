@@ -1,6 +1,5 @@
 """Puts a judgement into words."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -154,10 +153,10 @@ class Diagnosis:
         return explanation
 
     def _others(self) -> list[Golden]:
-        # A bad ledger fails the cells of its own target.
-        with contextlib.suppress(GoldenError):
+        try:
             return [each for each in self._goldens() if each.target != self._result.target]
-        return []
+        except GoldenError:  # A bad ledger fails the cells of its own target.
+            return []
 
     def _agreement(self) -> list[str]:
         """Which other targets' records hold these bits, and which hold others."""

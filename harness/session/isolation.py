@@ -64,7 +64,7 @@ def run(context: Context, origin: Origin, target: Target, work: Callable[[Watche
             _confine_to(path)
         return _run_builder(watcher, work, granted)
 
-    environment = _variables()
+    environment = posix.environ.copy()
     try:
         return setup.as_test(watcher.cell, in_test)
     finally:
@@ -74,7 +74,7 @@ def run(context: Context, origin: Origin, target: Target, work: Callable[[Watche
 
 
 def _run_builder(watcher: Watcher, work: Callable[[Watcher], _T], granted: Patches) -> _T:
-    environment, was_fresh, required = _variables(), not _past.jobs, set(_past.imports)
+    environment, was_fresh, required = posix.environ.copy(), not _past.jobs, set(_past.imports)
     _past.jobs += 1
     watch.has_moved_state = False
     try:
@@ -122,12 +122,8 @@ def _noting_imports(watcher: Watcher) -> Iterator[set[object]]:
         builtins.__import__ = original
 
 
-def _variables() -> dict[bytes, bytes]:
-    """What is behind os.environ, which decodes each entry and takes a tenth of a small job to copy."""
-    return posix.environ.copy()
-
-
 def _changed_variables(before: dict[bytes, bytes]) -> set[bytes]:
+    """Not through os.environ, which decodes each entry and takes a tenth of a small job to copy."""
     changed = {key for key, _ in posix.environ.items() ^ before.items()}
     return {key for key in changed if os.fsdecode(key) not in watch.exported}
 

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ from harness.backends.patches import watch
 from harness.build import lowering
 from harness.core import Blobs, Cell, Origin, Outcome, Result, Target, Tensors
 from harness.core.errors import GoldenError, UncheckedError, explain
+from harness.declare.project import project_of
 from harness.pool.worker import attempt, importing, outcome_of, time_limit
 from harness.run import runner
 from harness.session import checking, isolation
@@ -36,7 +39,7 @@ def enter_judges(given: Context, threads: int) -> None:
 def enter_toolchain(given: Context, overlay: Sequence[Path], trusted: Sequence[str]) -> None:
     """`trusted` are the packages that a parent server has imported, before any of the project's code."""
     global context, _overlay
-    context, _overlay = given, overlay
+    context, _overlay = given if given.reaches_kernels else replace(given, pytest_arguments=None), overlay
     if overlay:
         _put_in_front(overlay)
     for name in backends.names():
@@ -109,18 +112,22 @@ def run_program(run: runner.Run) -> Outcome:
 def with_references(work: Callable[..., Any], calls: Sequence[tuple[Origin, Target, tuple[Any, ...]]]) -> list[Any]:
     """For `work` that runs references. Like pytest's own process, such a worker has all the project's files."""
 
-    def one(origin: Origin, target: Target, arguments: tuple[Any, ...]) -> Any:
-        if setup := context.pytest_setup:
-            setup.node(origin.path.parent)
-        body = partial(work, cell := origin.cell(target), *arguments)
-        return setup.as_test(cell, body) if setup and setup.acts_on(cell) else body()
+    from _pytest.config import apply_warning_filters
 
-    return [attempt(one, *each) for each in calls]
+    def one(origin: Origin, target: Target, arguments: tuple[Any, ...]) -> Any:
+        with time_limit(context.compile_timeout):
+            body, setup = partial(work, cell := origin.cell(target), *arguments), context.pytest_setup
+            return setup.as_test(cell, body) if setup and setup.acts_on(cell) else body()
+
+    attempt(load_rules, *calls[0][:2])
+    with warnings.catch_warnings():
+        apply_warning_filters(*context.warning_filters)
+        return [attempt(one, *each) for each in calls]
 
 
 def load_rules(origin: Origin, target: Target) -> None:
-    if setup := context.pytest_setup:
-        setup.node(origin.path.parent)
+    if (setup := context.pytest_setup) and context.settings:
+        project_of(context.settings).before_import = lambda path: setup.node(path.parent)
     origin.cell(target).rules()
 
 

@@ -20,6 +20,7 @@ from _pytest.config import ConftestImportFailure, _prepareconfig
 from harness import backends
 from harness.core import Cell, Settings
 from harness.core.errors import GoldenError, UncheckedError, explain
+from harness.pool.worker import at_close
 
 _ENTRY = "pytest_kernel_golden"
 _T = TypeVar("_T")
@@ -50,17 +51,20 @@ def _of_others(config: pytest.Config) -> list[object]:
     ] + [config.pluginmanager.get_plugin(name) for name in (_ENTRY, "harness.plugin")]
 
 
-def is_needed(config: pytest.Config, settings: Settings) -> bool:
-    """Whether any of the project's set-up could reach a kernel. If not, it is spared being run again."""
+def to_share(config: pytest.Config, settings: Settings, arguments: list[str]) -> dict[str, Any]:
+    """Fields of a Context. Where the project's set-up cannot reach a kernel, builders are spared running it again."""
     others = _of_others(config)
     modules = [each for each in config.pluginmanager.get_plugins() if isinstance(each, ModuleType)]
     texts = [_source(each) for each in modules if not (_is_builtin(each) or each in others)]
     for folder in settings.case_folders:
         texts += [path.read_text(errors="replace") for path in folder.rglob("conftest.py")]
     imported = {name for text in texts for name in _imported_by(text)}
-    return not imported <= {"pytest", "_pytest", *sys.stdlib_module_names} or any(
-        _COMPILERS.search(text) or _CHANGES_THINGS.search(text) for text in texts
-    )
+    is_plain = imported <= {"pytest", "_pytest", *sys.stdlib_module_names}
+    return {
+        "pytest_arguments": arguments if texts else None,
+        "reaches_kernels": not is_plain or any(_COMPILERS.search(it) or _CHANGES_THINGS.search(it) for it in texts),
+        "warning_filters": (config.getini("filterwarnings"), config.getoption("pythonwarnings", None) or []),
+    }
 
 
 def _imported_by(text: str) -> Iterator[str]:
@@ -161,7 +165,7 @@ class Setup:
     def acts_on(self, cell: Cell) -> bool:
         """Whether any fixture or hook of the project takes part in the tests of this cell's file."""
         if (path := cell.origin.path) not in self._acts:
-            item = pytest.Function.from_parent(self.node(path), name=cell.name, callobj=_no_test)
+            item = pytest.Function.from_parent(self.node(path), name=cell.name, callobj=lambda: None)
             plugins = {each.plugin for name in _TEST_HOOKS for each in self._own_hook(name, item).get_hookimpls()}
             self._acts[path] = bool(item.fixturenames or plugins - {self})
         return self._acts[path]
@@ -169,6 +173,7 @@ class Setup:
     def as_test(self, cell: Cell, body: Callable[[], _T]) -> _T:
         """Collects the cell's test alone, and runs `body` in its place. Fixtures of wider scopes stay for the next."""
         values: list[_T] = []
+        at_close(self.close)
         parent = self.node(cell.origin.path)
         item = pytest.Function.from_parent(parent, name=cell.name, callobj=lambda: values.append(body()))
         vars(item).update(cell=cell)
@@ -197,20 +202,16 @@ class Setup:
 
     def close(self) -> None:
         """Lets the project's fixtures stop what they have started."""
-        with self._scratch:
-            self._session._setupstate.teardown_exact(None)
-            # In a worker, these would take away what pytest's own process still needs.
-            if not hasattr(self.config, "workerinput"):
+        self._session._setupstate.teardown_exact(None)
+        # In a worker, these would take away what pytest's own process still needs.
+        if not hasattr(self.config, "workerinput"):
+            with self._scratch:
                 self._own_hook("pytest_sessionfinish")(session=self._session, exitstatus=0)
                 self._own_hook("pytest_unconfigure")(config=self.config)
 
 
 def _is_builtin(plugin: object) -> bool:
     return (plugin.__name__ if isinstance(plugin, ModuleType) else type(plugin).__module__).startswith("_pytest.")
-
-
-def _no_test() -> None:
-    pass
 
 
 @contextmanager

@@ -104,10 +104,10 @@ class Session:
                 failures[cell][name] = value
 
         def task(cell: Cell) -> Task:
-            if cell in stand_ins:
-                return batches.unbuilt(cell, stand_ins[cell])
-            own = {name: replies[cell, name] for name in cell.variants}
-            return batches.task_of(cell, own, codes, backends.versions(cell.target.backend, self._overlay))
+            versions = backends.versions(cell.target.backend, self._overlay)
+            if (stand_in := stand_ins.get(cell)) is not None:
+                return batches.unbuilt(cell, stand_in, versions if isinstance(stand_in, Native) else {})
+            return batches.task_of(cell, {name: replies[cell, name] for name in cell.variants}, codes, versions)
 
         return list(map(task, cells)), dict(failures)
 

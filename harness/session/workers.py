@@ -86,12 +86,11 @@ class Workers:
         return [values[index] for index in range(len(calls))]
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        pools, servers = list(self._pools.values()), [self._toolchain, self._judges]
-        self._pools, self._toolchain, self._judges = {}, None, None
-        for pool in pools:
+        for pool in self._pools.values():
             pool.dismiss()
-        for pool in pools:
-            pool.join()
-        for server in filter(None, servers):
+        while self._pools:
+            self._pools.popitem()[1].join()
+        for server in filter(None, [self._toolchain, self._judges]):
             server.close()
+        # Last, so that it is finished at exit if Ctrl-C comes meanwhile.
+        atexit.unregister(self.close)

@@ -92,8 +92,8 @@ class CaseStore:
         provenance = self.provenances(target).get(point)
         return Golden(target, entry, provenance if provenance and provenance.entry == digest(entry.lines) else None)
 
-    def goldens(self, point: str) -> list[Golden]:
-        return [golden for target in self.targets if (golden := self.golden(target, point))]
+    def goldens(self, point: str, prefix: str = "") -> list[Golden]:
+        return [each for name in self.targets if name.startswith(prefix) and (each := self.golden(name, point))]
 
     def outputs(self, point: str, bits: str) -> tensors.Tensors:
         return tensors.read(self.output_path(point, bits), bits)
