@@ -11,7 +11,7 @@ from harness.core import Input, sweeps
 from harness.core.tensors import as_array, check_size
 from harness.numerics import FORMATS, Array, Format, codes, convert, format_of, from_codes, is_nan, widen
 
-__all__ = ["edges", "every", "inout", "integers", "normal", "out", "pairs", "sweep", "uniform"]
+__all__ = ["edges", "every", "inout", "integers", "normal", "out", "pairs", "scratch", "sweep", "uniform"]
 
 Shape = int | Sequence[int]
 
@@ -25,11 +25,18 @@ def inout(array: Any) -> Input:
 
 def out(shape: Shape | None = None, dtype: str | None = None) -> Input:
     """An output at this place among the parameters. Give shape and dtype where no kernel or reference tells them."""
+    return _made("out", shape, dtype)
+
+
+def scratch(shape: Shape | None = None, dtype: str | None = None) -> Input:
+    """Like `out`, for memory that the kernel only works in. It is neither stored nor compared."""
+    return _made("scratch", shape, dtype)
+
+
+def _made(role: Literal["out", "scratch"], shape: Shape | None, dtype: str | None) -> Input:
     if (shape is None) != (dtype is None):
-        raise ValueError("inputs.out() takes both a shape and a dtype, or neither")
-    if shape is None or dtype is None:
-        return Input("out", None)
-    return Input("out", np.broadcast_to(from_codes(0, dtype), shape))
+        raise ValueError(f"inputs.{role}() takes both a shape and a dtype, or neither")
+    return Input(role, None if shape is None or dtype is None else np.broadcast_to(from_codes(0, dtype), shape))
 
 
 def sweep(*dtypes: str) -> list[Input]:

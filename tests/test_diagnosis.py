@@ -85,3 +85,35 @@ def test_one_element_of_a_large_tensor_is_found():
     new = old.copy()
     new[2999, 17] = 1
     assert "1 at [2999, 17]" in explanation_of(difference(0, new, old, [], old=old)).lines[0]
+
+
+MATRIX = np.random.default_rng(2).random((64, 96), np.float32)
+
+
+def spoiled(index):
+    got = MATRIX.copy()
+    got[index] += 1
+    return got
+
+
+@pytest.mark.parametrize(
+    ("got", "words"),
+    [
+        (spoiled(np.s_[8:16]), "in rows 8 to 15"),
+        (spoiled(np.s_[:, 95]), "in column 95"),
+        (spoiled(np.s_[32:, 16:32]), "in the tile of rows 32 to 63 and columns 16 to 31"),
+        (spoiled(np.s_[1::2]), "in every 2nd row, from 1"),
+        (spoiled(np.s_[:, np.arange(96) % 16 >= 12]), "in 4 of every 16 columns, from 12"),
+        (spoiled(np.arange(64 * 96).reshape(64, 96) % 7 == 3), "in every 7th element, from 3"),
+        (spoiled([3, 4, 40]), "in 3 rows: 3 4 40"),
+        (MATRIX.T.reshape(64, 96), "transposed"),
+        (np.roll(MATRIX, 2, 0), "shifted down by 2 rows"),
+        (np.roll(MATRIX, -1, 1), "shifted left by 1 column"),
+        *((spoiled(np.random.default_rng(3).random((64, 96)) < share), "") for share in (0.001, 0.02, 0.5, 0.9, 1)),
+    ],
+)
+def test_a_matrix_has_its_pattern_named_and_a_map(got, words):
+    explanation = explanation_of(difference(0, got, MATRIX, []))
+    assert explanation.headline.partition(": ")[2] == words
+    rows = [index for index, row in enumerate(explanation.plot.map) if row.strip("0")]
+    assert explanation.plot.shape == [64, 96] and abs(rows[0] - np.argmax((got != MATRIX).any(1)) * 48 / 64) <= 1

@@ -34,6 +34,9 @@ def test_a_real_fix_is_found_among_real_releases(corpus):
     )
     assert (cells["changed_condition"]["first_changed"], cells["times_zero"]["first_changed"]) == ("0.1.13", None), text
     assert "a fix" in text and "compare/v0.1.12...v0.1.13" in text and "`golden history` shows whether" in text
+    assert "--- 0.1.12 default" in text and any(
+        each[0] == "+" for each in cells["changed_condition"]["source_diff"][2:]
+    )
     assert corpus.stored() == before
 
 
@@ -196,3 +199,15 @@ def test_ctrl_c_stops_a_history_and_its_workers(project, two_releases):
     os.killpg(process.pid, signal.SIGINT)
     assert process.communicate(timeout=120)[0].split() == ["Aborted!"]
     assert not any(Path("/proc", each.stem, "exe").exists() for each in workers)
+
+
+@pytest.mark.parametrize("place", ["import tilelang.utils.target\n", ""], ids=["file", "builder"])
+def test_the_release_that_breaks_a_case_is_named_though_it_is_the_installed_one(project, place):
+    project.cases(
+        f"{place}@case(inputs=counting)\ndef old():\n    import tilelang.utils.target\n    return mapped(lambda x: x)"
+    )
+    text, cells = answer(project, "bisect", "--arch=cpu", "--old=0.1.11", "--new=0.1.14")
+    assert (
+        cells["old"]["first_changed"] == "0.1.12"
+        and "No module named 'tilelang.utils.target'" in cells["old"]["summary"]
+    ), text

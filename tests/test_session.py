@@ -24,6 +24,7 @@ from harness.session.session import Session
 class Generated:
     path: pathlib.Path
     stamp: str
+    revision: str = ""
 
     def cell(self, target):
         return Cell(origin=self, target=target, file="generated", case=self.path.stem, folder=self.path.stem,

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from harness.core import Blobs, Buffer, Cell, Inputs, Plan, Record, Target
-from harness.core.errors import GoldenError, NoPlanError
+from harness.core.errors import GoldenError, NoPlanError, UncheckedError
 from harness.core.records import Code
 from harness.core.targets import CHECKOUT
 from harness.numerics import Array, format_of
@@ -148,6 +148,10 @@ class Backend:
         """Prepare the kernel through the toolchain's own launcher."""
         raise NotImplementedError
 
+    def generated(self, request: Request) -> str:
+        """The source that the compiler makes of the kernel, for people to read."""
+        raise UncheckedError(f"{self.name} generates no source")
+
     def recipe(self, request: Request, quote: Quote) -> Recipe:
         raise GoldenError(f"the backend {self.name} cannot write a reproduction")
 
@@ -240,6 +244,10 @@ def untyped_arguments(request: Request, *, with_outputs: bool) -> tuple[tuple[Bu
         like = waiting.pop(0) if waiting and each.role in ("inout", "out") else None
         if each.role == "scalar":
             arguments.append(each.value)
+        elif each.role == "scratch":
+            if each.value is None:
+                raise GoldenError(f"this kernel does not tell the shape of input {position}: give inputs.scratch() one")
+            add("scratch", each.value, None)
         elif each.role != "out":
             add(each.role, each.value, position)
         elif with_outputs:

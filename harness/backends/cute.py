@@ -79,29 +79,38 @@ class Cute(Backend):
         self._toolchain = base.installed(*self.packages)
         return self._toolchain
 
-    def trace(self, request: Request) -> Traced:
+    def generated(self, request: Request) -> str:
+        function, _, _, fakes = self._build(request)
+        return self._mlir(function, fakes, request.target, is_generic=False)
+
+    def _mlir(self, function: Any, fakes: list[Any], target: Target, *, is_generic: bool) -> str:
         from cutlass import cute
         from cutlass.base_dsl.dsl import BaseDSL
 
-        function, buffers, arguments, fakes = self._build(request)
-        check_cute_environment()
         generate = BaseDSL.generate_original_ir
 
         def stop_after(*args: Any, **kwargs: Any) -> NoReturn:
-            raise _TracedError(generate(*args, **kwargs)[0].operation.get_asm(print_generic_op_form=True))
+            raise _TracedError(generate(*args, **kwargs)[0].operation.get_asm(print_generic_op_form=is_generic))
 
         try:
             with compiling(self._toolchain.paths), mock.patch.object(BaseDSL, "generate_original_ir", stop_after):
-                cute.compile(function, *fakes, options=f"--gpu-arch {request.target.compiled_arch}")
+                cute.compile(function, *fakes, options=f"--gpu-arch {target.compiled_arch}")
         except _TracedError as traced:
-            (text,) = traced.args
+            return str(traced.args[0])
+        raise NoPlanError("this CuTe DSL compiles in an unknown way")
+
+    def trace(self, request: Request) -> Traced:
+        function, buffers, arguments, fakes = self._build(request)
+        check_cute_environment()
+        text = self._mlir(function, fakes, request.target, is_generic=True)
 
         def lower(blobs: Blobs) -> Lowered:
             with compiling():
                 module = compile_module(function, fakes, request.target, blobs)
             if re.search(r"\.extern\s+\.shared", module.ptx.text):
                 raise NoPlanError("CuTe DSL sizes its shared memory")
-            launches, entries = read_launches(text, arguments, lambda entry: len(module.ptx.parameter_sizes(entry)))
+            passed = [each for each in arguments if each is not None]
+            launches, entries = read_launches(text, passed, lambda entry: len(module.ptx.parameter_sizes(entry)))
             plan = Plan(buffers, launches)
             module.check(plan, entries)
             return Lowered(plan, Compiled(module.code(entries)))

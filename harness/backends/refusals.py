@@ -1,6 +1,7 @@
 """Tells a compiler's refusal from a crash, a mistake in the case, and trouble with the machine."""
 
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ _DIED = re.compile(
     r"|CUDA error|CUDA_ERROR_|cudaError[A-Z]|illegal memory"
 )
 _API_MISUSE = re.compile(r"module '[\w.]+' has no attribute|unexpected keyword argument|required positional argument")
+_STDLIB = sysconfig.get_path("stdlib")
 _OURS = (GoldenError, RefusedError, CrashedError, UncheckedError, NoPlanError)
 
 
@@ -50,13 +52,17 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
             raise UncheckedError(f"the toolchain is too old for this arch: {found[0]}") from error
         if _NEEDS_GPU.search(text) and hardware().gpu is None:
             raise UncheckedError("its builder needs a GPU") from error
+        is_cases = compiler is not None and not _raised_within(cause, compiler)
+        # CUDA's errors come up in whichever line calls it next.
+        if is_cases and not _DIED.search(text):
+            raise cause from None
         if isinstance(cause, OSError | MemoryError | ImportError) or _MACHINE.search(text):
             raise GoldenError(f"the compiler could not do its work: {gist(text)}") from error
         if _DIED.search(text):
             raise CrashedError(text) from error
         if "Invalid config option" in text:
             raise GoldenError(f"unknown pass config: {gist(text).partition(' candidates are')[0]}") from error
-        if compiler is not None and (_API_MISUSE.search(text) or not _raised_within(cause, compiler)):
+        if compiler is not None and _API_MISUSE.search(text):
             raise cause from None
         raise RefusedError(text or type(cause).__name__) from error
 
@@ -75,5 +81,8 @@ def tool_failure(output: str) -> Exception:
 
 
 def _raised_within(error: BaseException, compiler: Sequence[Path]) -> bool:
-    last = Path(traceback.extract_tb(error.__traceback__)[-1].filename) if error.__traceback__ else Path()
+    files = [each.filename for each in traceback.extract_tb(error.__traceback__)]
+    # The standard library and the import system raise on behalf of their caller.
+    callers = [each for each in files if "-packages" in each or not each.startswith((_STDLIB, "<frozen"))]
+    last = Path(callers[-1]) if callers else Path()
     return last.suffix != ".py" or any(last.is_relative_to(folder) for folder in compiler)

@@ -1,6 +1,5 @@
 """The build cache. Any doubt about an entry is a miss, and runs may share the folder."""
 
-import contextlib
 import os
 from functools import cache
 
@@ -9,9 +8,9 @@ import msgspec
 from harness.backends import headers
 from harness.backends.base import Compiled, Lowered
 from harness.core import Blobs, Native, Outcome, digest
+from harness.core.cache import cache_folder
 from harness.core.errors import DamagedError
 from harness.core.files import write_atomically
-from harness.core.settings import cache_folder, cache_limit
 
 Cached = Lowered | Compiled | Native | Outcome
 _DECODER = msgspec.json.Decoder(Cached)
@@ -47,22 +46,6 @@ def save(key: str, entry: Cached, blobs: Blobs) -> None:
         _keep(name, blobs)
     text = msgspec.json.encode(entry)
     write_atomically(cache_folder() / "entries" / key, digest(text).encode() + b"\n" + text)
-
-
-def trim() -> None:
-    """Drop what was used longest ago, down to the size limit."""
-    files = []
-    for folder in cache_folder().glob("*"):
-        for each in os.scandir(folder) if folder.name in ("entries", "blobs", "trees") else ():
-            with contextlib.suppress(FileNotFoundError):
-                files.append((each.stat().st_mtime, each.stat().st_blocks * 512, each.path))
-    excess = sum(size for _, size, _ in files) - cache_limit()
-    for _, size, path in sorted(files):
-        if excess <= 0:
-            break
-        excess -= size
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)  # noqa: PTH108
 
 
 def _stored() -> Blobs:

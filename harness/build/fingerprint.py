@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from harness.core import digest
+from harness.core.cache import cache_folder
 from harness.core.files import STARTED, file_digest, write_atomically
-from harness.core.settings import cache_folder
 
 _SETTINGS = re.compile(
     r"TILELANG_|TL_|TVM_|CUTE_|CUTLASS_|CUDA_(HOME|PATH|TOOLKIT|INC)|NVCC_|PTXAS_|CUDAFE_|CICC_|NVVM|GCC_|COMPILER_PATH"

@@ -11,6 +11,7 @@ COMMANDS = {
     "targets": ("look", "What this machine can build and execute."),
     "list": ("look", "The selected cells, and what is recorded for each."),
     "show": ("look", "Recorded outcomes, with evidence and values."),
+    "code": ("look", "A cell's generated source, PTX or machine code."),
     "diff": ("review", "What changed in the goldens, by value."),
     "report": ("review", "A page or a summary of a run."),
     "repro": ("review", "A standalone script that shows one cell's fault."),

@@ -28,7 +28,10 @@ def _output(manifest: str, metavar: str, text: str) -> Callable[..., Any]:
 @_output(bundle.BUNDLE, "BUNDLE", "The folder to write.")
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
-def build_command(selection: Selection, cells: list[Cell], output: Path, changed: bool, shard: str | None) -> None:
+@click.option("-v", "--verbose", is_flag=True, help="Name every refused cell.")
+def build_command(
+    selection: Selection, cells: list[Cell], output: Path, changed: bool, shard: str | None, verbose: bool
+) -> None:
     """Compile cells into a bundle. Needs no GPU."""
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     session = session_for(selection)
@@ -51,7 +54,8 @@ def build_command(selection: Selection, cells: list[Cell], output: Path, changed
     for (name, reason), count in Counter(stuck).items():
         click.echo(f"cannot travel: {name}{f' ({count:,} cells)' * (count > 1)}: {reason}")
     for reason, ids in sorted(refusals.items(), key=lambda pair: -len(pair[1])):
-        click.echo(f"refused: {ids[0]}{f' and {len(ids) - 1:,} more' * (len(ids) > 1)}: {reason}")
+        rest = f" and {len(ids) - 1:,} more (-v lists them)" if len(ids) > 1 else ""
+        click.echo(f"refused: {' '.join(ids) if verbose else ids[0] + rest}: {reason}")
     refused = len({each for ids in refusals.values() for each in ids})
     programs = sum(isinstance(value, Program) for task in kept for value in task.variants.values())
     with_refusals = f"; refusals in {amount(refused, 'cell')}" if refused else ""
@@ -91,4 +95,4 @@ def run_command(folder: Path, output: Path, timeout: float) -> None:
 
 def _fail_on_errors(outcomes: Iterable[Outcome]) -> None:
     if errors := Counter(each.detail for each in outcomes if each.kind == "error"):
-        raise GoldenError("\n".join(f"{amount(count, 'variant')}: {text}" for text, count in errors.most_common(10)))
+        raise GoldenError("\n".join(f"{amount(count, 'variant')}: {text}" for text, count in errors.most_common()))

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import pytest
 
-from harness.core import Settings
+from harness.core import Cell, Settings
 from harness.core.errors import GoldenError
 from harness.declare.project import Project, project_of
 from harness.run import bundle
@@ -100,3 +100,12 @@ def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Par
         return path
 
     return withdraw
+
+
+def only_cell(cells: list[Cell], variant: str | None) -> Cell:
+    if len(cells) > 1:
+        listed = "".join(f"\n  {cell.id}" for cell in cells[:10])
+        raise GoldenError(f"{len(cells):,} cells are selected; narrow -k, --backend or --arch to one, such as:{listed}")
+    if variant is not None and variant not in cells[0].variants:
+        raise GoldenError(f"{cells[0].id} has the variants {' '.join(cells[0].variants)}")
+    return cells[0]

@@ -5,10 +5,11 @@ from functools import cache
 import click
 
 from harness import backends
-from harness.cli.common import selecting, session_for
-from harness.core import Cell, Outcome
-from harness.core.errors import amount
+from harness.cli.common import only_cell, selecting, session_for
+from harness.core import Cell, Native, Outcome
+from harness.core.errors import GoldenError, amount
 from harness.core.targets import GPU_ARCHS, HOST, hardware
+from harness.report.code import machine_code_of, ptx_of
 from harness.report.show import describe
 from harness.session import jobs
 from harness.session.router import way_to_run
@@ -63,3 +64,20 @@ def show_command(selection: Selection, cells: list[Cell], rows: int) -> None:
     """The recorded outcomes of the selected cells, with evidence and values."""
     for cell in cells:
         click.echo("\n".join(describe(cell, selection.store.case(cell.folder), rows)))
+
+
+@click.command()
+@selecting
+@click.option("--form", type=click.Choice(["source", "ptx", "machine"]), default="source", show_default=True)
+@click.option("--variant", help="By default, the first.")
+def code_command(selection: Selection, cells: list[Cell], form: str, variant: str | None) -> None:
+    """One cell's generated source, PTX or machine code. Needs no GPU."""
+    cell, session = only_cell(cells, variant), session_for(selection)
+    name = variant or next(iter(cell.variants))
+    made = session.sources([(cell, name)])[cell, name] if form == "source" else session.build([cell])[0].variants[name]
+    if isinstance(made, Outcome):
+        raise GoldenError(f"{cell.id} has no code: {made.kind}: {made.detail}")
+    if isinstance(made, Native):
+        raise GoldenError(f"{cell.id} is compiled only by its own launcher, on its hardware: {made.reason}")
+    click.echo(f"{cell.id} {name}", err=True)
+    click.echo(made if isinstance(made, str) else (ptx_of if form == "ptx" else machine_code_of)(made, session.blobs))

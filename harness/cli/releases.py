@@ -1,7 +1,9 @@
 """`golden history`, `golden bisect` and `golden probe`: the same cells across releases or commits."""
 
 import functools
+import os
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,14 +19,17 @@ from harness.core.errors import GoldenError, amount, explain
 from harness.core.files import write_atomically
 from harness.history import probe as prober
 from harness.history import search
+from harness.history.overlays import search_path
 from harness.history.releases import REPOSITORIES, between
 from harness.history.results import ReleaseResults
 from harness.run import bundle
-from harness.session.selection import Selection
+from harness.session.jobs import LENT_PATH
+from harness.session.selection import CaseFileError, Selection
 
 OLD, DIFFERENT, SKIP = 0, 1, 125
 
 
+_MOST_DIFF_LINES = 40
 _PACKAGE = click.Choice(list(REPOSITORIES))
 _EXISTING = click.Path(exists=True, file_okay=False, path_type=Path)
 _BUNDLE_HELP = "Only build every release, into a bundle for `golden run`."
@@ -41,7 +46,28 @@ def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
         option("--bundle", "bundle_path", type=FOLDER, callback=withdrawn(bundle.BUNDLE), help=_BUNDLE_HELP),
         option("--results", type=FOLDER, help="Take the outcomes from a run of that bundle."),
     ]
-    return selecting(functools.reduce(lambda each, add: add(each), reversed(options), command))
+    with_cells = selecting(functools.reduce(lambda each, add: add(each), reversed(options), command))
+
+    @functools.wraps(with_cells)
+    def with_loading_cases(**given: Any) -> Any:
+        try:
+            return with_cells(**given)
+        except CaseFileError as error:
+            if LENT_PATH in os.environ:
+                raise
+            click.echo(f"{error}\nreading the cases under {given['old']} instead", err=True)
+        # It may be the installed release that broke them, and a process imports only one.
+        folders = search_path(between(*(given[key] for key in ("package", "old", "new", "folder")))[0], with_cute=False)
+        lent = os.pathsep.join(map(str, folders))
+        path = os.pathsep.join(filter(None, [lent, os.environ.get("PYTHONPATH")]))
+        locators = {name for each in registry.names() for name in registry.get(each).locators}
+        environment = {key: os.environ[key] for key in os.environ.keys() - locators}
+        command = [sys.executable, "-m", "harness", *sys.argv[1:]]
+        sys.exit(
+            subprocess.run(command, env=environment | {"PYTHONPATH": path, LENT_PATH: lent}, check=False).returncode
+        )
+
+    return with_loading_cases
 
 
 @click.command()
@@ -77,18 +103,28 @@ def _search(kind: str, selection: Selection, cells: list[Cell], package: str, ol
     for cell, finding in zip(cells, findings, strict=True):
         table = tuple(search.folded(tested, releases, cell)) if kind == "history" else ()
         groups[table, finding.summary].append(finding)
+    by_id = {cell.id: cell for cell in cells}
+    search.add_source_diffs(tested, releases, {by_id[group[0].id]: group[0] for group in groups.values()})
     for table, summary in sorted(groups, key=lambda key: (bool(groups[key][0].first_changed), -len(groups[key]))):
         first, names = groups[table, summary][0], [each.id for each in groups[table, summary]]
-        shown = names if first.first_changed or len(names) <= 5 else [*names[:4], f"and {len(names) - 4:,} more cells"]
+        shown = (
+            names
+            if first.first_changed or len(names) <= 5
+            else [*names[:4], f"and {len(names) - 4:,} more cells; --json lists all"]
+        )
         click.echo("\n".join([*shown, *(f"  {stretch:24}{text}" for stretch, text in table), f"  {summary}"]))
-        details = [f"in {names[0]}:", *first.details] if len(names) > 1 and first.details else first.details
+        details = [*first.details, *first.source_diff[:_MOST_DIFF_LINES]]
+        if len(first.source_diff) > _MOST_DIFF_LINES:
+            details.append(f"and {len(first.source_diff) - _MOST_DIFF_LINES:,} more lines; --json has them all")
+        details = [f"in {names[0]}:", *details] if len(names) > 1 and details else details
         click.echo("".join(f"    {line}\n" for line in details))
     if json_path:
         answer = msgspec.json.encode({"package": package, "cells": findings})
         write_atomically(json_path, msgspec.json.format(answer, indent=1))
     ends = [[each.releases[releases[end].name] for end in (0, -1)] for each in findings]
     is_any_tested = any(set(each.releases.values()) != {"untestable"} for each in findings)
-    if all("untestable" in each for each in ends) and (kind == "bisect" or not is_any_tested):
+    is_answered = any(each.first_changed for each in findings)
+    if not is_answered and all("untestable" in each for each in ends) and (kind == "bisect" or not is_any_tested):
         raise GoldenError("no cell could be tested at both ends")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from harness.cli.common import FILE, current_project, keyword_option, scratch_folder, selecting, session_for
+from harness.cli.common import FILE, current_project, keyword_option, only_cell, scratch_folder, selecting, session_for
 from harness.core import Cell, Row, Run
 from harness.core.cell import cell_id
 from harness.core.errors import GoldenError
@@ -96,10 +96,7 @@ def report_command(files: tuple[Path, ...], keyword: str | None, output: Path | 
 @click.option("-o", "--output", type=FILE, help="Write the script here, and not to standard output.")
 def repro_command(selection: Selection, cells: list[Cell], variant: str | None, output: Path | None) -> None:
     """A standalone script that shows one cell's fault on a few inputs, for an upstream report."""
-    if len(cells) > 1:
-        listed = "".join(f"\n  {cell.id}" for cell in cells[:10])
-        raise GoldenError(f"{len(cells):,} cells are selected; narrow -k, --backend or --arch to one:{listed}")
-    script = script_for(cells[0], variant, session_for(selection))
+    script = script_for(only_cell(cells, variant), variant, session_for(selection))
     if output:
         write_atomically(output, script.encode())
     else:

@@ -13,9 +13,9 @@ from harness.core.inputs import Inputs
 from harness.core.points import DEFAULT, UNNAMED, Point, call
 from harness.core.rules import Fault, Policy, Rule
 from harness.core.targets import Target
-from harness.core.tensors import as_array
-from harness.core.tolerance import Tolerance, Tolerances
-from harness.numerics import Array
+from harness.core.tensors import as_array, is_tensor
+from harness.core.tolerance import Tolerance, Tolerances, differs
+from harness.numerics import Array, format_of, widen
 
 
 class Origin(Protocol):
@@ -27,7 +27,11 @@ class Origin(Protocol):
 
     @property
     def stamp(self) -> str:
-        """A digest of the source, which tells whether a result that has travelled is still current."""
+        """A digest of the source of the kernel and its inputs. It tells whether a result that travelled is current."""
+
+    @property
+    def revision(self) -> str:
+        """Likewise, of the reference's source too."""
 
     def cell(self, target: Target) -> "Cell":
         """Makes the cell. Raises UncheckedError for a target that it is not meant for."""
@@ -56,6 +60,8 @@ class Cell:
     first_variant: Point = DEFAULT
     pass_configs: Mapping[str, Any] = field(default_factory=dict)
     allow_refusal: bool = False
+    # A pattern that the compiler's words must hold.
+    must_refuse: str | None = None
     deterministic: bool = True
     exhaustive: bool = False
     # Whether to build it even where it cannot run and the user has not asked.
@@ -122,7 +128,28 @@ class Cell:
         listed = list(given) if isinstance(given, list | tuple) else [given] * count
         if len(listed) != count or not all(each is None or isinstance(each, Tolerance) for each in listed):
             raise GoldenError(f"{self.place}: give one tolerance(...), or a list with one for each of {count} outputs")
+        if self.exhaustive and any(each and (each.may_miss or each.accepts) for each in listed):
+            raise GoldenError(f"{self.place}: an exhaustive case is judged input by input, with no may_miss or accepts")
         return listed
+
+    def rejects(self, got: Array, right: Array, allowed: Tolerance | None) -> Array:
+        """Where the reference rejects an output."""
+        if allowed is None or allowed.accepts is None:
+            missed = differs(got, right, allowed)
+            return np.zeros_like(missed) if allowed and allowed.forgives(missed, got, right) else missed
+        # NumPy would do sums of narrow formats in those formats.
+        pair = [widen(each).astype(np.float64) if format_of(each).is_float else widen(each) for each in (got, right)]
+        is_alike = ~differs(got, right)
+        with np.errstate(all="ignore"):
+            answer = call(allowed.accepts, pair, self.point.values, inputs=self.inputs.values)
+        accepted = as_array(answer) if is_tensor(answer) else np.asarray(answer)
+        if accepted.dtype != bool or accepted.shape not in ((), got.shape):
+            raise GoldenError(
+                f"{self.place}: accepts must return True, False or a mask of the output, not {answer!r:.60}"
+            )
+        if not accepted.shape and not accepted and not is_alike.all():
+            accepted = is_alike
+        return np.asarray(~accepted | ~(is_alike | (np.isfinite(pair[0]) & np.isfinite(pair[1]))))
 
 
 def cell_id(file: str, case: str, point: str, target: str) -> str:

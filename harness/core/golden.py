@@ -87,6 +87,8 @@ class Provenance(Record, frozen=True, array_like=True):
     toolchain: str
     plans: str
     code: tuple[str | None, ...]
+    # For large outputs, a digest of the reference's outputs and tolerances that accepted them in every element.
+    accepted_by: str | None = None
 
     @classmethod
     def of(

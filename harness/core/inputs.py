@@ -15,10 +15,19 @@ NOT_REPEATABLE = "the input generator gave different values on a second call: se
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """One argument. The value of an `out` or a `sweep` tells only a shape and a dtype."""
+    """One argument. That of an `out`, a `scratch` or a `sweep` tells only a shape and a dtype. A scalar may be None."""
 
-    role: Literal["in", "inout", "out", "scalar", "sweep"]
+    role: Literal["in", "inout", "out", "scratch", "scalar", "sweep"]
     value: Any
+
+    @property
+    def is_made(self) -> bool:
+        """Whether the kernel fills it, from nothing."""
+        return self.role in ("out", "scratch")
+
+    @property
+    def is_none(self) -> bool:
+        return self.role == "scalar" and self.value is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +36,19 @@ class Inputs:
 
     @classmethod
     def of(cls, returned: Any) -> "Inputs":
+        if returned is None:
+            raise GoldenError("the input generator returned None: return a list of the kernel's arguments")
         items = returned if isinstance(returned, list | tuple) else [returned]
         inputs = cls(tuple(_given(item, position) for position, item in enumerate(items)))
         check_size(sum(array.nbytes for array in inputs.tensors.values()), "the inputs")
-        marked = [each.value for each in inputs.arguments if each.role == "out" and each.value is not None]
+        marked = [each.value for each in inputs.arguments if each.is_made and each.value is not None]
         check_size(sum(each.nbytes for each in marked), "the outputs")
         return inputs
 
     @property
     def values(self) -> list[Any]:
         """What a reference receives."""
-        return [given.value for given in self.arguments if given.role != "out"]
+        return [given.value for given in self.arguments if not given.is_made]
 
     @property
     def is_sweep(self) -> bool:
@@ -48,7 +59,7 @@ class Inputs:
         return {
             input_name(position): given.value[:0] if given.role == "sweep" else np.asarray(given.value)
             for position, given in enumerate(self.arguments)
-            if given.role != "out"
+            if not (given.is_made or given.is_none)
         }
 
     @cached_property
@@ -65,11 +76,11 @@ def output_name(position: int) -> str:
 
 
 def _given(item: Any, position: int) -> Input:
-    if isinstance(item, bool | int | float | np.generic):
+    if isinstance(item, bool | int | float | np.generic | None):
         return Input("scalar", item)
     if not isinstance(item, Input):
         if not is_tensor(item):
-            raise GoldenError(f"input {position} is a {type(item).__name__}: return arrays, tensors or scalars")
+            raise GoldenError(f"input {position} is a {type(item).__name__}: return arrays, tensors, scalars or None")
         item = Input("in", as_array(item, "the inputs"))
     if item.value is None:
         return Input(item.role, None)

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from harness.core.evidence import Evidence
 
@@ -167,5 +168,17 @@ class Result(Record, frozen=True):
         return {each.kind for each in self.outcomes.values()}
 
     @property
+    def is_built(self) -> bool:
+        return all(each.code or each.kind != "unchecked" for each in self.outcomes.values())
+
+    @property
     def is_refused(self) -> bool:
         return self.kinds == {"refused"}
+
+
+def with_code(outcome: Outcome, built: Program | Native | Outcome) -> Outcome:
+    if isinstance(built, Program):
+        return replace(outcome, code=built.code.digest, plan=digest(built.plan), source=built.code.source)
+    if isinstance(built, Native) and outcome.kind == "unchecked":
+        return replace(outcome, plan=NO_PLAN)
+    return outcome

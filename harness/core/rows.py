@@ -15,14 +15,21 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 # Any other fails its test. An update records the ACCEPTABLE ones, and no other that fails.
 GREEN: tuple[Verdict, ...] = ("unchecked", "refused", "known", "pass")
 ACCEPTABLE: tuple[Verdict, ...] = ("changed", "new")
+# Outcomes that no summary may leave out for the sake of a larger group of wrong values.
+GRAVE = ("crashed", "timed-out", "overran")
 
 
-class Plot(msgspec.Struct):
-    """How many elements differ in each of some equal slices of the range, and where each slice starts."""
+class Plot(msgspec.Struct, omit_defaults=True):
+    """How many elements differ in each of some equal slices of the range, and where each slice starts.
+
+    A matrix also has its `shape` and a `map`, with a digit from 0 to 9 for how much of each patch differs.
+    """
 
     axis: str
     starts: list[str]
     counts: list[int]
+    shape: list[int] = []
+    map: list[str] = []
 
 
 class Row(msgspec.Struct, omit_defaults=True):

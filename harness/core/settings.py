@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import platformdirs
-
 from harness.core.errors import GoldenError
 
 if TYPE_CHECKING:
@@ -27,7 +25,7 @@ class Settings:
             if not folder.is_dir():
                 raise GoldenError(f"{config.inipath}: golden_cases names {folder}, which is no folder")
         root, snapshots = project_root(config), snapshot_folder(config)
-        timeout = _positive("golden_timeout", config.getini("golden_timeout"))
+        timeout = positive("golden_timeout", config.getini("golden_timeout"))
         return cls(root, tuple(Path(os.path.normpath(folder)) for folder in folders), snapshots, timeout)
 
 
@@ -46,19 +44,11 @@ def snapshot_folder(config: "pytest.Config") -> Path:
     return folder
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("GOLDEN_CACHE") or platformdirs.user_cache_dir("kernel-golden")).absolute()
-
-
-def cache_limit() -> int:
-    return int(_positive("GOLDEN_CACHE_MB", os.environ.get("GOLDEN_CACHE_MB", "4096")) * 2**20)
-
-
 def cores() -> int:
-    return int(_positive("GOLDEN_JOBS", os.environ.get("GOLDEN_JOBS") or len(os.sched_getaffinity(0)))) or 1
+    return int(positive("GOLDEN_JOBS", os.environ.get("GOLDEN_JOBS") or len(os.sched_getaffinity(0)))) or 1
 
 
-def _positive(name: str, text: str | float) -> float:
+def positive(name: str, text: str | float) -> float:
     try:
         if 0 < (number := float(text)) < float("inf"):
             return number

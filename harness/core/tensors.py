@@ -11,7 +11,8 @@ import numpy as np
 import safetensors.numpy
 import zstandard
 
-from harness.core.errors import DamagedError, GoldenError
+from harness.core.abridged import Abridged, Layout
+from harness.core.errors import AbridgedError, DamagedError, GoldenError
 from harness.core.records import Record, digest
 from harness.numerics import Array
 from harness.numerics.formats import dtype_named
@@ -19,6 +20,8 @@ from harness.numerics.formats import dtype_named
 Tensors = dict[str, Array]
 
 FORMAT_VERSION = 1
+# Only abridged tensor files have it, so that a store with none stays readable to 0.1.0.
+_ABRIDGED_VERSION = 2
 MAX_BYTES = 2 << 30
 _METADATA_KEY = "kernel-golden"
 _PLAIN_UP_TO = 1024
@@ -28,15 +31,12 @@ _SAMPLE = 1 << 20
 _LEVEL = 6
 
 
-class _Layout(Record, frozen=True):
-    dtype: str
-    shape: tuple[int, ...]
-    packed: bool = False
-
-
 class _Header(Record, frozen=True):
     format: int
-    tensors: dict[str, _Layout]
+    tensors: dict[str, Layout]
+    # In format 2: the tensors that it stands for, and a digest of their name, of their layouts and of its own content.
+    abridges: dict[str, Layout] | None = None
+    seal: str | None = None
 
 
 def is_tensor(value: object) -> bool:
@@ -100,19 +100,28 @@ def check_size(size: int, what: str) -> None:
         raise GoldenError(f"{what} would take {size:,} bytes, over the limit of {MAX_BYTES:,}: split it by params")
 
 
-def encode(tensors: Mapping[str, Array]) -> bytes:
+def encode_abridged(abridged: Abridged, name: str) -> bytes:
+    """`name` is the digest of the whole tensors."""
+    return encode(abridged.stored, format=_ABRIDGED_VERSION, abridges=abridged.layouts, seal=_seal(abridged, name))
+
+
+def _seal(abridged: Abridged, name: str) -> str:
+    return digest(name, abridged.layouts, content_digest(abridged.stored))
+
+
+def encode(tensors: Mapping[str, Array], format: int = FORMAT_VERSION, **more: Any) -> bytes:
     """The bytes of a file."""
     stored, layouts = {}, {}
     for name, array in tensors.items():
         packed = _pack(_words(array)) if array.nbytes > _PLAIN_UP_TO else None
-        layouts[name] = _Layout(array.dtype.name, array.shape, packed is not None)
+        layouts[name] = Layout(array.dtype.name, array.shape, packed is not None)
         if packed is not None:
             stored[name] = np.frombuffer(packed, np.uint8)
         elif array.dtype.isbuiltin == 1 and array.dtype.kind != "c" and array.itemsize <= 8:
             stored[name] = np.asarray(array, order="C")
         else:
             stored[name] = _words(array).reshape(array.shape if array.itemsize <= 8 else -1)
-    header = msgspec.json.encode(_Header(FORMAT_VERSION, layouts), order="deterministic")
+    header = msgspec.json.encode(_Header(format, layouts, **more), order="deterministic")
     # A second metadata key would make the bytes differ from save to save.
     return safetensors.numpy.save(stored, {_METADATA_KEY: header.decode()})
 
@@ -129,29 +138,31 @@ def _pack(words: Array) -> bytes | None:
 
 
 def read(path: Path, expected: str) -> Tensors:
-    """Load a file whose content must have the digest `expected`."""
+    """Load a file whose content must have the digest `expected`. Raises AbridgedError if it only stands for that."""
     try:
         # Through a mapping, the file would be in memory twice.
         with safetensors.safe_open(path, "np", backend="pread") as file:
             text = file.metadata()[_METADATA_KEY]
-            check_version(msgspec.json.decode(text)["format"], path)
-            layouts = msgspec.json.decode(text, type=_Header).tensors
-            tensors = {name: _restore(file.get_tensor(name), layout) for name, layout in layouts.items()}
+            check_version(msgspec.json.decode(text)["format"], path, _ABRIDGED_VERSION)
+            header = msgspec.json.decode(text, type=_Header)
+            tensors = {name: _restore(file.get_tensor(name), layout) for name, layout in header.tensors.items()}
     except (OSError, safetensors.SafetensorError, zstandard.ZstdError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"{path} is {_what_is_wrong(path)}") from error
+    if header.abridges and header.seal == _seal(abridged := Abridged(header.abridges, tensors), expected):
+        raise AbridgedError(abridged)
     if content_digest(tensors) != expected:
         raise DamagedError(f"{path} is damaged: its content does not match its digest")
     return tensors
 
 
-def check_version(version: int, path: Path | str) -> None:
-    if version > FORMAT_VERSION:
+def check_version(version: int, path: Path | str, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise GoldenError(
-            f"{path} has format {version}, and this kernel-golden reads up to {FORMAT_VERSION}: upgrade kernel-golden"
+            f"{path} has format {version}, and this kernel-golden reads up to {newest}: upgrade kernel-golden"
         )
 
 
-def _restore(stored: Array, layout: _Layout) -> Array:
+def _restore(stored: Array, layout: Layout) -> Array:
     dtype = dtype_named(layout.dtype)
     if layout.packed:
         size = min(math.prod(layout.shape) * dtype.itemsize, MAX_BYTES)

@@ -14,6 +14,14 @@ class Tolerance:
     ulps: int = 0
     rel: float = 0.0
     abs: float = 0.0
+    may_miss: float = 0.0
+    accepts: Callable[..., Any] | None = None
+
+    def forgives(self, missed: Array, got: Array, right: Array) -> bool:
+        """Whether so few elements miss, and none for an infinity or a NaN."""
+        if not self.may_miss or np.count_nonzero(missed) > self.may_miss * missed.size:
+            return False
+        return all(np.isfinite(widen(each[missed])).all() for each in (got, right))
 
 
 Tolerances = Tolerance | Sequence[Tolerance | None] | Callable[..., Any] | None

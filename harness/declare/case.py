@@ -1,6 +1,7 @@
 """A case: kernel builders, an input generator and a reference."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -94,6 +95,7 @@ def case(
     when: Function | None = None,
     pass_configs: Mapping[str, Mapping[str, Any]] | None = None,
     allow_refusal: bool = False,
+    must_refuse: bool | str = False,
     deterministic: bool = True,
     exhaustive: bool = False,
     name: str | None = None,
@@ -105,8 +107,15 @@ def case(
         raise GoldenError("a tolerance or deterministic=False needs a reference to hold the result to")
     if name is not None and not (name.isidentifier() and name.isascii()):
         raise GoldenError(f"a case's name must be an ASCII identifier, not {name!r}")
-    options = {"generator": inputs, "reference": reference, "tolerance": tolerance, "exhaustive": exhaustive}
+    options: dict[str, Any] = {
+        "generator": inputs,
+        "reference": reference,
+        "tolerance": tolerance,
+        "exhaustive": exhaustive,
+    }
     options |= {"allow_refusal": allow_refusal, "deterministic": deterministic}
+    if must_refuse is not False:
+        options["must_refuse"] = "" if must_refuse is True else re.compile(must_refuse).pattern
 
     def declare(builder: Function) -> Case:
         declared = Case(

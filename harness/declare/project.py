@@ -48,6 +48,10 @@ class CasePoint:
     def stamp(self) -> str:
         return sources.stamp(self.path, self.settings)
 
+    @property
+    def revision(self) -> str:
+        return sources.stamp(self.path, self.settings, with_references=True)
+
     def cell(self, target: Target) -> Cell:
         project = project_of(self.settings)
         file = project.load(self.path)

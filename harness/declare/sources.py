@@ -10,6 +10,7 @@ from typing import Any
 
 from harness import backends
 from harness.core import Settings, digest
+from harness.declare.kernel_source import without_references
 
 
 class _ExactLoader(machinery.SourceFileLoader):
@@ -46,10 +47,10 @@ def prepare_imports(settings: Settings) -> None:
 
 
 @cache
-def stamp(path: Path, settings: Settings) -> str:
+def stamp(path: Path, settings: Settings, *, with_references: bool = False) -> str:
     """A digest of a case file and the project files that it imports, without comments, policies or faults.
 
-    It needs no compiler, so results can be judged anywhere, and declaring a fault does not outdate them.
+    It needs no compiler, so results can be judged anywhere. What only judges them does not outdate them.
     """
     roots = [*settings.case_folders, settings.root, settings.root / "src"]
     roots += [Path(entry) for entry in sys.path if Path(entry).is_relative_to(settings.root)]
@@ -59,7 +60,8 @@ def stamp(path: Path, settings: Settings) -> str:
         if (current := waiting.pop()) not in seen:
             seen.add(current)
             waiting += _imported(current, roots)
-    return digest(sorted(_meaning(_without_rules(each)) for each in seen))
+    bodies = [_without_rules(each).body for each in seen]
+    return digest(sorted(map(_meaning, filter(None, bodies if with_references else without_references(bodies)))))
 
 
 def first_declaration(path: Path) -> int | None:

@@ -9,7 +9,7 @@ import numpy as np
 from harness.core import Entry, Plot, Recorded, sweeps
 from harness.explain import wording
 from harness.explain.difference import Difference
-from harness.explain.outputs import Outputs
+from harness.explain.outputs import Outputs, label_of
 from harness.explain.patterns import pattern_of
 from harness.numerics import FORMATS, Array, codes
 
@@ -46,15 +46,17 @@ def explanation_of(found: Difference, where: str = "", held_to: str = "", patter
         pattern = (name := pattern_of(reverse)) and f"no more {name}"
     kinds = [name or "other" for name, _ in wording.classes(found)]
     cause = pattern or ("values differ" if kinds == ["other"] else f"values differ on {', '.join(kinds)} inputs")
-    headline = wording.extent(found) + where + (f": {pattern}" if pattern else "")
+    names = ", ".join(filter(None, [pattern, found.place.words if found.place else None]))
+    headline = wording.extent(found) + where + (f": {names}" if names else "")
+    cause = found.place.cause if found.place and not pattern else cause
     return Explanation(headline, cause, wording.group_lines(found, held_to), wording.plot(found))
 
 
 def joined(explanations: Sequence[Explanation]) -> Explanation:
-    first, *rest = explanations[:_MOST_JOINED]
-    lines = first.lines + [line for each in rest for line in (f"also {each.headline}", *each.lines)]
-    if len(explanations) > _MOST_JOINED:
-        lines.append(f"and {len(explanations) - _MOST_JOINED} more")
+    """The first few whole, and the headlines of the rest."""
+    first, lines = explanations[0], list(explanations[0].lines)
+    for index, each in enumerate(explanations[1:], 1):
+        lines += [f"also {each.headline}", *(each.lines if index < _MOST_JOINED else ())]
     return dataclasses.replace(first, lines=lines)
 
 
@@ -95,6 +97,8 @@ def _explain_move(was: Recorded, now: Recorded, variant: str, outputs: Outputs, 
     # A result that may vary keeps its bits only as a sample.
     if "varies" in (old_kind, new_kind) and not outputs.may_race(variant):
         return found
+    if not (outputs.if_whole(old_bits) and outputs.if_whole(new_bits)):
+        return found or _explain_blocks(old_bits, new_bits, outputs, where)
     # A reference fits one layout only.
     rejected = (None, None) if found else (outputs.rejected(old_bits), outputs.rejected(new_bits))
     theirs = outputs.named(old_bits)
@@ -107,6 +111,34 @@ def _explain_move(was: Recorded, now: Recorded, variant: str, outputs: Outputs, 
             if rejected[0] and rejected[1]:
                 _say_which_is_right(explanation, rejected[0][index], rejected[1][index])
     return found + explain_digests(variant, new_bits, old_bits, outputs, where)
+
+
+def _explain_blocks(old_bits: str, new_bits: str, outputs: Outputs, where: str) -> list[Explanation]:
+    """For large outputs with equal layouts, of which one side or both are abridged."""
+    old, new, found = outputs.abridged(old_bits), outputs.abridged(new_bits), []
+    rejected = outputs.rejected(new_bits) if outputs.if_whole(new_bits) else None
+    for name, layout in new.layouts.items():
+        if not (blocks := np.flatnonzero(new.digests(name) != old.digests(name))).size:
+            continue
+        size, label, row = new.block_size(name), label_of(name), max((1, *layout.shape[-1:]))
+        unit, scale = ("rows", row) if len(layout.shape) > 1 and size % row == 0 else ("elements", 1)
+        runs = np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1)
+        spans = [f"{run[0] * size // scale} to {min((run[-1] + 1) * size, layout.size) // scale - 1};" for run in runs]
+        headline = (
+            f"{blocks.size:,} of {new.digests(name).size:,} blocks of {wording.output_label(label)} differ{where}"
+        )
+        headline += f": {unit} {wording.listing(spans).rstrip(';')}"
+        if rejected:
+            headline += "; the reference rejects it" if rejected[int(label)].any() else "; the reference accepts it"
+        ours, theirs, lines = _comparable(new.sample(name)), _comparable(old.sample(name)), []
+        moved = np.flatnonzero((codes(ours) != codes(theirs)).reshape(len(ours), -1).any(1))
+        for index in moved[:1]:
+            element = [int(each) for each in np.unravel_index(new.positions(name)[index], layout.shape)]
+            now, was = (wording.with_bits(each[index].reshape(-1), 0) for each in (ours, theirs))
+            lines.append(f"{moved.size:,} of {len(ours):,} sampled elements differ: {element} gives {now}, old {was}")
+        lines.append("the golden holds only digests: a run of the old code on this machine would cache its bits")
+        found.append(Explanation(headline, "blocks differ", lines))
+    return found
 
 
 def _say_which_is_right(explanation: Explanation, was_wrong: Array, is_wrong: Array) -> None:

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from harness.core import tolerance
+from harness.core.tolerance import Tolerance
+from harness.explain.places import Place, map_of, place_of
 from harness.numerics import Array, codes
 
 _SAMPLE = 1 << 16
@@ -33,6 +36,9 @@ class Difference:
     operands: list[Array]
     # The reference's answer for other operands, where it works element by element.
     reference: Callable[[list[Array]], Array] | None = None
+    # For a matrix.
+    place: Place | None = None
+    map: Sequence[str] = ()
 
 
 def difference(
@@ -47,6 +53,7 @@ def difference(
     old: Array | None = None,
     weights: Array | None = None,
     reference: Callable[[list[Array]], Array] | None = None,
+    allowed: Tolerance | None = None,
 ) -> Difference | None:
     """Without a `mask`, bits are compared. `weights` says how many inputs each element stands for."""
     a, b = codes(got).reshape(-1), codes(expected).reshape(-1)
@@ -64,7 +71,13 @@ def difference(
     positions = np.union1d(np.concatenate(found), np.arange(0, got.size, max(1, got.size // _SAMPLE)))
     if ignored is not None:
         positions = positions[~ignored.reshape(-1)[positions]]
-    differs = differing(positions)
+    differs, place, patches = differing(positions), None, []
+    if got.squeeze().ndim == 2:
+        whole = differing(slice(None)).reshape(got.squeeze().shape)
+        place = place_of(
+            whole, got.squeeze(), expected.squeeze(), lambda a, b: not tolerance.differs(a, b, allowed).any()
+        )
+        patches = map_of(whole)
 
     def picked(array: Array) -> Array:
         return np.asarray(array.reshape(-1)[positions])
@@ -83,4 +96,6 @@ def difference(
         old=picked(old) if old is not None and (old.shape, old.dtype) == (got.shape, got.dtype) else None,
         operands=[picked(each) for each in inputs if isinstance(each, np.ndarray) and each.shape == got.shape],
         reference=reference,
+        place=place,
+        map=patches,
     )

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from harness.core import Tensors, sweeps
+from harness.core.abridged import Abridged
+from harness.core.errors import AbridgedError
 from harness.core.inputs import output_name
 from harness.core.tolerance import differs
 from harness.explain.difference import Difference, difference
@@ -32,11 +34,24 @@ class Outputs:
 
     @cached_property
     def frame(self) -> Frame:
-        inputs, stored = self.load(self._inputs), list(map(self.load, self._stored))
+        inputs, stored = self.if_whole(self._inputs), list(map(self.if_whole, self._stored))
         values = [inputs[name] for name in sorted(inputs, key=lambda name: (len(name), name))]
         if any(sweeps.STARTS in each or sweeps.DIGESTS in each for each in stored):
             return sweep_frame([each.dtype.name for each in values], stored, lambda _: None)
         return Frame(values)
+
+    def if_whole(self, name: str) -> Tensors:
+        """Empty if it is abridged."""
+        try:
+            return self.load(name)
+        except AbridgedError:
+            return {}
+
+    def abridged(self, bits: str) -> Abridged:
+        try:
+            return Abridged.of(self.load(bits))
+        except AbridgedError as error:
+            return error.abridged  # type: ignore[no-any-return]
 
     def named(self, bits: str) -> dict[int | str, Array]:
         """A kernel's outputs go by number, and those of `tensor_snapshot` by their path in the result."""
@@ -51,7 +66,11 @@ class Outputs:
         return list(self.named(bits).values())
 
     def layouts(self, bits: str) -> dict[int | str, str]:
-        return {name: f"{each.dtype.name}{list(each.shape)}" for name, each in self.named(bits).items()}
+        try:
+            arrays = self.named(bits)
+        except AbridgedError as error:
+            arrays = {label_of(name): each.zeros() for name, each in error.abridged.layouts.items()}
+        return {name: f"{each.dtype.name}{list(each.shape)}" for name, each in arrays.items()}
 
     def rejected(self, bits: str) -> list[Array] | None:
         """For each output, where the reference rejects it."""
@@ -65,6 +84,10 @@ class Outputs:
     ) -> Difference | None:
         """`got` is that output of `bits`."""
         return difference(output, got, expected, self.frame.values, old=old, weights=self.frame.weights)
+
+
+def label_of(name: str) -> int | str:
+    return int(name.removeprefix("out")) if name.startswith("out") else name
 
 
 def sweep_frame(

@@ -113,6 +113,7 @@ def plot(found: Difference) -> Plot:
     order = np.argsort(widen(found.operands[0]), kind="stable") if found.operands else np.arange(found.positions.size)
     slices = [part for part in np.array_split(order, _SLICES) if part.size]
     counts = [round(float((found.weights[part] * found.differs[part]).sum())) for part in slices]
+    matrix = ([each for each in found.shape if each > 1], list(found.map)) if found.map else ()
     if found.operands:
-        return Plot("input 0", [number(found.operands[0], int(part[0])) for part in slices], counts)
-    return Plot("element", [_index(found, int(part[0])) for part in slices], counts)
+        return Plot("input 0", [number(found.operands[0], int(part[0])) for part in slices], counts, *matrix)
+    return Plot("element", [_index(found, int(part[0])) for part in slices], counts, *matrix)

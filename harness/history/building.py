@@ -1,12 +1,13 @@
-"""Builds cells under releases, each in workers that have it in overlay of their path."""
+"""Builds cells under releases, each in workers that have it in front of their path."""
 
 import importlib
 import math
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -25,6 +26,9 @@ from harness.session.workers import Overlay
 # Programs are left for the caller to run, once for all the releases that share them. Native kernels cannot be.
 Built = Task | Result
 Wanted = Mapping[Release, Sequence[Cell]]
+_T = TypeVar("_T")
+# It gets a session under the release, or else why that could not be installed.
+Work = Callable[[Sequence[Cell], Session | GoldenError], _T]
 
 
 def torch_server(session: Session) -> Server:
@@ -35,7 +39,7 @@ def torch_server(session: Session) -> Server:
     return server
 
 
-def build_under(wanted: Wanted, session: Session, with_torch: Server | None) -> dict[Release, list[Built]]:
+def under_each(wanted: Wanted, session: Session, with_torch: Server | None, work: Work[_T]) -> dict[Release, _T]:
     """Releases side by side, since each spends seconds on one core importing its compiler.
 
     More than there are cores, or the last of an odd number would leave a core idle.
@@ -49,19 +53,19 @@ def build_under(wanted: Wanted, session: Session, with_torch: Server | None) -> 
         except GoldenError as error:
             return error
 
-    def build(release: Release, overlay: tuple[Path, ...] | GoldenError) -> list[Built]:
+    def serve(release: Release, overlay: tuple[Path, ...] | GoldenError) -> _T:
         if isinstance(overlay, GoldenError):
-            return [unbuilt(cell, Outcome("error", str(overlay))) for cell in wanted[release]]
+            return work(wanted[release], overlay)
         parent = None if any((folder / "torch").exists() for folder in overlay) else with_torch
         with Session(session.context, Overlay(overlay, release.name, parent), cores) as own:
-            return _build(wanted[release], own)
+            return work(wanted[release], own)
 
     # Its threads are daemons, so Ctrl-C does not wait for them.
     with ThreadPool(at_once) as threads:
         # All installs first: uv links the files that releases share, which a worker would take for an edit.
         installs = threads.imap(install, wanted)
         overlays = list(tqdm(installs, total=len(wanted), desc="installing", leave=False, disable=None))
-        built = threads.starmap(build, zip(wanted, overlays, strict=True), chunksize=1)
+        built = threads.starmap(serve, zip(wanted, overlays, strict=True), chunksize=1)
     return dict(zip(wanted, built, strict=True))
 
 
@@ -72,7 +76,9 @@ def _installed(release: Release, cells: Sequence[Cell]) -> tuple[Path, ...]:
     return tuple(overlay)
 
 
-def _build(cells: Sequence[Cell], session: Session) -> list[Built]:
+def build(cells: Sequence[Cell], session: Session | GoldenError) -> list[Built]:
+    if isinstance(session, GoldenError):
+        return [unbuilt(cell, Outcome("error", str(session))) for cell in cells]
     tasks = dict(zip(cells, session.build(cells), strict=True))
     native = [cell for cell, task in tasks.items() if any(isinstance(each, Native) for each in task.variants.values())]
     results = dict(zip(native, session.run([tasks[cell] for cell in native], native), strict=True))

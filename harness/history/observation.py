@@ -1,5 +1,6 @@
 """What a cell gave under one release or commit, in a form that can be compared with another."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -44,6 +45,11 @@ class Observation(Record, frozen=True):
 
         answers = set(map(same, ours))
         return False if False in answers else None if None in answers else True
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the release starts, and it is the case that does not import or trace. Such an error has its place."""
+        return self.status == "untestable" and bool(re.match(r"/.*?\.py\b", self.note))
 
     @property
     def lacks_values(self) -> bool:

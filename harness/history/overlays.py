@@ -17,9 +17,9 @@ from packaging.version import Version
 
 from harness.backends.base import locate
 from harness.core import digest
+from harness.core.cache import cache_folder
 from harness.core.errors import GoldenError
 from harness.core.files import file_digest, locked
-from harness.core.settings import cache_folder
 from harness.history.index import list_wheels
 from harness.history.index_settings import IndexSettings, index_settings, uv_environment, without_secrets
 from harness.history.releases import Release, from_folder, warn

@@ -1,5 +1,8 @@
 """Tries cells under releases and remembers what they gave. Equal programs are run once."""
 
+import difflib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -8,7 +11,7 @@ from msgspec.structs import replace
 from harness.core import Cell, Outcome, Program, Result, Task, digest
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
-from harness.history.building import Built, Wanted, build_under, torch_server
+from harness.history.building import Built, Wanted, build, torch_server, under_each
 from harness.history.observation import Observation, difference, observe_all
 from harness.history.releases import Release
 from harness.session.handed_in import HandedIn
@@ -37,7 +40,7 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
     def build(self, wanted: Wanted) -> dict[tuple[Release, Cell], Built]:
         return {
             (release, cell): replace(self._shared(each) if isinstance(each, Task) else each, id=_label(release, cell))
-            for release, some in build_under(wanted, self.session, self._with_torch).items()
+            for release, some in under_each(wanted, self.session, self._with_torch, build).items()
             for cell, each in zip(wanted[release], some, strict=True)
         }
 
@@ -79,3 +82,24 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
         call = cell, self._results[old, cell], self._results[new, cell], self.session.blobs
         (lines,) = self.session.workers.with_references(difference, [call])
         return [lines.detail] if isinstance(lines, Outcome) else list(lines)
+
+    def source_diffs(self, steps: Mapping[Cell, tuple[Release, Release]]) -> dict[Cell, list[str]]:
+        """Of the generated source, in the first variant whose code differs. Results that were handed in have none."""
+        wanted, variants = defaultdict(list), {}
+        for cell, pair in steps.items() if not self._handed_in else ():
+            old, new = (self.seen[release, cell].code for release in pair)
+            variants[cell] = next((name for name in new if old.get(name) != new[name]), next(iter(cell.variants)))
+            for release in pair:
+                wanted[release].append(cell)
+
+        def generate(cells: Sequence[Cell], session: Session | GoldenError) -> dict[Cell, str]:
+            made = session.sources([(cell, variants[cell]) for cell in cells]) if isinstance(session, Session) else {}
+            return {cell: text for (cell, _), text in made.items() if isinstance(text, str)}
+
+        texts, diffs = under_each(wanted, self.session, self._with_torch, generate) if wanted else {}, {}
+        for cell in (each for each in variants if all(each in texts[release] for release in steps[each])):
+            before, after = (texts[release][cell].splitlines() for release in steps[cell])
+            labels = [f"{release.name} {variants[cell]}" for release in steps[cell]]
+            lines = list(difflib.unified_diff(before, after, labels[0], labels[1], lineterm="", n=2))
+            diffs[cell] = lines or ["the generated source is the same: the change lies in a header, a flag or a launch"]
+        return diffs

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from harness.core import Cell
@@ -24,6 +24,9 @@ class Finding:
     candidates: list[str] = field(default_factory=list)
     evidence: str | None = None
     releases: dict[str, str] = field(default_factory=dict)
+    # The release before the change, or before the first candidate.
+    last_unchanged: str | None = None
+    source_diff: list[str] = field(default_factory=list)
 
 
 def history(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
@@ -41,16 +44,26 @@ def bisect(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[
         for cell, between in open_ranges.items():
             # Code digests go up and down with no order to search, so without values every release is built.
             needs_all = any(tested.seen[end, cell].lacks_values for end in (releases[0], releases[-1]))
+            needs_all &= not _ends_broken(tested, releases, cell)
             for release in between if needs_all else [between[len(between) // 2]]:
                 wanted[release].append(cell)
         tested.try_out(wanted)
 
 
 def _answers(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
-    """For each release that was tried: whether it gives the old result."""
-    old = tested.seen[releases[0], cell]
-    seen = (tested.seen.get((each, cell)) for each in releases)
-    return {index: each.same_as(old) for index, each in enumerate(seen) if each}
+    """For each release that was tried: whether it gives the old result, or if the new end breaks the case, any."""
+    old, seen = tested.seen[releases[0], cell], [tested.seen.get((each, cell)) for each in releases]
+
+    def works(each: Observation) -> bool | None:
+        return None if each.status == "untestable" and not each.is_broken else not each.is_broken
+
+    is_break = _ends_broken(tested, releases, cell)
+    return {index: works(each) if is_break else each.same_as(old) for index, each in enumerate(seen) if each}
+
+
+def _ends_broken(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> bool:
+    """A break that heals before the new end is not what the user is after."""
+    return tested.seen[releases[-1], cell].is_broken and tested.seen[releases[0], cell].status != "untestable"
 
 
 def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
@@ -63,7 +76,8 @@ def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
 
 def _untried(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> list[Release]:
     answers, last = _answers(tested, releases, cell), len(releases) - 1
-    if answers[last] or any(tested.seen[end, cell].status == "untestable" for end in (releases[0], releases[-1])):
+    has_both_ends = all(tested.seen[end, cell].status != "untestable" for end in (releases[0], releases[-1]))
+    if answers[last] or not (has_both_ends or _ends_broken(tested, releases, cell)):
         return []
     low, high = _bracket(answers) or (0, last)
     return [releases[index] for index in range(low + 1, high) if index not in answers]
@@ -82,19 +96,25 @@ def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -
         finding.summary = "the old end is untestable, so there is nothing to compare with: choose a later --old"
     elif bracket := _bracket(answers):
         old, new = (releases[index] for index in bracket)
-        finding.first_changed = new.name
+        finding.first_changed, finding.last_unchanged = new.name, old.name
         move = _MOVES.get((seen[old].status, seen[new].status))
         finding.summary = f"first changed in {new.name}: {move or f'{seen[old].status} before, {seen[new].status} now'}"
+        if seen[new].is_broken:
+            finding.summary = f"first broken in {new.name}: {seen[new].note}"
+            untestable = [
+                f"{at.name} is untestable: {seen[at].note}" for at in seen if answers[releases.index(at)] is None
+            ]
         if bracket[1] - bracket[0] > 1:
             finding.candidates = [each.name for each in releases[bracket[0] + 1 : bracket[1] + 1]]
             finding.summary += (
                 f"; the change may lie in any of {', '.join(finding.candidates)}, since only the last could be judged"
             )
-        finding.details = tested.difference(cell, old, new)
+        finding.details = [] if seen[new].is_broken else tested.difference(cell, old, new)
         finding.details += filter(None, [compare_link(old, new)])
     elif any(each.lacks_values and answers[releases.index(release)] is None for release, each in seen.items()):
         built = [(release, each.code) for release, each in seen.items() if each.status != "untestable"]
-        finding.candidates = [at.name for (_, before), (at, after) in itertools.pairwise(built) if before != after]
+        steps = [(old.name, new.name) for (old, before), (new, after) in itertools.pairwise(built) if before != after]
+        finding.candidates, finding.last_unchanged = [new for _, new in steps], steps[0][0] if steps else None
         names = ", ".join(finding.candidates)
         finding.summary = f"no values without a GPU; candidates, where its machine code changed: {names}"
     elif seen[releases[-1]].status == "untestable":
@@ -124,3 +144,13 @@ def folded(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> I
     for text, group in itertools.groupby(releases, described):
         first, *rest = group
         yield f"{first.name} to {rest[-1].name}" if rest else first.name, text
+
+
+def add_source_diffs(tested: ReleaseResults, releases: Sequence[Release], findings: Mapping[Cell, Finding]) -> None:
+    named, steps = {each.name: each for each in releases}, {}
+    for cell, finding in findings.items():
+        if finding.last_unchanged:
+            steps[cell] = named[finding.last_unchanged], named[finding.first_changed or finding.candidates[0]]
+    working = {cell: pair for cell, pair in steps.items() if not tested.seen[pair[1], cell].is_broken}
+    for cell, lines in tested.source_diffs(working).items():
+        findings[cell].source_diff = lines

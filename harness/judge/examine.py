@@ -1,5 +1,6 @@
 """Is it right? Holds a cell's outcomes to its reference, its policies and its faults."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,13 +10,15 @@ from typing import Any, Literal
 import numpy as np
 from msgspec.structs import replace
 
-from harness.core import Cell, Fault, Outcome, Tensors, sweeps
+from harness.core import Cell, Fault, Outcome, Tensors, digest, sweeps
+from harness.core.abridged import Abridged
 from harness.core.buffers import poisoned
 from harness.core.errors import GoldenError, blamed_on
 from harness.core.golden import AS_RECORDED
+from harness.core.inputs import output_name
 from harness.core.points import call
-from harness.core.tensors import as_array
-from harness.core.tolerance import differs
+from harness.core.tensors import as_array, content_digest
+from harness.core.tolerance import Tolerance, differs
 from harness.explain.difference import Difference, difference
 from harness.explain.outputs import Frame, Outputs, sweep_frame
 from harness.numerics import Array, codes, convert, format_of, is_nan, widen
@@ -27,12 +30,11 @@ _MAY_RACE = ("bits", "unstable", "varies")
 class Problem:
     """Something wrong that no fault covers. `outcome` is what a fault for it would say.
 
-    It lies in the `outcome` as such, in a refusal of what had bits, in elements that are unsteady between two runs, in
-    values, or in layouts or digests other than those of the variant `held_to`. `detail` tells like problems apart.
+    session/diagnosis.py has the words for each thing that it `lies_in`. `held_to` is a variant that it disagrees with.
     """
 
     outcome: str
-    lies_in: Literal["outcome", "lost bits", "unsteady", "values", "layouts", "digests"]
+    lies_in: Literal["outcome", "lost bits", "no refusal", "other refusal", "unsteady", "values", "layouts", "digests"]
     variants: list[str]
     detail: str = ""
     found: Difference | None = None
@@ -95,7 +97,28 @@ class Examiner(Outputs):
     def rejected(self, bits: str, policy: Mapping[str, Any] | None = None) -> list[Array] | None:
         outputs = self.outputs(bits)
         right = self.right(outputs, policy)
-        return None if right is None else list(map(differs, outputs, right, self.cell.tolerances(len(outputs))))
+        return None if right is None else list(map(self.cell.rejects, outputs, right, self._tolerances(outputs)))
+
+    def _tolerances(self, outputs: list[Array]) -> list[Tolerance | None]:
+        return self.cell.tolerances(len(outputs))
+
+    def reference_digest(self, bits: str) -> str | None:
+        """Of all by which these outputs are judged. None with no reference, or where a function has a say."""
+        outputs = self.outputs(bits)
+        right, allowed = self.right(outputs), self._tolerances(outputs)
+        if right is None or any(each and each.accepts for each in allowed):
+            return None
+        return digest(content_digest({str(index): each for index, each in enumerate(right)}), allowed)
+
+    def stand_in(self, abridged: Abridged) -> Tensors:
+        """The reference's outputs, or zeros, with the sample in its places."""
+        names = list(map(output_name, range(len(abridged.layouts))))
+        like = [abridged.layouts[name].zeros() for name in names]
+        made = {name: np.array(each, order="C") for name, each in zip(names, self.right(like) or like, strict=True)}
+        for name, allowed in zip(names, self._tolerances(like), strict=True):
+            if not (allowed and allowed.accepts):
+                made[name].reshape(-1)[abridged.positions(name)] = abridged.sample(name)
+        return made
 
     def is_right(self, bits: str | None) -> bool | None:
         """By the reference alone, with no fault to excuse it."""
@@ -130,7 +153,7 @@ class Examiner(Outputs):
         stated = self._ask(fault, fault.gives, variant, outputs, policy)
         return [
             mask & ~differs(got, value if value.dtype == got.dtype else convert(value, format_of(got)), allowed)
-            for mask, got, value, allowed in zip(area, outputs, stated, self.cell.tolerances(len(outputs)), strict=True)
+            for mask, got, value, allowed in zip(area, outputs, stated, self._tolerances(outputs), strict=True)
         ]
 
     def races(self, variant: str) -> list[Fault]:
@@ -149,11 +172,13 @@ class Examiner(Outputs):
 
         With no reference, wrong is what differs from `sound_bits`, those of a variant that has no fault.
         """
-        was, now = (self._wrong(bits, sound_bits) for bits in (old_bits, new_bits))
-        if not any(mask.any() for mask in was):
+        # Of an abridged result nothing is known, so it may have been wrong anywhere, and in any way.
+        is_known = bool(self.if_whole(old_bits))
+        if is_known and not any(mask.any() for mask in self._wrong(old_bits, sound_bits)):
             return False
-        old, new = self.outputs(old_bits), self.outputs(new_bits)
-        moved = now if self.layouts(new_bits) != self.layouts(old_bits) else list(map(differs, new, old))
+        new, now = self.outputs(new_bits), self._wrong(new_bits, sound_bits)
+        is_comparable = is_known and self.layouts(new_bits) == self.layouts(old_bits)
+        moved = list(map(differs, new, self.outputs(old_bits))) if is_comparable else now
         faults = self.cell.faults(variant, self.toolchain)
         stated = [self._region(each, variant, new) for each in faults if each.gives or each.outcome == "unwritten"]
         return any(
@@ -185,9 +210,11 @@ class Examiner(Outputs):
         findings = Findings()
         alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
         for variant, outcome in outcomes.items():
+            if self.cell.must_refuse is not None and self._settles_refusal(variant, outcome, findings):
+                continue
             if outcome.kind != "unchecked":
                 faults = tuple(self.cell.faults(variant, self.toolchain))
-                findings.faults |= dict.fromkeys(faults, False)
+                findings.faults = dict.fromkeys(faults, False) | findings.faults
                 # A region may depend on the variant, so variants under such a fault are examined one by one.
                 own = variant if any(fault.where or fault.gives for fault in faults) else None
                 plain = replace(outcome, code=None, plan=None, source=None)
@@ -217,6 +244,22 @@ class Examiner(Outputs):
         if self.is_bitwise and not findings.problems:
             self._compare_variants({name: str(outcomes[name].bits) for name in excused}, excused, findings)
         return findings
+
+    def _settles_refusal(self, variant: str, outcome: Outcome, findings: Findings) -> bool:
+        """Of a kernel that must be refused. One that compiles under a fault, or crashes, is examined as any other."""
+        faults = self.cell.faults(variant, self.toolchain)
+        if outcome.kind == "refused":
+            is_apt = outcome.detail == AS_RECORDED or re.search(str(self.cell.must_refuse), outcome.detail)
+            problem = None if is_apt else Problem("refused", "other refusal", [variant], outcome.detail)
+        elif outcome.code or outcome.bits:
+            problem = Problem("bits", "no refusal", [variant])
+        else:
+            return False
+        covering = [fault for fault in faults if problem and fault.outcome == problem.outcome]
+        findings.faults = dict.fromkeys(faults, False) | findings.faults | dict.fromkeys(covering, True)
+        if problem and not covering:
+            _add(findings, problem)
+        return not covering
 
     def _hold_steady(
         self, outcome: Outcome, regions: dict[Fault, list[Array]], variants: list[str], findings: Findings
@@ -265,13 +308,19 @@ class Examiner(Outputs):
                     findings.wrong[fault] += len(variants) * self._count(wrong & region)
                     findings.excused[fault] += len(variants) * self._count(areas[fault][index])
                 covered |= region
-            if (mask := wrong & ~covered).any():
+            mask, allowed = wrong & ~covered, self._tolerances(outputs)[index]
+            # What a fault excuses does not use up the share that may miss.
+            if allowed and blank is None and (right := self.right(outputs, policy)) and covered.any():
+                mask &= not allowed.forgives(mask, got, right[index])
+            if mask.any():
                 found = None
                 # A policy on trial needs only a yes or a no, and there are dozens to try.
                 if policy is None:
                     expected = right[index] if (right := self.right(outputs)) else got
                     old = self._old(old_bits, index)
-                    found = self.difference(index, got, expected, bits=bits, old=old, mask=mask, ignored=covered)
+                    found = self.difference(
+                        index, got, expected, bits=bits, old=old, mask=mask, ignored=covered, allowed=allowed
+                    )
                 outcome = "unwritten" if blank is not None and (mask & blank).any() else "bits"
                 _add(findings, Problem(outcome, "values", variants, f"{bits} {index}", found))
 
@@ -279,7 +328,7 @@ class Examiner(Outputs):
         return int(mask.sum() if self.frame.weights is None else self.frame.weights[mask].sum())
 
     def _old(self, bits: str | None, index: int) -> Array | None:
-        return self.named(bits).get(index) if bits and bits in self._stored else None
+        return self.named(bits).get(index) if bits and bits in self._stored and self.if_whole(bits) else None
 
     def difference(
         self, output: int | str, got: Array, expected: Array, *, bits: str, old: Array | None, **masks: Any

@@ -7,7 +7,7 @@ from harness.core.golden import plans_digest
 from harness.core.records import NO_PLAN
 from harness.core.tolerance import differs
 from harness.judge.examine import Examiner, Findings
-from harness.numerics import codes
+from harness.numerics import codes, is_nan
 
 _WITH_VALUES = ("bits", "varies")
 
@@ -85,17 +85,19 @@ def _holds(name: str, was: Recorded, now: Recorded, is_unbound: bool, result: Re
         return may_race and kinds <= {"unstable", *_WITH_VALUES}
     if not (was[1] and now[1]) or (len(kinds) > 1 and not ((is_unbound or may_race) and kinds <= {*_WITH_VALUES})):
         return False
-    ours, theirs = examiner.outputs(now[1]), examiner.outputs(was[1])
     if examiner.layouts(now[1]) != examiner.layouts(was[1]):
         return False
     if kinds <= {*_WITH_VALUES} and (is_unbound or not examiner.is_bitwise):
         return True
+    ours = examiner.outputs(now[1])
+    # Where NaN payloads or a race may be all that differs, an abridged golden cannot tell, and the cell is unchecked.
+    if not (may_race or (result.evidence == "model" and any(is_nan(each).any() for each in ours))):
+        return False
+    theirs = examiner.outputs(was[1])
     if result.evidence == "model":  # The evaluator does not model NaN payloads.
         moved = list(map(differs, ours, theirs))
-    elif may_race:
-        moved = [codes(a) != codes(b) for a, b in zip(ours, theirs, strict=True)]
     else:
-        return False
+        moved = [codes(a) != codes(b) for a, b in zip(ours, theirs, strict=True)]
     return not any((a & b).any() for a, b in zip(moved, examiner.steady(name, ours), strict=True))
 
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from harness.core import Entry, Provenance, evidence
+from harness.core.abridged import ALWAYS_WHOLE
 from harness.core.rows import ACCEPTABLE, GREEN
 from harness.judge.verdict import Judgement
 
@@ -32,7 +35,18 @@ def _provenance(judgement: Judgement) -> Provenance | None:
         is_weaker = evidence.rank(result.evidence) > evidence.rank(own.provenance.evidence)
         if is_weaker or (result.is_native and any(own.provenance.code)):
             return None
-    return Provenance.of(kept, result.evidence, result.toolchain, result.outcomes)
+    made = Provenance.of(kept, result.evidence, result.toolchain, result.outcomes)
+    return replace(made, accepted_by=_accepted_by(judgement))
+
+
+def _accepted_by(judgement: Judgement) -> str | None:
+    examiner, files = judgement.examiner, sorted(judgement.match.kept.files)
+    if not files or examiner.cell.reference is None or not judgement.result.files >= set(files):
+        return None
+    is_large = sum(each.nbytes for each in examiner.outputs(files[0])) > ALWAYS_WHOLE and not examiner.cell.exhaustive
+    # Under a fault, variants may disagree though the reference accepts each.
+    is_clean = is_large and not any(judgement.findings.faults.values()) and all(map(examiner.is_right, files))
+    return examiner.reference_digest(files[0]) if is_clean else None
 
 
 def _obstacle(judgement: Judgement) -> Obstacle | None:

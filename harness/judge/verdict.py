@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from harness.core import Cell, Golden, Result, Tensors, Verdict, code_digests
-from harness.core.errors import GoldenError, UncheckedError
+from harness.core.errors import AbridgedError, GoldenError, UncheckedError
 from harness.core.inputs import NOT_REPEATABLE
 from harness.judge import matching
 from harness.judge.examine import Examiner, Findings
@@ -50,6 +50,8 @@ class Judgement:
     match: Match
     golden: Golden | None
     unchecked: str | None
+    # Whether only the sample of an abridged golden was at hand.
+    is_sampled: bool
 
     @property
     def verdict(self) -> Verdict:
@@ -65,9 +67,22 @@ def judge(cell: Cell, result: Result, stored: Stored, load: Callable[[str], Tens
         raise GoldenError(f"{cell.place}: {NOT_REPEATABLE}")
     readable = None if stored.damage else stored.own
     comparable = readable.entry.files if readable and readable.entry.inputs == cell.inputs.digest else set()
-    examiner = Examiner(cell, result.toolchain, load, result.files | comparable)
+    sampled: list[str] = []
+
+    def load_or_stand_in(name: str) -> Tensors:
+        try:
+            return load(name)
+        except AbridgedError as error:
+            if result.evidence != "same-code":
+                raise
+            sampled.append(name)
+            return examiner.stand_in(error.abridged)
+
+    examiner: Examiner = Examiner(cell, result.toolchain, load_or_stand_in, result.files | comparable)
     foreign = matching.foreign_variants(result)
     findings = examiner.examine(result.outcomes, stored.own.entry.bits if stored.own else {}, foreign=foreign)
+    if sampled and not findings.problems:
+        _check_seen_whole(examiner, result, stored, sampled[0])
     entry = matching.entry_of(result, examiner, findings)
     match = matching.match(entry, readable, result, examiner) if readable else Match(entry, entry, [])
     for name, seen in match.seen.outcomes.items() if cell.reference is None else ():
@@ -83,7 +98,20 @@ def judge(cell: Cell, result: Result, stored: Stored, load: Callable[[str], Tens
     else:
         golden = stored.own or _equal_sibling(cell, result, stored, match, examiner.load)
         ground = _ground(examiner, result, stored, findings, match, golden)
-    return Judgement(ground, result, stored, examiner, findings, match, golden, unchecked)
+    return Judgement(ground, result, stored, examiner, findings, match, golden, unchecked, bool(sampled))
+
+
+def _check_seen_whole(examiner: Examiner, result: Result, stored: Stored, bits: str) -> None:
+    """A sample can show that an abridged golden is wrong, and never that it is right."""
+    if examiner.cell.reference is None:
+        is_settled = result.kinds <= {"bits", "refused"} and len(result.files) == 1
+    else:
+        accepted_by = stored.own and stored.own.provenance and stored.own.provenance.accepted_by
+        is_settled = bool(accepted_by) and accepted_by == examiner.reference_digest(bits)
+    if not is_settled:
+        raise UncheckedError(
+            "its code is as recorded, but its golden is abridged, and this reference never saw it whole"
+        )
 
 
 def _ground_without_values(result: Result, stored: Stored, match: Match, unchecked: str) -> str:
@@ -118,7 +146,7 @@ def _ground(
         return "other tensor cores"
     if any(findings.faults.values()):
         return "fault"
-    return "refusal" if result.is_refused else "holds"
+    return "refusal" if result.is_refused and examiner.cell.must_refuse is None else "holds"
 
 
 def _equal_sibling(

@@ -57,7 +57,8 @@ class Verdicts:
         option = self._config.option
         may_run = not option.golden_results or self._selection.archs is not None
         own = [cell for cell in cells if may_run and not self._handed_in.with_outcomes(cell.id)]
-        made = session.results(own, native=option.golden_native, is_asked_for=self._selection.is_explicit)
+        is_asked_for = self._selection.is_explicit or option.golden_require == "build"
+        made = session.results(own, native=option.golden_native, is_asked_for=is_asked_for)
         if option.golden_emit:
             kept = [each for each in made if each.evidence in (*RECORDABLE, None)]
             bundle.write_results(option.golden_emit, kept, session.blobs)
@@ -70,7 +71,9 @@ class Verdicts:
                 stop = stopped(cell, "error", str(error))
             self._by_id[cell.id] = stop, session.blobs
         judged = defaultdict(list)
-        for (cell, _, source), checked in zip(results, session.check(results), strict=True):
+        for (cell, result, source), checked in zip(results, session.check(results), strict=True):
+            if option.golden_require == "build" and checked.row.verdict == "unchecked" and result.is_built:
+                checked.row.evidence = "build"
             judged[cell].append((checked, source))
         self._by_id |= {cell.id: agreed(cell, each) for cell, each in judged.items()}
 

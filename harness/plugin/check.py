@@ -52,6 +52,9 @@ def shortfall(config: pytest.Config, checked: Checked) -> str | None:
     required, row = config.option.golden_require, checked.row
     if required is None or row.verdict == "error":
         return None
+    if required == "build":
+        is_built = row.verdict != "unchecked" or row.evidence
+        return None if is_built else "--golden-require build is not met: it was not compiled"
     way, own = None if row.verdict == "unchecked" else row.evidence, checked.comparison and checked.comparison.own
     # The same code is worth no more than the run that it rests on.
     if way == "same-code" and own and own.provenance:

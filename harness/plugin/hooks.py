@@ -28,6 +28,7 @@ from harness.session.checking import stopped
 from harness.session.handed_in import HandedIn
 from harness.session.selection import Selection, Shard
 
+_MOST_DETAILS = 24
 _REFUSED = "the compiler refuses it: "
 
 
@@ -43,8 +44,8 @@ def install(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "exhaustive: a cell that sweeps 2^32 inputs; only -m exhaustive runs it")
     with as_usage_error():
         hooks = Hooks(config)
-    config.pluginmanager.register(hooks, "kernel-golden")
-    recorder_of(config)
+        config.pluginmanager.register(hooks, "kernel-golden")
+        recorder_of(config)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(config, hooks.selection), "kernel-golden-summary")
 
@@ -80,6 +81,8 @@ def check_cell(request: pytest.FixtureRequest) -> None:
         item.said["replaced"] = [cell.folder, cell.point.name, replaced]
     if not holds or missed:
         lines = [missed] if holds and missed else row.details
+        if len(lines) > _MOST_DETAILS and config.option.verbose < 1:
+            lines = [*lines[: _MOST_DETAILS - 4], f"({len(lines) - _MOST_DETAILS + 1} more lines with -v)", *lines[-3:]]
         pytest.fail("\n  ".join([f"{row.verdict}: {row.summary}", *lines]), pytrace=False)
     if row.verdict == "unchecked":
         pytest.skip(f"unchecked: {row.summary}")

@@ -10,6 +10,7 @@ import pytest
 from harness.core import Entry, Provenance, Tensors
 from harness.core.errors import GoldenError
 from harness.core.files import locked
+from harness.core.settings import positive
 from harness.store.folder import CaseStore
 
 _NAME = "kernel-golden-recorder"
@@ -32,14 +33,17 @@ class Update:
 
 def recorder_of(config: pytest.Config) -> "Recorder":
     if not config.pluginmanager.has_plugin(_NAME):
-        config.pluginmanager.register(Recorder(), _NAME)
+        config.pluginmanager.register(
+            Recorder(int(1024 * positive("golden_max_kb", config.getini("golden_max_kb")))), _NAME
+        )
     return config.pluginmanager.get_plugin(_NAME)  # type: ignore[return-value]
 
 
 class Recorder:
     """A tear-down's report gets `golden_recorded`, the ids of the tests whose goldens were written at that point."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         # Of the test that is running.
         self.updates: list[Update] = []
         self.after_call: list[Callable[[], None]] = []
@@ -104,7 +108,7 @@ class Recorder:
             # A prune waits for this, so it cannot take the files that no ledger names yet.
             self._lock.enter_context(locked(update.store.root, shared=True))
         if update.load:
-            update.store.keep_files(update.point, update.entry, update.load)
+            update.store.keep_files(update.point, update.entry, update.load, self._most_bytes)
             update.load = None
 
     def _write_ledgers(self, report: pytest.TestReport) -> list[str]:

@@ -85,7 +85,8 @@ class Summary:
                 row.summary = row.cause = "nothing was recorded for it"
         self._rows = list(self._by_nodeid.values())
         is_asked = option.golden_require or option.golden_arch or option.golden_backend or option.golden_results
-        if (self._rows or self._skipped_files or is_asked) and all(row.verdict == "unchecked" for row in self._rows):
+        is_idle = all(row.verdict == "unchecked" and row.evidence != "build" for row in self._rows)
+        if (self._rows or self._skipped_files or is_asked) and is_idle:
             self._checked_nothing = True
             self._errors.append("this run checked nothing")
         if session.exitstatus == pytest.ExitCode.OK and (self._checked_nothing or self._unconfirmed):

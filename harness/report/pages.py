@@ -36,7 +36,9 @@ def _failures(run: Run) -> list[str]:
     """Empty only if the run passed."""
     count = sum(row.failed for row in run.cells)
     lines = [f"{amount(count, 'cell')} failed"] * bool(count) + run.errors
-    shown = lines[:_MOST_CAUSES] + [f"and {len(lines) - _MOST_CAUSES:,} more"] * (len(lines) > _MOST_CAUSES)
+    shown = lines[:_MOST_CAUSES] + [f"and {len(lines) - _MOST_CAUSES:,} more, under `errors` in the JSON"] * (
+        len(lines) > _MOST_CAUSES
+    )
     return shown or ["pytest failed, outside these cells"] * run.failed
 
 

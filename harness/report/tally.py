@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from harness.core import Row
-from harness.core.rows import VERDICTS
+from harness.core import Row, Verdict
+from harness.core.rows import GRAVE, VERDICTS
 
 
 def counted(words: Iterable[str]) -> str:
@@ -18,10 +18,14 @@ def by_target(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(sorted(groups.items()))
 
 
-def by_cause(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
-    """Failures and the gravest verdicts first, and among them the largest groups."""
+def by_cause(rows: Iterable[Row]) -> dict[tuple[Verdict, str], list[Row]]:
+    """Failures and the gravest verdicts first, and among them crashes and then the largest groups."""
     groups = defaultdict(list)
     for row in rows:
         groups[row.verdict, row.cause or row.summary].append(row)
-    ranks = {key: (not any(row.failed for row in of), VERDICTS.index(key[0]), -len(of)) for key, of in groups.items()}
-    return {key: groups[key] for key in sorted(groups, key=ranks.__getitem__)}
+
+    def rank(key: tuple[Verdict, str]) -> tuple[int, ...]:
+        is_grave = key[1].replace("timed out", "timed-out").startswith(GRAVE)
+        return not any(row.failed for row in groups[key]), VERDICTS.index(key[0]), not is_grave, -len(groups[key])
+
+    return {key: groups[key] for key in sorted(groups, key=rank)}

@@ -5,6 +5,7 @@ import builtins
 import functools
 import inspect
 import math
+import re
 import sys
 import textwrap
 from types import FunctionType, ModuleType
@@ -144,16 +145,24 @@ def _annotation(parameter: Any) -> str:
     return f"T.Tensor({extents(shape)}, {str(parameter.dtype)!r})"
 
 
+def _is_library(module: str) -> bool:
+    """The reader of a report can install it."""
+    top = module.partition(".")[0]
+    is_installed = re.search("(site|dist)-packages", str(getattr(sys.modules.get(top), "__file__", "")))
+    return top.lstrip("_") in _LIBRARIES or (top != "harness" and bool(is_installed))
+
+
 def _import_of(value: Any, name: str) -> str | None:
     if isinstance(value, ModuleType):
-        if value.__name__.partition(".")[0] not in _LIBRARIES:
+        if not _is_library(value.__name__):
             raise GoldenError(f"the kernel uses the module {value.__name__}: import the names that it needs from it")
         if value.__name__ == "tvm":
             return f"from tilelang import tvm{'' if name == 'tvm' else f' as {name}'}"
         return f"import {value.__name__}{'' if name == value.__name__ else f' as {name}'}"
     module, own_name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
-    if module.lstrip("_").partition(".")[0] in _LIBRARIES and getattr(sys.modules.get(module), own_name, None) is value:
-        return f"from {module.lstrip('_')} import {own_name}{'' if name == own_name else f' as {name}'}"
+    if _is_library(module) and getattr(sys.modules.get(module), own_name, None) is value:
+        public = module.lstrip("_") if module in sys.stdlib_module_names else module
+        return f"from {public} import {own_name}{'' if name == own_name else f' as {name}'}"
     return None
 
 

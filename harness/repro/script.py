@@ -44,14 +44,10 @@ class _Finding:
 
 
 def script_for(cell: Cell, variant: str | None, session: Session) -> str:
-    if variant is not None and variant not in cell.variants:
-        raise GoldenError(f"{cell.id} has the variants {' '.join(cell.variants)}")
     (result,) = session.results([cell])
     finding = nothing_to_judge(result) or session.workers.with_references(_first_finding, [(cell, result, variant)])[0]
     if isinstance(finding, Outcome):
         raise GoldenError(f"{cell.id} is {finding.kind}: {finding.detail}")
-    if finding is None:
-        raise GoldenError(f"{cell.id} is right and unchanged, so there is nothing to reproduce")
     pool = session.workers.pool("building", 1)
     pool.submit(None, jobs.with_kernel, cell.origin, cell.target, _render, finding)
     ((_, script),) = pool.finished()
@@ -60,11 +56,17 @@ def script_for(cell: Cell, variant: str | None, session: Session) -> str:
     return str(script)
 
 
-def _first_finding(cell: Cell, result: Result, variant: str | None) -> _Finding | None:
-    judgement = judgement_of(cell, result, jobs.context.store.case(cell.folder), jobs.context.blobs.get_tensors)
-    if judgement.unchecked and not judgement.findings.problems:
-        raise UncheckedError(judgement.unchecked)
-    return next(filter(None, (_find(judgement, name) for name in ([variant] if variant else cell.variants))), None)
+def _first_finding(cell: Cell, result: Result, variant: str | None) -> _Finding:
+    """Where nothing is wrong, the script still runs the kernel."""
+    names = [variant] if variant else list(cell.variants)
+    outcome = result.outcomes[names[0]]
+    plain = _Finding(names[0], outcome.detail if outcome.kind == "unchecked" else "it is right and unchanged")
+    try:
+        judgement = judgement_of(cell, result, jobs.context.store.case(cell.folder), jobs.context.blobs.get_tensors)
+    except UncheckedError as reason:
+        return _Finding(names[0], str(reason))
+    with_values = [name for name in names if result.outcomes[name].kind != "unchecked"]
+    return next(filter(None, (_find(judgement, name) for name in with_values)), plain)
 
 
 def _find(judgement: Judgement, variant: str) -> _Finding | None:
@@ -76,7 +78,8 @@ def _find(judgement: Judgement, variant: str) -> _Finding | None:
     masks, expected = examiner.rejected(outcome.bits), examiner.right(outputs)
     own = judgement.stored.own
     old = own and own.entry.inputs == examiner.cell.inputs.digest and own.entry.compared.get(variant, (0, None))[1]
-    if old and not any(mask.any() for mask in masks or ()) and judgement.result.evidence != "model":
+    is_right = not any(mask.any() for mask in masks or ())
+    if old and is_right and judgement.result.evidence != "model" and examiner.if_whole(old):
         expected = examiner.outputs(old)
         masks = [codes(a) != codes(b) for a, b in zip(outputs, expected, strict=True)]
     for index, (mask, wanted) in enumerate(zip(masks or (), expected or (), strict=True)):
@@ -112,7 +115,7 @@ def _few_inputs(examiner: Examiner, index: int, positions: Array, outputs: list[
 def _render(watcher: Watcher, toolchain: Toolchain, finding: _Finding) -> str:
     cell, extractor = watcher.cell, Extractor(_RESERVED)
     recipe = backends.get(cell.target.backend).recipe(Request.of(cell, finding.variant), extractor.expression)
-    given = [position for position, each in enumerate(cell.inputs.arguments) if each.role != "out"]
+    given = [position for position, each in enumerate(cell.inputs.arguments) if not each.is_made]
 
     def argument(slot: Any) -> str:
         if not isinstance(slot, Slot):

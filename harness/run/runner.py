@@ -4,14 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from msgspec.structs import replace
-
 from harness import backends
 from harness.backends.base import Request, Toolchain
-from harness.core import Blobs, Cell, Evidence, Native, Outcome, Program, Result, Target, Task, Tensors, digest
+from harness.core import Blobs, Cell, Evidence, Outcome, Program, Result, Target, Task, Tensors
 from harness.core.errors import UncheckedError
 from harness.core.inputs import NOT_REPEATABLE
-from harness.core.records import NO_PLAN
+from harness.core.records import with_code
 from harness.pool.worker import attempt, retire, time_limit
 from harness.run import arena, host
 
@@ -89,14 +87,6 @@ def result_of(task: Task, evidence: Evidence | None, replies: dict[str, Outcome 
     if any(outcome.kind in ("error", "unchecked") for outcome in outcomes.values()):
         evidence = None
     return Result(task.id, task.target, task.stamp, min(inputs, default=""), toolchain, outcomes, evidence)
-
-
-def with_code(outcome: Outcome, built: Program | Native | Outcome) -> Outcome:
-    if isinstance(built, Program):
-        return replace(outcome, code=built.code.digest, plan=digest(built.plan), source=built.code.source)
-    if isinstance(built, Native) and outcome.kind == "unchecked":
-        return replace(outcome, plan=NO_PLAN)
-    return outcome
 
 
 @lru_cache(2)

@@ -8,6 +8,7 @@ from typing import Any
 from harness.core import Cell, Entry, Golden, Outcome, Point, Result, Row, Target, Task, Tensors, Verdict
 from harness.core.errors import UncheckedError, explain
 from harness.core.points import UNNAMED
+from harness.core.records import with_code
 from harness.core.rows import ACCEPTABLE, GREEN
 from harness.core.tensors import content_digest
 from harness.judge.examine import Examiner
@@ -84,6 +85,9 @@ def check(
 ) -> Checked:
     try:
         judgement = judgement_of(cell, result, store, load_fresh)
+        if (own := judgement.stored.own) and result.evidence != "same-code":
+            for bits in own.entry.files & result.files:
+                store.cache_whole(cell.point.name, bits, judgement.examiner.load)
         diagnosis = Diagnosis(judgement, lambda: store.goldens(cell.point.name), blocks)
         return _checked(cell, judgement, diagnosis)
     except UncheckedError as reason:
@@ -119,7 +123,7 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
     if golden or result.evidence != "model":
         seen = golden.entry if golden and not own else judgement.match.seen
         comparison = Comparison(seen, golden.entry if golden else None, own, bool(judgement.stored.damage), recording)
-    return Checked(row, comparison, next_step, result.is_refused, diagnosis.wanted)
+    return Checked(row, comparison, next_step, result.is_refused and cell.must_refuse is None, diagnosis.wanted)
 
 
 def check_tensors(arrays: Tensors, store: CaseStore, point: str, arch: str) -> Checked:
@@ -134,6 +138,10 @@ def check_tensors(arrays: Tensors, store: CaseStore, point: str, arch: str) -> C
 def not_allowed(cell: Cell, task: Task, golden: Golden | None) -> list[str]:
     """The refusals and crashes of a build that the judge would call wrong."""
     built = {name: each for name, each in task.settled.items() if each.kind != "error"}
+    if cell.must_refuse is not None:
+        built |= {
+            name: with_code(Outcome("unchecked"), each) for name, each in task.variants.items() if name not in built
+        }
     if not built:
         return []
     findings = Examiner(cell, task.toolchain, lambda _: {}, ()).examine(built, golden.entry.bits if golden else {})

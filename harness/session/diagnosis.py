@@ -8,6 +8,7 @@ import numpy as np
 from harness.core import Golden, sweeps
 from harness.core.errors import GoldenError
 from harness.core.inputs import output_name
+from harness.core.rows import GRAVE
 from harness.core.tolerance import differs
 from harness.explain import wording
 from harness.explain.change import Blocks, Explanation, explain_change, explain_digests, explanation_of, joined
@@ -30,6 +31,8 @@ OBSTACLES: dict[Obstacle, str] = {
 _PROBLEMS = {
     "outcome": "{outcome}{where}: {detail}",
     "lost bits": "refused what the golden has bits for{where}: {detail}",
+    "no refusal": "it compiles{where}, and must be refused",
+    "other refusal": "refused{where}, but not in the words of must_refuse: {detail}",
     "unsteady": "unstable{where}: {detail} elements differ between two runs, outside the region of its fault",
     "layouts": "its outputs have other shapes or dtypes than those of {held_to}{where}",
     "digests": "its digests differ from those of {held_to}{where}",
@@ -94,6 +97,8 @@ class Diagnosis:
         raise NotImplementedError(f"there are no words for the ground {judgement.ground!r}")
 
     def evidence_note(self) -> str:
+        if self._judgement.is_sampled and self._judgement.findings.problems:
+            return " [counted in the sample that its golden holds]"
         if self._result.evidence != "model":
             return ""
         notes = [each.detail for each in self._result.outcomes.values() if each.kind == "bits" and each.detail]
@@ -112,7 +117,9 @@ class Diagnosis:
         return wording.in_variants(variants, len(self._result.outcomes))
 
     def _explain_problems(self) -> Explanation:
-        problems, examiner = self._judgement.findings.problems, self._examiner
+        # A crash leads, however many variants have wrong values.
+        problems = sorted(self._judgement.findings.problems, key=lambda each: each.outcome not in GRAVE)
+        examiner = self._examiner
         explanation = joined(list(map(self._explain_problem, problems)))
         is_about_values = all(each.found and not each.held_to for each in problems)
         if settings := is_about_values and fitting_policy(examiner, self._result.outcomes):

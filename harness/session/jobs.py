@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness import backends
-from harness.backends.base import Toolchain, is_within, locate
+from harness.backends.base import Request, Toolchain, is_within, locate
 from harness.backends.patches import watch
 from harness.build import lowering
 from harness.core import Blobs, Cell, Origin, Outcome, Result, Target, Tensors
@@ -24,6 +24,9 @@ from harness.session.diagnosis import Block
 from harness.session.handed_in import refusal
 
 _T = TypeVar("_T")
+
+# The folders of a release that is on the path only so that the case files load. No other release may use them.
+LENT_PATH = "GOLDEN_LENT_PATH"
 
 context: Context
 _overlay: Sequence[Path] = ()
@@ -51,7 +54,8 @@ def enter_toolchain(given: Context, overlay: Sequence[Path], trusted: Sequence[s
 
 
 def _put_in_front(folders: Sequence[Path]) -> None:
-    sys.path[:0] = map(str, folders)
+    lent = tuple(filter(None, os.environ.get(LENT_PATH, "").split(os.pathsep)))
+    sys.path[:] = [*map(str, folders), *(each for each in sys.path if not each.startswith(lent))]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     for backend in map(backends.get, backends.names()):
         if backend.locators and is_within(backend.packages[0], folders):
@@ -92,6 +96,10 @@ def with_kernel(origin: Origin, target: Target, work: Callable[..., _T], *argume
 
 def prepare(watcher: isolation.Watcher, toolchain: Toolchain, variant: str) -> lowering.Prepared:
     return lowering.prepare(watcher.cell, toolchain, watcher.look, variant, context.blobs)
+
+
+def generated(watcher: isolation.Watcher, _toolchain: Toolchain, variant: str) -> str:
+    return backends.get(watcher.cell.target.backend).generated(Request.of(watcher.cell, variant))
 
 
 def compile_batch(batch: lowering.Batch) -> lowering.Attempt:

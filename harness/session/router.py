@@ -5,8 +5,8 @@ from harness.core import Cell, Evidence, Golden, Native, Outcome, Program, Resul
 from harness.core.errors import GoldenError
 from harness.core.evidence import rank
 from harness.core.golden import plans_digest
+from harness.core.records import with_code
 from harness.core.targets import hardware
-from harness.run.runner import with_code
 from harness.store.folder import Store
 
 

@@ -17,6 +17,10 @@ from harness.store.folder import Store, store_at, target_of
 _USUAL_GPU = "sm_90"
 
 
+class CaseFileError(GoldenError):
+    """One does not load."""
+
+
 def _listed(values: Sequence[str]) -> list[str]:
     return [each.strip() for value in values for each in value.split(",") if each.strip()]
 
@@ -93,7 +97,7 @@ class Selection:
         self.project.check_test_modules()
         for error in self.project.failures.values():
             if isinstance(error, GoldenError):
-                raise error
+                raise CaseFileError(str(error))
         selects = keyword_matcher(keyword)
         cells = (cell for file in self.project.files for cell in self.cells_of(file))
         return [cell for cell in cells if cell.exhaustive == exhaustive and selects(cell.id)]

@@ -8,9 +8,10 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from harness import backends
-from harness.build import batches, cache
+from harness.build import batches
 from harness.build.lowering import Pending, Prepared
 from harness.core import Blobs, Cell, Evidence, Native, Outcome, Program, Result, Target, Task
+from harness.core.cache import trim
 from harness.core.errors import UncheckedError
 from harness.core.settings import cores as all_cores
 from harness.pool.process import Job
@@ -77,6 +78,14 @@ class Session:
         """Whether or not this machine can run them."""
         return self._build(cells, self._stand_ins(cells, native=False, is_asked_for=True), [], will_run=False)[0]
 
+    def sources(self, variants: Sequence[Variant]) -> dict[Variant, str | Outcome]:
+        """What the compiler generates for each. They are lowered anew, since a build keeps only machine code."""
+        self.workers.expect({cell.target for cell, _ in variants})
+        pool = self.workers.pool("building", len(variants) / _VARIANTS_PER_BUILDER)
+        for variant in variants:
+            pool.submit(variant, *_job(*variant, jobs.generated))
+        return dict(pool.finished())
+
     def _stand_ins(self, cells: Sequence[Cell], **options: bool) -> _StandIns:
         missing = {name: backends.get(name).missing(self._overlay) for name in {cell.target.backend for cell in cells}}
         found = {cell: router.instead_of_build(cell, missing[cell.target.backend], **options) for cell in cells}
@@ -121,7 +130,7 @@ class Session:
         pending = [(target, each.value) for target, each in prepared if isinstance(each.value, Pending)]
         codes = batches.compile_all(pending, pool, (jobs.compile_batch,), self.cores)
         if codes or len(prepared) < len(replies) or not all(each.was_cached for _, each in prepared):
-            cache.trim()
+            trim()
         return replies, codes
 
     def run(

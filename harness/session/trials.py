@@ -14,10 +14,10 @@ from pathlib import Path
 from harness import backends
 from harness.backends.base import Request
 from harness.core import Cell, Origin, Outcome, Target, digest
+from harness.core.cache import cache_folder
 from harness.core.errors import NoPlanError, own_frames
 from harness.core.files import write_atomically
 from harness.core.points import keywords
-from harness.core.settings import cache_folder
 from harness.pool.worker import attempt, time_limit
 from harness.session import isolation, jobs
 
@@ -36,7 +36,7 @@ class Trials:
 
     def _memo(self, cell: Cell) -> Path:
         if (key := (cell.origin.path, cell.target.backend)) not in self._paths:
-            name = digest(cell.origin.stamp, backends.versions(cell.target.backend), self._environment)
+            name = digest(cell.origin.revision, backends.versions(cell.target.backend), self._environment)
             self._paths[key] = path = cache_folder() / "entries" / f"tried-{name}"
             with contextlib.suppress(FileNotFoundError):
                 self._passed[path] = set(path.read_text(errors="replace").splitlines())

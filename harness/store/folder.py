@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import Cell, Entry, Golden, Provenance, digest, tensors
-from harness.core.errors import DamagedError
+from harness.core.abridged import ALWAYS_WHOLE, Abridged
+from harness.core.cache import cache_folder, trim
+from harness.core.errors import AbridgedError, DamagedError
 from harness.core.files import locked, write_atomically, write_together
 from harness.store.ledger import format_evidence, format_ledger, parse_evidence, parse_ledger
 from harness.store.parse_cache import ParsedFiles
@@ -96,7 +98,19 @@ class CaseStore:
         return [each for name in self.targets if name.startswith(prefix) and (each := self.golden(name, point))]
 
     def outputs(self, point: str, bits: str) -> tensors.Tensors:
-        return tensors.read(self.output_path(point, bits), bits)
+        """Raises AbridgedError if the golden is abridged, and the cache does not have it whole."""
+        try:
+            return tensors.read(self.output_path(point, bits), bits)
+        except AbridgedError:
+            with contextlib.suppress(DamagedError, OSError):
+                os.utime(path := _whole_path(bits))
+                return tensors.read(path, bits)
+            raise
+
+    def cache_whole(self, point: str, bits: str, load: Callable[[str], tensors.Tensors]) -> None:
+        """If this golden is abridged, so that a later change can be told in full."""
+        if isinstance(_flaw(self.output_path(point, bits), bits), AbridgedError) and not _whole_path(bits).exists():
+            _cache_whole(bits, tensors.encode(load(bits)))
 
     def load(self, point: str, entry: Entry, name: str) -> tensors.Tensors:
         """The inputs of the entry, or one of its outputs."""
@@ -111,13 +125,19 @@ class CaseStore:
 
     def damage(self, point: str, entry: Entry) -> str | None:
         """What is wrong with the files that an entry names."""
-        return next(filter(None, (_damage(*file) for file in self._files(point, entry))), None)
+        flaws = (_flaw(*file) for file in self._files(point, entry))
+        return next((str(each) for each in flaws if isinstance(each, DamagedError)), None)
 
-    def keep_files(self, point: str, entry: Entry, load: Callable[[str], tensors.Tensors]) -> None:
+    def keep_files(self, point: str, entry: Entry, load: Callable[[str], tensors.Tensors], most_bytes: int) -> None:
         """Hold a shared lock on the root until a ledger names them, or a prune may take them for strays."""
         for path, name in self._files(point, entry):
-            if _damage(path, name):
-                write_atomically(path, tensors.encode(load(name)))
+            if isinstance(_flaw(path, name), DamagedError):
+                data = tensors.encode(arrays := load(name))
+                if len(data) > most_bytes and sum(each.nbytes for each in arrays.values()) > ALWAYS_WHOLE:
+                    if is_output := name in entry.files:
+                        _cache_whole(name, data)
+                    data = tensors.encode_abridged(Abridged.of(arrays, with_values=is_output), name)
+                write_atomically(path, data)
 
     def record(self, target: str, entries: Mapping[str, Entry], provenances: Mapping[str, Provenance]) -> None:
         """All or none. The ledger goes last, and a provenance counts only once the ledger has its lines."""
@@ -152,18 +172,30 @@ def target_of(ledger: Path) -> str:
     return ":".join(ledger.stem.rsplit(".", 1))
 
 
-def _damage(path: Path, name: str) -> str | None:
+def _whole_path(bits: str) -> Path:
+    return cache_folder() / "whole" / bits
+
+
+def _cache_whole(bits: str, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # Only a diagnosis rests on it.
+        write_atomically(_whole_path(bits), data)
+        trim()
+
+
+def _flaw(path: Path, name: str) -> DamagedError | AbridgedError | None:
     try:
         status = path.stat()
     except FileNotFoundError:
-        return f"{path} is missing"
-    return _damage_at(path, name, status.st_ino, status.st_ctime_ns)
+        return DamagedError(f"{path} is missing")
+    return _flaw_at(path, name, status.st_ino, status.st_ctime_ns)
 
 
 @lru_cache(256)
-def _damage_at(path: Path, name: str, *_stamp: int) -> str | None:
+def _flaw_at(path: Path, name: str, *_stamp: int) -> DamagedError | AbridgedError | None:
     try:
         tensors.read(path, name)
     except DamagedError as error:
-        return str(error)
+        return DamagedError(str(error))  # Without the frames, which hold the tensors.
+    except AbridgedError:
+        return AbridgedError(None)
     return None

@@ -124,6 +124,8 @@ class TileLangBackend(Backend):
         computes_shapes = "tilelang_callee_allocated_outputs" in given.function.attrs
         signature.check_launcher_can_bind(kernel.function, kernel.returned, computes_shapes=computes_shapes)
         for index, each in enumerate(kernel.signature.arguments):
+            if each is None:
+                raise NoPlanError("only TileLang's launcher knows whether a tensor may be None")
             if not isinstance(each, Slot):
                 if (dtype := str(kernel.function.params[index].dtype)) not in self.scalar_dtypes:
                     raise NoPlanError(f"TileLang's launcher may refuse a scalar of {dtype}")
@@ -157,12 +159,13 @@ class TileLangBackend(Backend):
             return intercepted.args[0]  # type: ignore[no-any-return]
         raise NoPlanError("this TileLang compiles in an unknown way")
 
-    def _lower(self, kernel: BoundFunction, given: Lowering, target: Target, blobs: Blobs) -> Lowered:
-        import tilelang
+    def generated(self, request: Request) -> str:
+        if not isinstance(kernel := self._build(request), BoundFunction):
+            raise UncheckedError("it is a host wrapper: return its PrimFunc or bind(...) to see the source")
+        return str(_artifact(self._intercept(kernel, request.target)).kernel_source)
 
-        context = tilelang.tvm.transform.PassContext(given.context.opt_level, config=dict(given.context.config))
-        with compiling(), context, given.target:
-            artifact = tilelang.lower(given.function, target=given.target)
+    def _lower(self, kernel: BoundFunction, given: Lowering, target: Target, blobs: Blobs) -> Lowered:
+        artifact = _artifact(given)
         host = read_host_code(artifact.host_mod, artifact.device_mod, kernel.signature)
         return self.finish(kernel, replace(given, artifact=artifact), host, target, blobs)
 
@@ -267,6 +270,14 @@ class TileLangBackend(Backend):
             "TILELANG_TARGET": "cutedsl" if "cutedsl" in self.execution_backends else config["kind"],
             "TILELANG_EXECUTION_BACKEND": self._execution_backend(None),
         }
+
+
+def _artifact(given: Lowering) -> Any:
+    import tilelang
+
+    context = tilelang.tvm.transform.PassContext(given.context.opt_level, config=dict(given.context.config))
+    with compiling(), context, given.target:
+        return tilelang.lower(given.function, target=given.target)
 
 
 def _unbound_tensors(bound: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Matches a PrimFunc's parameters with a cell's inputs, and binds its symbolic shapes."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cache
@@ -56,10 +57,18 @@ def evaluate(expression: Any, values: Any) -> Any:
 
 def bind(function: Any, inputs: Inputs, out_idx: list[int]) -> Signature:
     declared = [function.buffer_map.get(parameter, parameter) for parameter in function.params]
+    for first, second in itertools.combinations(function.buffer_map.values(), 2):
+        if first.data.same_as(second.data):
+            raise GoldenError(
+                f"two parameters share one T.Tensor object, as {first.name}: write T.Tensor(...) for each"
+            )
     matched = _match(declared, inputs, out_idx)
     values: dict[Any, Any] = {}
     for parameter, (position, given) in zip(declared, matched, strict=True):
-        if isinstance(parameter, tir().Var) != (given.role == "scalar"):
+        if given.is_none and not isinstance(parameter, tir().Var):
+            values[parameter] = None
+            continue
+        if isinstance(parameter, tir().Var) != (given.role == "scalar") or given.is_none:
             kind = "a scalar" if isinstance(parameter, tir().Var) else "a tensor"
             raise GoldenError(f"the kernel takes {kind} as {parameter.name}, but {_describe(position, given)}")
         if given.role == "scalar":
@@ -113,7 +122,7 @@ def _match(declared: list[Any], inputs: Inputs, out_idx: list[int]) -> list[tupl
     mismatch = GoldenError(f"the kernel takes {taken}, but inputs returned {len(waiting)} values")
     matched: list[tuple[int | None, Input]] = []
     for index in range(len(declared)):
-        if waiting and (index not in outputs or waiting[0][1].role == "out"):
+        if waiting and (index not in outputs or waiting[0][1].is_made):
             matched.append(waiting.pop(0))
         elif index in outputs or not outputs:
             matched.append((None, Input("out", None)))
@@ -130,7 +139,7 @@ def _describe(position: int | None, given: Input) -> str:
     if position is None:
         return "inputs returned nothing for it"
     if given.role == "scalar" or given.value is None:
-        return f"input {position} is {'an output' if given.value is None else repr(given.value)}"
+        return f"input {position} is {'an output' if given.is_made else repr(given.value)}"
     return f"input {position} is {given.value.dtype.name}{list(given.value.shape)}"
 
 
@@ -167,5 +176,5 @@ def _buffer(parameter: Any, position: int | None, given: Input, values: dict[Any
     dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     _solve(parameter.strides, dense, values)
     strides = tuple(evaluate(stride, values) for stride in parameter.strides) or dense
-    source = None if given.role == "out" else position
+    source = None if given.is_made else position
     return Buffer(given.role, form.name, shape, source, None if strides == dense else strides)  # type: ignore[arg-type]

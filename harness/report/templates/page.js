@@ -71,10 +71,16 @@ function figure({ axis, starts, counts }) {
     make("figcaption", {}, ...[0, starts.length >> 1, starts.length - 1].map((index) => make("span", {}, starts[index]))));
 }
 
+function mapFigure({ shape, map }) {
+  const patches = map.flatMap((row) => [...row].map((digit) => make("div", { style: `opacity: ${+digit && 0.25 + digit / 12}` })));
+  return make("figure", {}, make("p", {}, `Where its ${shape[0]} rows and ${shape[1]} columns differ`),
+    make("div", { className: "map", style: `grid-template-columns: repeat(${map[0].length}, 1fr)` }, ...patches));
+}
+
 function choose(cell) {
   chosen = cell;
   find("#detail").replaceChildren(make("h2", {}, cell.id), chip("span", cell.verdict, cell.verdict, [cell]), make("p", {}, cell.summary),
-    ...cell.details.map((index) => make("pre", {}, texts[index])), ...(cell.plot ? [figure(cell.plot)] : []));
+    ...cell.details.map((index) => make("pre", {}, texts[index])), ...(cell.plot ? [(cell.plot.map ? mapFigure : figure)(cell.plot)] : []));
   draw();
 }
 
