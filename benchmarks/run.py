@@ -6,6 +6,7 @@ from pathlib import Path
 import casts
 import cells
 import click
+import real_kernels
 import releases
 import storage
 from scratch import REPOSITORY, Scratch, report
@@ -32,6 +33,7 @@ OTHERS = {
     "skipped": storage.skipped,
     "exhaustive": cells.exhaustive,
     "evaluation": cells.evaluation,
+    "real-kernels": real_kernels.run,
     "bisect": releases.bisect,
 }
 NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", "history", *OTHERS]

@@ -4,7 +4,7 @@ import pytest
 from cuda.bindings.driver import CUresult
 
 from harness.core.errors import CrashedError, GoldenError
-from harness.core.records import Native, Outcome, Program
+from harness.core.records import Native, Outcome, Pointer, Program, Scalar
 from harness.pool import worker
 from harness.run import bundle, cuda
 
@@ -47,9 +47,50 @@ def test_the_launch_family_has_plans_only_where_they_hold(corpus):
         "launcher_host_loop[cuda:sm_90]",
         "launcher_host_branch[0-cuda:sm_90]",
         "launcher_host_branch[9-cuda:sm_90]",
+        "launcher_cooperative[cuda:sm_90]",
+        "launcher_cluster[cuda:sm_90]",
     }
     assert all(isinstance(values[name], Native) and name.startswith("launcher_") for name in values.keys() - planned)
     assert len(values["launcher_host_loop[cuda:sm_90]"].plan.launches) == 3
+    cluster, cooperative = (
+        cuda._config(values[f"launcher_{name}[cuda:sm_90]"].plan.launches[0]) for name in ("cluster", "cooperative")
+    )
+    assert [(cluster.gridDimX, cluster.blockDimX, each.value.clusterDim.x) for each in cluster.attrs] == [(4, 64, 2)]
+    assert [each.value.cooperative for each in cooperative.attrs] == [1]
+
+
+def test_cute_kernels_with_shared_memory_tensor_maps_and_clusters_have_plans(project, tmp_path):
+    project.cases("""
+    import cutlass
+    import cutlass.cute as cute
+    from cutlass.cute.nvgpu import cpasync
+
+    @cute.kernel
+    def turn(atom: cute.CopyAtom, c: cute.Tensor, x: cutlass.Float32):
+        thread, _, _ = cute.arch.thread_idx()
+        cpasync.prefetch_descriptor(atom)
+        tile = cutlass.utils.SmemAllocator().allocate_tensor(cutlass.Float32, cute.make_layout(777), 16)
+        tile[thread] = x
+        cute.arch.sync_threads()
+        c[thread] = tile[15 - thread]
+
+    @case(dsl="cute", params={"size": [2, 3]}, inputs=lambda: [inputs.out(16, "float32"), inputs.normal((64, 64)), 1.5])
+    def tiles(size):
+        @cute.jit
+        def launch(c: cute.Tensor, a: cute.Tensor, x: cutlass.Float32):
+            layout = cute.make_layout((16, 32), stride=(32, 1))
+            atom, _ = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), a, layout, (16, 32))
+            turn(atom, c, 2 * x).launch(grid=(4, 1, 1), block=(16, 1, 1), cluster=(size, 1, 1))
+        return launch
+    """)
+    values = built(project, "--arch=sm_90", status=1)
+    (launch,) = values["tiles[2-cute:sm_90]"].plan.launches
+    tensor_map, *rest = launch.arguments
+    assert (launch.grid, launch.cluster, launch.shared_bytes) == ((4, 1, 1), (2, 1, 1), 777 * 4)
+    assert [pointer for _, pointer in tensor_map.pointers] == [Pointer(1)]
+    assert rest == [Pointer(0), Scalar("uint32", 0x40400000)]
+    assert "no multiple of its cluster" in values["tiles[3-cute:sm_90]"].detail
+    assert built(project, "--arch=sm_90", status=1, GOLDEN_CACHE=str(tmp_path / "another")) == values
 
 
 def test_whatever_is_unknown_goes_to_the_launcher(project):

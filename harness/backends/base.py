@@ -213,6 +213,11 @@ def installed(*packages: str, overlay: Sequence[Path] = ()) -> Toolchain:
     return Toolchain({name: version for name, (version, _) in found.items()}, [path for _, path in found.values()])
 
 
+def number(value: Any) -> Any:
+    """A scalar as Python's own type."""
+    return value.item() if hasattr(value, "item") else value
+
+
 def strides_of(array: Array) -> tuple[int, ...] | None:
     """In elements. None for a dense array, and for a layout that no tensor can have."""
     can_keep = format_of(array).bits >= 8 and all(each >= 0 and each % array.itemsize == 0 for each in array.strides)

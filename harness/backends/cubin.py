@@ -14,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 from harness.core import Blobs, Plan, code_digests, digest
 from harness.core.errors import NoPlanError
 from harness.core.ptx_text import PtxText
-from harness.core.records import Code, Pointer, Resources, Scalar
+from harness.core.records import Code, Packed, Pointer, Resources, Scalar
 from harness.numerics import format_of
 
 _OWN_SECTIONS = (".text.", ".nv.constant2.")
@@ -146,6 +146,7 @@ class Module:
             sizes = [
                 8 if isinstance(each, Pointer)
                 else format_of(each.dtype).dtype.itemsize if isinstance(each, Scalar)
+                else len(each.data) if isinstance(each, Packed)
                 else _TENSOR_MAP_BYTES
                 for each in launch.arguments
             ]  # fmt: skip

@@ -9,6 +9,7 @@ from unittest import mock
 
 from harness.backends import base
 from harness.backends.base import Backend, Compiled, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced
+from harness.backends.cute_host import note_launches
 from harness.backends.cute_plan import read_launches
 from harness.backends.refusals import compiling
 from harness.core import Blobs, Buffer, Plan, Target, digest
@@ -40,6 +41,10 @@ _KNOWN_SETTINGS = (
     r"ARCH|CACHE_DIR|COMPILER_OPT|DISABLE_FILE_CACHING|DUMP_DIR|ENABLE_(ASSERTIONS|OPTIMIZATION_WARNINGS)|KEEP\w*|LIBS"
     r"|LINEINFO|LOG_\w+|NO_CACHE|PRINT_\w+|REMARKS|\w+_STACKTRACE|WARNINGS_\w+"
 )
+COMPILER_PATCHES = (
+    r"cutlass\.(_mlir\w*|cute|cutlass_dsl|utils|pipeline|base_dsl\.(ast_\w+|compiler|dsl|typing))\."
+    r"(?!runtime|.*tvm_ffi)"
+)
 
 
 def check_cute_environment() -> None:
@@ -64,10 +69,8 @@ class Cute(Backend):
     dsl = "cute"
     packages = ("nvidia-cutlass-dsl",)
     environment: ClassVar[dict[str, str]] = {"CUTE_DSL_DISABLE_FILE_CACHING": "1"}
-    traced_patches = (
-        r"cutlass\.(_mlir\w*|cute|cutlass_dsl|utils|pipeline|base_dsl\.(ast_\w+|compiler|dsl|typing))\."
-        r"(?!runtime|.*tvm_ffi)"
-    )
+    # Neither way of this backend launches through TVM FFI, so its argument converter, which quack patches, is idle.
+    traced_patches = rf"{COMPILER_PATCHES}|cutlass\.cute\._tvm_ffi_args_spec_converter\."
     keyed_patches = r"cutlass\.(cute|pipeline|utils)\.(?!\w*compile)"
 
     def start(self, target: Target) -> Toolchain:
@@ -106,11 +109,16 @@ class Cute(Backend):
 
         def lower(blobs: Blobs) -> Lowered:
             with compiling():
-                module = compile_module(function, fakes, request.target, blobs)
-            if re.search(r"\.extern\s+\.shared", module.ptx.text):
-                raise NoPlanError("CuTe DSL sizes its shared memory")
-            passed = [each for each in arguments if each is not None]
-            launches, entries = read_launches(text, passed, lambda entry: len(module.ptx.parameter_sizes(entry)))
+                compiled, module = compile_module(function, fakes, request.target, blobs)
+            passed, sizes_of = [base.number(each) for each in arguments if each is not None], module.ptx.parameter_sizes
+            try:
+                if re.search(r"\.extern\s+\.shared", module.ptx.text):
+                    raise NoPlanError("only the compiled host code knows the size of its shared memory")
+                launches, entries = read_launches(text, passed, lambda entry: len(sizes_of(entry)))
+                module.check(Plan(buffers, launches), entries)
+            except NoPlanError:
+                # Running that code serves any launcher, but takes as long again as a small kernel's compile.
+                launches, entries = note_launches(compiled, passed, sizes_of)
             plan = Plan(buffers, launches)
             module.check(plan, entries)
             return Lowered(plan, Compiled(module.code(entries)))
@@ -133,7 +141,7 @@ class Cute(Backend):
             dtype = element_type(buffer.dtype)
             return make_fake_compact_tensor(dtype, buffer.shape, stride_order=order, assumed_align=16)
 
-        fakes = [fake(buffers[each.buffer]) if isinstance(each, Slot) else _number(each) for each in arguments]
+        fakes = [fake(buffers[each.buffer]) if isinstance(each, Slot) else base.number(each) for each in arguments]
         stream = [make_fake_stream()] if "stream" in inspect.signature(function).parameters else []
         return function, buffers, arguments, fakes + stream
 
@@ -178,7 +186,9 @@ class Cute(Backend):
         return Recipe(buffers, arguments, run, tuple(imports))
 
 
-def compile_module(function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs, flags: str = "") -> "Module":
+def compile_module(
+    function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs, flags: str = ""
+) -> tuple[Any, "Module"]:
     from cutlass import cute
 
     from harness.backends.cubin import Module
@@ -188,8 +198,4 @@ def compile_module(function: Any, arguments: Sequence[Any], target: Target, blob
         compiled = cute.compile(function, *arguments, options=options)
         if not compiled.__cubin__:
             raise NoPlanError("it launches no kernel")
-        return Module(compiled.__cubin__, compiled.__ptx__, blobs)
-
-
-def _number(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+        return compiled, Module(compiled.__cubin__, compiled.__ptx__, blobs)

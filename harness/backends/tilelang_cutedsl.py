@@ -12,7 +12,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from harness.backends.base import Compiled, Lowered, Request, Slot, Toolchain, Traced
-from harness.backends.cute import Cute, check_cute_environment, compile_module
+from harness.backends.cute import COMPILER_PATCHES, Cute, check_cute_environment, compile_module
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
@@ -32,7 +32,7 @@ class TileLangCuteDsl(TileLangBackend):
     name = "tilelang-cutedsl"
     packages = ("tilelang", "nvidia-cutlass-dsl")
     execution_backends = ("cutedsl",)
-    traced_patches = rf"{TileLangBackend.traced_patches}|{Cute.traced_patches}|tilelang\.contrib\.cutedsl\."
+    traced_patches = rf"{TileLangBackend.traced_patches}|{COMPILER_PATCHES}|tilelang\.contrib\.cutedsl\."
     environment: ClassVar[dict[str, str]] = TileLangBackend.environment | Cute.environment
 
     def target_config(self, target: Target) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class TileLangCuteDsl(TileLangBackend):
             except _InterceptedError as intercepted:
                 function, arguments, options = intercepted.args
                 # The flag only adds host code, but that can be refused where the kernel is not.
-                module = compile_module(function, arguments, target, blobs, _FFI if _FFI in options else "")
+                _, module = compile_module(function, arguments, target, blobs, _FFI if _FFI in options else "")
         # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
         owners = {
             entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)
@@ -109,6 +109,8 @@ def _check_host_code(host: HostCode) -> None:
     """TileLang's launcher runs each call site once, and finds kernels and tensor maps by their names."""
     if not host.is_straight or len(host.plan.launches) != len(host.kernels):
         raise NoPlanError("its host code does more than launch each kernel once")
+    if any(each.cluster or each.is_cooperative for each in host.plan.launches):
+        raise NoPlanError("its own launcher makes a cluster or a cooperative launch")
     maps = {
         (name, each)
         for names, launch in zip(host.passed, host.plan.launches, strict=True)

@@ -107,7 +107,7 @@ def launcher(
         if not all(map(is_tensor, listed)):
             raise GoldenError(f"the kernel returned {type(returned).__name__}: return a tensor or a tuple of them")
         check_size(sum(map(dense_size, listed)), "the outputs")
-        updated = [tensor for tensor, buffer in zip(tensors, buffers, strict=True) if buffer.role == "inout"]
+        updated = [tensor for tensor, buffer in zip(tensors, buffers, strict=True) if buffer.role in ("inout", "out")]
         return [as_array(each).copy() for each in listed if not any(each is tensor for tensor in updated)]
 
     return Launcher(buffers, launch)

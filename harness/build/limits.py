@@ -26,9 +26,16 @@ def breach(program: Program, arch: str) -> str | None:
             *((f"threads along {axis}", n, most) for axis, n, most in zip("xyz", launch.block, _BLOCK, strict=True)),
             *((f"blocks along {axis}", n, most) for axis, n, most in zip("xyz", launch.grid, _GRID, strict=True)),
         ]
+        needs.append(("blocks in a cluster", math.prod(launch.cluster or ()), _most_in_cluster(sm_number(arch))))
+        if any(blocks % size for blocks, size in zip(launch.grid, launch.cluster or (), strict=False)):
+            return f"it cannot be launched: its grid {launch.grid} is no multiple of its cluster {launch.cluster}"
         for what, asked, limit in needs:
             if asked > limit:
                 return f"it cannot be launched: it asks for {asked:,} {what}, and {arch} allows it {limit:,}"
         if sm_number(arch) < 90 and any(isinstance(each, TensorMap) for each in launch.arguments):
             return f"it cannot be launched: {arch} has no tensor maps"
     return None
+
+
+def _most_in_cluster(sm: int) -> int:
+    return 1 if sm < 90 else 8 if sm in (120, 121) else 16

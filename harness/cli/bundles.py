@@ -53,6 +53,8 @@ def build_command(
     bundle.write_bundle(output, kept, session.blobs)
     for (name, reason), count in Counter(stuck).items():
         click.echo(f"cannot travel: {name}{f' ({count:,} cells)' * (count > 1)}: {reason}")
+    if stuck:
+        click.echo("To check those, run pytest on a GPU host that has the compilers.")
     for reason, ids in sorted(refusals.items(), key=lambda pair: -len(pair[1])):
         rest = f" and {len(ids) - 1:,} more (-v lists them)" if len(ids) > 1 else ""
         click.echo(f"refused: {' '.join(ids) if verbose else ids[0] + rest}: {reason}")

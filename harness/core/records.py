@@ -1,5 +1,6 @@
 """The frozen records that pass from stage to stage. They are JSON on disk, and name bulky data by digest."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -43,6 +44,8 @@ class Buffer(Record, frozen=True):
 
 class Pointer(Record, frozen=True, tag=True):
     buffer: int
+    # In bytes.
+    offset: int = 0
 
 
 class Scalar(Record, frozen=True, tag=True):
@@ -65,7 +68,21 @@ class TensorMap(Record, frozen=True, tag=True):
     oob_fill: int
 
 
-Argument = Pointer | Scalar | TensorMap
+class Packed(Record, frozen=True, tag=True):
+    """A structure that is passed by value. `pointers` says at which bytes of `data` an address belongs."""
+
+    data: bytes
+    pointers: tuple[tuple[int, Pointer], ...] = ()
+
+    def at(self, addresses: Sequence[int]) -> bytes:
+        """Given those of the buffers."""
+        data = bytearray(self.data)
+        for position, pointer in self.pointers:
+            data[position : position + 8] = (addresses[pointer.buffer] + pointer.offset).to_bytes(8, "little")
+        return bytes(data)
+
+
+Argument = Pointer | Scalar | TensorMap | Packed
 
 
 class Launch(Record, frozen=True):
@@ -76,6 +93,8 @@ class Launch(Record, frozen=True):
     grid: tuple[int, ...] = (1, 1, 1)
     block: tuple[int, ...] = (1, 1, 1)
     shared_bytes: int = 0
+    cluster: tuple[int, ...] | None = None
+    is_cooperative: bool = False
 
 
 class Plan(Record, frozen=True):
@@ -158,6 +177,8 @@ class Result(Record, frozen=True):
     outcomes: dict[str, Outcome]
     evidence: Evidence | None = None
     is_native: bool = False
+    # The evaluator gave values for only some variants, which leaves the whole without evidence.
+    is_partly_modelled: bool = False
 
     @property
     def files(self) -> set[str]:
@@ -170,6 +191,10 @@ class Result(Record, frozen=True):
     @property
     def is_built(self) -> bool:
         return all(each.code or each.kind != "unchecked" for each in self.outcomes.values())
+
+    @property
+    def is_modelled(self) -> bool:
+        return self.evidence == "model" or self.is_partly_modelled
 
     @property
     def is_refused(self) -> bool:

@@ -75,8 +75,7 @@ def _observe(cell: Cell, result: Result, blobs: Blobs) -> Observation:
     return Observation(
         status=judged[worst][0],
         note=result.outcomes[worst].detail if result.outcomes[worst].kind != "bits" else "",
-        evidence=result.evidence
-        or ("model" if any(each.kind == "bits" for each in result.outcomes.values()) else None),
+        evidence="model" if result.is_modelled else result.evidence,
         inputs=cell.inputs.digest,
         exact={name: each[1] for name, each in judged.items()},
         loose={name: each[2] for name, each in judged.items()},

@@ -19,6 +19,7 @@ from harness.history.order import Clues, clues_in, compare, parse_version, versi
 REPOSITORIES = {
     "tilelang": "https://github.com/tile-ai/tilelang",
     "nvidia-cutlass-dsl": "https://github.com/NVIDIA/cutlass",
+    "triton": "https://github.com/triton-lang/triton",
     "torch": "https://github.com/pytorch/pytorch",
 }
 

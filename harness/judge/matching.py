@@ -91,10 +91,10 @@ def _holds(name: str, was: Recorded, now: Recorded, is_unbound: bool, result: Re
         return True
     ours = examiner.outputs(now[1])
     # Where NaN payloads or a race may be all that differs, an abridged golden cannot tell, and the cell is unchecked.
-    if not (may_race or (result.evidence == "model" and any(is_nan(each).any() for each in ours))):
+    if not (may_race or (result.is_modelled and any(is_nan(each).any() for each in ours))):
         return False
     theirs = examiner.outputs(was[1])
-    if result.evidence == "model":  # The evaluator does not model NaN payloads.
+    if result.is_modelled:  # The evaluator does not model NaN payloads.
         moved = list(map(differs, ours, theirs))
     else:
         moved = [codes(a) != codes(b) for a, b in zip(ours, theirs, strict=True)]

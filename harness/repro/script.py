@@ -79,7 +79,7 @@ def _find(judgement: Judgement, variant: str) -> _Finding | None:
     own = judgement.stored.own
     old = own and own.entry.inputs == examiner.cell.inputs.digest and own.entry.compared.get(variant, (0, None))[1]
     is_right = not any(mask.any() for mask in masks or ())
-    if old and is_right and judgement.result.evidence != "model" and examiner.if_whole(old):
+    if old and is_right and not judgement.result.is_modelled and examiner.if_whole(old):
         expected = examiner.outputs(old)
         masks = [codes(a) != codes(b) for a, b in zip(outputs, expected, strict=True)]
     for index, (mask, wanted) in enumerate(zip(masks or (), expected or (), strict=True)):

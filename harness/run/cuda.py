@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from harness.core import Blobs, Launch, Program
 from harness.core.errors import CrashedError, GoldenError, UncheckedError
-from harness.core.records import Argument, Pointer, Scalar, TensorMap
+from harness.core.records import Argument, Packed, Pointer, Scalar, TensorMap
 from harness.numerics import Array
 from harness.pool.worker import retire
 from harness.run import arena
@@ -19,7 +19,7 @@ from harness.run import arena
 _TOO_OLD = ("UNSUPPORTED_PTX_VERSION", "NO_BINARY_FOR_GPU", "INSUFFICIENT_DRIVER")
 _KERNELS_FAULT = re.compile(
     r"ILLEGAL_|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC|HARDWARE_STACK|ASSERT|LAUNCH_FAILED|LAUNCH_OUT_OF"
-    r"|LAUNCH_TIMEOUT|TENSOR_MEMORY_LEAK"
+    r"|LAUNCH_TIMEOUT|TENSOR_MEMORY_LEAK|COOPERATIVE_LAUNCH_TOO_LARGE|INVALID_CLUSTER_SIZE"
 )
 _block = (0, 0)
 
@@ -118,11 +118,33 @@ def launch(kernel: Any, plan: Launch, addresses: list[int]) -> None:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(kernel, attribute, plan.shared_bytes), by_kernel=True)
     values = [_value(argument, addresses) for argument in plan.arguments]
-    places = [ctypes.addressof(each) if isinstance(each, ctypes.c_uint64) else each.getPtr() for each in values]
+    places = [each.getPtr() if hasattr(each, "getPtr") else ctypes.addressof(each) for each in values]
     parameters = (ctypes.c_void_p * len(places))(*places)
-    extents = (*plan.grid, *plan.block)
-    status = driver.cuLaunchKernel(kernel, *extents, plan.shared_bytes, 0, ctypes.addressof(parameters), 0)
+    if plan.cluster:
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        checked(driver.cuFuncSetAttribute(kernel, attribute, 1), by_kernel=True)
+    if plan.cluster or plan.is_cooperative:
+        status = driver.cuLaunchKernelEx(_config(plan), kernel, ctypes.addressof(parameters), 0)
+    else:
+        status = driver.cuLaunchKernel(
+            kernel, *plan.grid, *plan.block, plan.shared_bytes, 0, ctypes.addressof(parameters), 0
+        )
     checked(status, by_kernel=True)
+
+
+def _config(plan: Launch) -> Any:
+    config, attributes = driver.CUlaunchConfig(), []
+    config.gridDimX, config.gridDimY, config.gridDimZ = plan.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = plan.block
+    if plan.cluster:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = plan.cluster
+    if plan.is_cooperative:
+        attributes.append(cooperative := driver.CUlaunchAttribute())
+        cooperative.id, cooperative.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = plan.shared_bytes, attributes, len(attributes)
+    return config
 
 
 def _value(argument: Argument, addresses: list[int]) -> Any:
@@ -130,7 +152,9 @@ def _value(argument: Argument, addresses: list[int]) -> Any:
     if isinstance(argument, Scalar):
         return ctypes.c_uint64(argument.code)
     if isinstance(argument, Pointer):
-        return ctypes.c_uint64(addresses[argument.buffer])
+        return ctypes.c_uint64(addresses[argument.buffer] + argument.offset)
+    if isinstance(argument, Packed):
+        return ctypes.create_string_buffer(argument.at(addresses))
     return _tensor_map(argument, addresses[argument.buffer])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.core import Blobs, Program
 from harness.core.errors import CrashedError
-from harness.core.records import Argument, Scalar
+from harness.core.records import Argument, Pointer, Scalar
 from harness.numerics import Array, from_codes
 from harness.run import arena
 
@@ -37,4 +37,5 @@ def _value(argument: Argument, addresses: list[int]) -> Any:
     if isinstance(argument, Scalar):
         value = from_codes(argument.code, argument.dtype)
         return np.ctypeslib.as_ctypes_type(value.dtype)(value.item())
-    return ctypes.c_void_p(addresses[argument.buffer])
+    assert isinstance(argument, Pointer)
+    return ctypes.c_void_p(addresses[argument.buffer] + argument.offset)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from harness.core import Blobs, Outcome, Program, Tensors
 from harness.core.errors import CrashedError
 from harness.core.ptx_text import PtxText
-from harness.core.records import Argument, Pointer, Scalar
+from harness.core.records import Argument, Packed, Pointer, Scalar
 from harness.numerics import Array, format_of
 from harness.ptx.checks import check
 from harness.ptx.machine import Machine
@@ -75,7 +75,9 @@ def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs) ->
 
 def _parameter(argument: Argument, offsets: list[int]) -> bytes:
     if isinstance(argument, Pointer):
-        return (GLOBAL + offsets[argument.buffer]).to_bytes(8, "little")
+        return (GLOBAL + offsets[argument.buffer] + argument.offset).to_bytes(8, "little")
     if isinstance(argument, Scalar):
         return argument.code.to_bytes(format_of(argument.dtype).dtype.itemsize, "little")
+    if isinstance(argument, Packed):
+        return argument.at([GLOBAL + each for each in offsets])
     raise UnmodelledError("it uses a tensor map")

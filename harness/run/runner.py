@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from harness import backends
 from harness.backends.base import Request, Toolchain
 from harness.core import Blobs, Cell, Evidence, Outcome, Program, Result, Target, Task, Tensors
@@ -84,9 +86,10 @@ def result_of(task: Task, evidence: Evidence | None, replies: dict[str, Outcome 
         outcomes = dict.fromkeys(outcomes, Outcome("error", NOT_REPEATABLE))
     if evidence != "ran" and task.settled == task.variants:
         evidence = "build"
-    if any(outcome.kind in ("error", "unchecked") for outcome in outcomes.values()):
-        evidence = None
-    return Result(task.id, task.target, task.stamp, min(inputs, default=""), toolchain, outcomes, evidence)
+    result = Result(task.id, task.target, task.stamp, min(inputs, default=""), toolchain, outcomes, evidence)
+    if result.kinds & {"error", "unchecked"}:
+        return replace(result, evidence=None, is_partly_modelled=evidence == "model" and bool(result.files))
+    return result
 
 
 @lru_cache(2)

@@ -99,7 +99,7 @@ class Diagnosis:
     def evidence_note(self) -> str:
         if self._judgement.is_sampled and self._judgement.findings.problems:
             return " [counted in the sample that its golden holds]"
-        if self._result.evidence != "model":
+        if not self._result.is_modelled:
             return ""
         notes = [each.detail for each in self._result.outcomes.values() if each.kind == "bits" and each.detail]
         return f" [{'; '.join(dict.fromkeys(['modelled on the CPU', *notes]))}]"

@@ -13,6 +13,7 @@ from harness.core.records import Argument, Pointer, Scalar, TensorMap
 from harness.numerics import FORMATS, codes, convert, format_of
 
 _EXTENTS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"]
+_CLUSTER = [f"tir.cluster_dim_{axis}" for axis in "xyz"]
 _MAX_LAUNCHES = 10_000
 _SERIAL, _UNROLLED = 0, 3
 _DIVISIONS = {"Div": operator.floordiv, "Mod": operator.mod, "FloorDiv": operator.floordiv, "FloorMod": operator.mod}
@@ -178,7 +179,10 @@ class _Reader:
         values = [self._value(each) for each in arguments]
         tags = next((list(value) for key, value in kernel.attrs.items() if key.endswith("kernel_launch_params")), [])
         shared = [tag for tag in tags if tag.endswith("use_dyn_shared_memory")]
-        extra = set(tags) - {*_EXTENTS, *shared}
+        # The launcher goes by the kernel's attributes, and reads a cluster's extents first.
+        is_cooperative = bool(int(kernel.attrs.get("use_cooperative_groups", 0)))
+        clustered = _CLUSTER if "cluster_dims" in kernel.attrs and tags[:3] == _CLUSTER else []
+        extra = set(tags) - {*_EXTENTS, *shared, *clustered}
         if extra or len(values) != len(kernel.params) + len(tags) or len(self.launches) == _MAX_LAUNCHES:
             raise NoPlanError(f"its launch needs {', '.join(sorted(extra)) or 'more than a plan holds'}")
         settings = dict(zip(tags, values[len(kernel.params) :], strict=True))
@@ -187,7 +191,12 @@ class _Reader:
             raise NoPlanError("it launches no thread")
         self.passed.append([getattr(each, "name", None) for each in arguments[: len(kernel.params)]])
         passed, shared_bytes = tuple(map(_argument, kernel.params, values)), settings[shared[0]] if shared else 0
-        self.launches.append(Launch(list(self.kernels).index(name), passed, extents[:3], extents[3:], shared_bytes))
+        cluster = tuple(max(1, settings[tag]) for tag in clustered) or None
+        # TileLang lets a cluster start before the launch ahead of it has ended, and never makes one cooperative.
+        if "cluster_dims" in kernel.attrs and (self.launches or is_cooperative or not cluster):
+            raise NoPlanError("its cluster launch follows another, is cooperative, or has an unknown form")
+        entry = list(self.kernels).index(name)
+        self.launches.append(Launch(entry, passed, extents[:3], extents[3:], shared_bytes, cluster, is_cooperative))
 
 
 def _argument(parameter: Any, value: Any) -> Argument:

@@ -1,0 +1,90 @@
+"""Triton with no GPU: its launchers become plans, whose values come from the evaluator."""
+
+import subprocess
+import sys
+
+import pytest
+from test_plans import built
+
+from harness.core.records import Pointer, Program
+
+KERNELS = """
+import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def add(a, c, amount, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(c + i, tl.load(a + i, mask=i < n) + amount, mask=i < n)
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The release that made the goldens. It is no part of the environment, where torch decides on Triton."""
+    folder = tmp_path_factory.mktemp("triton")
+    install = ["pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder, "triton==3.6.0"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    return folder
+
+
+def test_launchers_as_people_write_them_get_values(project, site):
+    project.env["PYTHONPATH"] = str(site)
+    project.cases(
+        KERNELS
+        + """
+@case(dsl="triton", inputs=counting, reference=lambda a: a + 3)
+def one_line(): return lambda a, c: add[(2,)](a, c, 3, 16, BLOCK=8)
+
+@case(dsl="triton", inputs=counting, reference=lambda a: a + np.repeat([3, 5], 8).astype("int32"))
+def halves():
+    def launch(a, c):
+        add[(1,)](a, c, 3, 8, BLOCK=8)
+        add[(1,)](a[8:], c[8:], 5, 8, BLOCK=8)
+    return launch
+
+@case(dsl="triton", inputs=counting, reference=lambda a: a.reshape(4, 4) + 8)
+def wrapper():
+    def launch(a):
+        between, c = torch.empty_like(a), torch.empty(16, dtype=a.dtype, device=a.device)
+        for source, target in ((a, between), (between, c)):
+            add[lambda meta: (triton.cdiv(a.numel(), meta["BLOCK"]),)](source, target, 4, 16, BLOCK=8)
+        return c.view(4, 4)
+    return launch
+
+@case(dsl="triton", inputs=counting, reference=lambda a: a + 3)
+def tuned():
+    configs = [triton.Config({"BLOCK": 4}, num_warps=1), triton.Config({"BLOCK": 16})]
+    kernel = triton.autotune(configs, key=["n"])(add)
+    return lambda a, c: kernel[lambda meta: (16 // meta["BLOCK"],)](a, c, 3, 16)
+
+@case(dsl="triton", inputs=counting, reference=lambda a: a + 3)
+def short_grid(): return lambda a, c: add[(1,)](a, c, 3, 16, BLOCK=8)
+
+@case(dsl="triton", inputs=counting, reference=lambda a: 2 * a + 3)
+def computes(): return lambda a, c: add[(2,)](a * 2, c, 3, 16, BLOCK=8)
+"""
+    )
+    run = project.pytest(arch="sm_90")
+    verdicts = {name.partition("[")[0]: verdict for name, verdict in run.verdicts.items()}
+    right = dict.fromkeys(["one_line", "halves", "wrapper", "tuned"], "pass")
+    assert verdicts == right | {"short_grid": "wrong", "computes": "unchecked"}, run
+
+    values = {name.partition("[")[0]: each for name, each in built(project, "--arch=sm_90").items()}
+    assert [name for name, each in values.items() if not isinstance(each, Program)] == ["computes"]
+    assert "do that in the inputs or the reference" in values["computes"].reason
+    assert values["halves"].plan.launches[1].arguments[:2] == (Pointer(0, 32), Pointer(1, 32))
+    assert [(each.grid, each.block) for each in values["tuned"].plan.launches] == [((4, 1, 1), (32, 1, 1))]
+
+    project.edit("cases/demo.py", "+ amount", "- amount")
+    assert list(project.pytest("-k", "one_line", arch="sm_90").verdicts.values()) == ["wrong"]
+
+
+def test_the_evaluator_gives_the_bits_that_triton_gave_on_hardware(corpus, site):
+    run = corpus.pytest("cases/founding.py", "--golden-backend=triton", arch="sm_90", PYTHONPATH=str(site))
+    assert run.status == 0 and {row["evidence"] for row in run.rows.values()} == {"model"}, run
+
+    # Only one variant can be evaluated, and its NaNs have other payloads than the hardware's.
+    cell = "cases/specials.py::decode[float16-float64-triton:sm_90]"
+    assert list(corpus.pytest(cell, arch="sm_90", PYTHONPATH=str(site)).verdicts.values()) == ["unchecked"]
