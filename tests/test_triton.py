@@ -6,7 +6,7 @@ import sys
 import pytest
 from test_plans import built
 
-from harness.core.records import Pointer, Program
+from harness.core.records import Native, Pointer, Program
 
 KERNELS = """
 import torch
@@ -79,6 +79,56 @@ def computes(): return lambda a, c: add[(2,)](a * 2, c, 3, 16, BLOCK=8)
 
     project.edit("cases/demo.py", "+ amount", "- amount")
     assert list(project.pytest("-k", "one_line", arch="sm_90").verdicts.values()) == ["wrong"]
+
+
+def test_what_a_trace_cannot_follow_goes_to_the_launcher(project, site):
+    project.cases(
+        KERNELS
+        + """
+import contextlib, os
+from unittest import mock
+
+@triton.jit
+def typed(a, c, amount: tl.int32):
+    tl.store(c, tl.load(a) + amount)
+
+def plain(a, c, **options): add[(1,)](a, c, 3, 16, BLOCK=16, **options)
+
+def knob(a, c):
+    with triton.knobs.language.scope():
+        triton.knobs.language.default_fp_fusion = False
+        plain(a, c)
+
+def variable(a, c):
+    with mock.patch.dict(os.environ, DISABLE_PTXAS_OPT="1"):
+        plain(a, c)
+
+def after_trying(first):
+    def launch(a, c):
+        with contextlib.suppress(Exception):
+            return first(a, c)
+        plain(a, c)
+    return launch
+
+zeroing = triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=[], reset_to_zero=["c"])(add)
+WAYS = {
+    "knob": knob,
+    "variable": variable,
+    "override": lambda a, c: plain(a, c, ir_override="kernel.ttir"),
+    "copy": after_trying(lambda a, c: plain(a.clone(), c)),
+    "query": after_trying(lambda a, c: torch.cuda.get_device_properties(0)),
+    "float": lambda a, c: typed[(1,)](a, c, 2.0),
+    "wide": lambda a, c: typed[(1,)](a, c, 2**31),
+    "zeroing": lambda a, c: zeroing[(1,)](a, c, 3, 16),
+}
+
+@case(dsl="triton", params={"way": WAYS}, inputs=counting, reference=lambda a: a + 3)
+def launch(way): return way
+"""
+    )
+    values = built(project, "--arch=sm_90", PYTHONPATH=str(site))
+    planned = [name for name, each in values.items() if not isinstance(each, Native)]
+    assert planned == ["launch[zeroing-triton:sm_90]"] and isinstance(values[planned[0]], Program)
 
 
 def test_the_evaluator_gives_the_bits_that_triton_gave_on_hardware(corpus, site):

@@ -4,6 +4,7 @@ It runs twice, with the buffers at other addresses. What moves with a buffer is 
 """
 
 import ctypes
+import random
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from harness.core import Launch
 from harness.core.errors import NoPlanError
 from harness.core.records import Argument, Packed, Pointer, Scalar
 
-_SPACING, _MOVE = 1 << 40, 0x12345400
+_SPACING = 1 << 40
 _SCALARS: dict[str, Any] = {"f32": ctypes.c_float, "f64": ctypes.c_double, "i1": ctypes.c_bool}
 _SCALARS |= {f"i{bits}": getattr(ctypes, f"c_int{bits}") for bits in (8, 16, 32, 64)}
 # cudaLaunchConfig_t: grid, block, shared bytes, stream, attributes and their count. Then cudaLaunchAttribute.
@@ -111,9 +112,9 @@ def note_launches(
     library = ctypes.c_uint64(0)
     _call(engine, "cuda_load", [ctypes.pointer(library)])
     runtime.is_loading, runs = False, []
-    for move in (0, _MOVE):
+    for is_moved in (False, True):
         values = [
-            ctypes.c_uint64(_address(each.buffer, move)) if isinstance(each, Slot) else _SCALARS[kind](each)
+            ctypes.c_uint64(_address(each.buffer, is_moved)) if isinstance(each, Slot) else _SCALARS[kind](each)
             for each, kind in zip(arguments, kinds, strict=False)
         ]
         streams, runtime.noted = [ctypes.c_uint64(0)] * (len(kinds) - len(values)), []
@@ -137,16 +138,17 @@ def _parameter_kinds(text: str, function: str, arguments: Sequence[Any]) -> list
     kinds = [each.rstrip(", ") for each in re.split(r"%arg\d+: ", found[1])[1:]]
     bare = [re.sub(r"!llvm\.|struct|[<>(), 0-9]", "", kind) if "ptr" in kind else kind for kind in kinds]
     fits = [
-        kind == "ptr" if isinstance(each, Slot) else kind in _SCALARS
+        kind == "ptr" if isinstance(each, Slot) else kind in _SCALARS and (kind[0] == "f" or isinstance(each, int))
         for each, kind in zip(arguments, bare, strict=False)
     ]
     if len(fits) < len(arguments) or not all(fits) or kinds[len(arguments) :] not in ([], ["!llvm.ptr"]):
-        raise NoPlanError("some of its arguments are compile-time constants: let the builder close over them")
+        raise NoPlanError("an argument is a compile-time constant or of another type: let the builder close over it")
     return kinds
 
 
-def _address(buffer: int, move: int) -> int:
-    return (buffer + 1) * (_SPACING + move)
+def _address(buffer: int, is_moved: bool) -> int:
+    """The moves are unrelated, so that no sum or difference of addresses passes for another address."""
+    return (buffer + 1) * _SPACING + is_moved * (random.Random(buffer).getrandbits(26) << 10)
 
 
 def _call(engine: Any, name: str, values: list[Any]) -> int:
@@ -174,7 +176,7 @@ def _argument(first: bytes, second: bytes) -> Argument:
         before, after = (int.from_bytes(each[position : position + 8], "little") for each in (first, second))
         if before != after:
             buffer, offset = divmod(before - _SPACING, _SPACING)
-            if buffer < 0 or after != _address(buffer, _MOVE) + offset:
+            if buffer < 0 or after != _address(buffer, is_moved=True) + offset:
                 raise NoPlanError("its launcher computes an argument from an address")
             data[position : position + 8] = bytes(8)
             pointers.append((position, Pointer(buffer, offset)))

@@ -23,7 +23,7 @@ from typing import Any
 # These patch each other as they load.
 _TOOLCHAIN = ("tilelang", "tvm", "tvm_ffi", "cutlass", "triton", "torch")
 # Their passes are found through tables and objects. The others keep only their working state in such things.
-_WITH_TABLES = ("tilelang", "tvm")
+_WITH_TABLES = ("tilelang.", "tvm.", "triton.knobs.")
 _UNWATCHED = ("harness", "golden_cases_", "_pytest", "pytest", "pluggy")
 # For other compilers and other hardware. They are a quarter of what there is to compare after each builder.
 _UNUSED = re.compile(r"tvm\.(relax|topi)\b|tilelang\.(ascend|metal|rocm|webgpu)\b")
@@ -249,7 +249,7 @@ class Watch:
                 package.add_function(value)
             if issubclass(kind, type) and _home(value) == top:
                 inner = f"{value.__module__}.{value.__qualname__}", value, vars(value)
-            elif not (top in _WITH_TABLES or package.is_projects):
+            elif not (f"{path}.".startswith(_WITH_TABLES) or package.is_projects):
                 continue
             elif kind in (dict, list, defaultdict) and len(value) < 1000:
                 inner = f"{path}.{name}", None, value

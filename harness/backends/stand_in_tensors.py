@@ -4,7 +4,7 @@ They pass for CUDA tensors, and allow only what computes nothing: questions of l
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -32,13 +32,19 @@ class StandIns(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         super().__init__()
         self.buffers, self.tensors = list(buffers), list(map(_like, buffers))
+        self.refusal = ""
+
+    def refuse(self, reason: str) -> NoReturn:
+        """The reason is kept, since the function may catch the error and take a way that it would not on a GPU."""
+        self.refusal = self.refusal or reason
+        raise NoPlanError(reason)
 
     def pointer(self, tensor: Any) -> Pointer:
         with torch._C.DisableTorchFunction():
             for index, each in enumerate(self.tensors):
                 if each.untyped_storage()._cdata == tensor.untyped_storage()._cdata:
                     return Pointer(index, tensor.storage_offset() * tensor.element_size())
-        raise NoPlanError("its launcher uses a copy, or a tensor of its own: make that an input")
+        self.refuse("its launcher uses a copy, or a tensor of its own: make that an input")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = (function.__self__ if function.__name__ == "__get__" else function).__name__, kwargs or {}
@@ -47,7 +53,7 @@ class StandIns(TorchFunctionMode):  # type: ignore[misc]
         if name in _ALLOCATIONS:
             return self._allocate(function, args, kwargs, is_like=name != "empty")
         if name not in (*_ANSWERS, *_QUESTIONS, *_VIEWS, "data_ptr"):
-            raise NoPlanError(f"its launcher calls torch's {name}: do that in the inputs or the reference")
+            self.refuse(f"its launcher calls torch's {name}: do that in the inputs or the reference")
         pointer = self.pointer(args[0])
         if name == "data_ptr":
             return SPACING * (1 + pointer.buffer) + pointer.offset
@@ -63,7 +69,7 @@ class StandIns(TorchFunctionMode):  # type: ignore[misc]
         tensor = function(*args, **kwargs | {"device": "meta"})
         dtype = str(tensor.dtype).removeprefix("torch.")
         if torch.device(device).type != "cuda" or dtype not in FORMATS or not tensor.is_contiguous():
-            raise NoPlanError("its launcher allocates other than a dense tensor on the GPU")
+            self.refuse("its launcher allocates other than a dense tensor on the GPU")
         self.buffers.append(Buffer("scratch", dtype, tuple(tensor.shape)))
         self.tensors.append(tensor)
         return tensor

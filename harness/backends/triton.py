@@ -66,7 +66,7 @@ class Triton(Backend):
         tensors = StandIns(buffers)
         values = [tensors.tensors[each.buffer] if isinstance(each, Slot) else base.number(each) for each in arguments]
         try:
-            with noting_calls(request.target, tensors, compiling) as calls:
+            with noting_calls(request.target, tensors, lambda: compiling([self._folder])) as calls:
                 returned = function(*values)
         except (NoPlanError, RefusedError, CrashedError, GoldenError, UncheckedError):
             raise

@@ -1,12 +1,14 @@
 """Notes what a Triton launcher launches, with no GPU. Importing this module imports Triton and torch."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import Autotuner, JITFunction, driver
@@ -16,7 +18,7 @@ from harness.core import Launch, Target
 from harness.core.errors import NoPlanError
 from harness.core.records import Argument, Scalar
 from harness.core.targets import sm_number
-from harness.numerics import codes, convert
+from harness.numerics import codes, convert, format_of
 
 _SCALARS = {"u1": "uint8", "i1": "uint8", "fp32": "float32", "fp64": "float64"}
 _SCALARS |= {f"{name[0]}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -32,8 +34,8 @@ class _StoppedError(BaseException):
 class _Driver:
     """Knows only the target."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, tensors: StandIns) -> None:
+        self._target, self._tensors = target, tensors
 
     def get_current_device(self) -> Any:
         # A kernel keeps its target, and what it has compiled, by device.
@@ -49,7 +51,7 @@ class _Driver:
         return torch.device("cuda", 0)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise NoPlanError(f"its launcher asks the driver for {name}")
+        self._tensors.refuse(f"its launcher asks the driver for {name}")
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,32 @@ class Call:
 def untuned() -> Any:
     """An autotuned kernel takes its first config, since the winner of a race against the clock varies."""
 
-    def in_place_of_disk(_tuner: Any, _key: Any, _configs: Any, benchmark: Callable[[], None]) -> None:
-        # The user's own timings must not choose here, and these must not be kept as theirs.
-        benchmark()
+    run = Autotuner.run
 
-    return mock.patch.multiple(Autotuner, _bench=lambda *_, **__: [0.0] * 3, check_disk_cache=in_place_of_disk)
+    def with_first(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+        with mock.patch.object(tuner, "configs", list(configs)[:1]):
+            return run(tuner, *args, **kwargs)
+
+    return mock.patch.object(Autotuner, "run", with_first)
+
+
+def _knobs_set() -> list[str]:
+    """Those set in Python, which no key covers."""
+    groups = [knobs.compilation, knobs.runtime, knobs.language, knobs.nvidia]
+    chains = [name for name, each in vars(type(knobs.runtime)).items() if getattr(each, "calls", None)]
+    return chains + [name for group in groups for name, value in vars(group).items() if value is not None]
 
 
 @contextlib.contextmanager
-def _on(target: Target) -> Iterator[None]:
+def _on(target: Target, tensors: StandIns) -> Iterator[None]:
     """What a launcher may ask must have the target's answer, or a machine with no GPU would take another branch."""
     cuda: dict[str, Any] = {"is_available": lambda: True, "current_device": lambda: 0, "device": contextlib.nullcontext}
     cuda |= {"get_device_capability": lambda *_, **__: divmod(sm_number(target.arch), 10)}
-    with mock.patch.object(driver, "_active", _Driver(target)), mock.patch.multiple(torch.cuda, **cuda):
+    cuda |= {"device_count": lambda: 1, "_lazy_init": lambda: tensors.refuse("its launcher asks the GPU about itself")}
+    active = mock.patch.object(driver, "_active", _Driver(target, tensors))
+    with active, mock.patch.multiple(torch.cuda, **cuda), tensors:
         yield
 
 
@@ -86,10 +101,12 @@ def _on(target: Target) -> Iterator[None]:
 def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]) -> Iterator[list[Call]]:
     """`compiling` gives the context in which the compiler runs."""
     calls: list[Call] = []
-    run, make_ir = JITFunction.run, ASTSource.make_ir
+    run, make_ir, environment = JITFunction.run, ASTSource.make_ir, dict(os.environ)
 
     def stop(source: Any, *arguments: Any) -> NoReturn:
         (options,) = (each for each in arguments if hasattr(each, "num_warps"))
+        if getattr(options, "ir_override", None):
+            tensors.refuse("it overrides the compiler's IR")
         raise _StoppedError(source.signature, options.hash(), make_ir(source, *arguments).str_nodebug())
 
     def note(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -98,18 +115,27 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
             with compiling():
                 return run(kernel, *args, grid=grid, warmup=True, **kwargs)
 
+        def trace() -> tuple[Any, ...]:
+            try:
+                with mock.patch.object(ASTSource, "make_ir", stop):
+                    compile()
+            except _StoppedError as stopped:
+                return stopped.args
+            tensors.refuse("this Triton compiles in an unknown way")
+
         def compile_later() -> Any:
-            with _on(target), tensors:
+            with _on(target, tensors):
+                if trace() != (types, options, source):
+                    tensors.refuse("its kernel is another one once its launcher has returned")
                 return compile()
 
         if warmup or kernel.pre_run_hooks:
-            raise NoPlanError("its launcher compiles ahead, or has a hook")
-        try:
-            with mock.patch.object(ASTSource, "make_ir", stop):
-                compile()
-            raise NoPlanError("this Triton compiles in an unknown way")
-        except _StoppedError as stopped:
-            types, options, source = stopped.args
+            tensors.refuse("its launcher compiles ahead, or has a hook")
+        if changed := _knobs_set() + [name for name, _ in os.environ.items() ^ environment.items()]:
+            tensors.refuse(
+                f"it sets {changed[0]} at run time: set it in the environment, or as an option of the launch"
+            )
+        types, options, source = trace()
         bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
         bound.apply_defaults()
         extents = tuple(grid(dict(bound.arguments)) if callable(grid) else grid)
@@ -118,15 +144,20 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
         ]
         calls.append(Call((source, options), source, (*map(int, extents), 1, 1)[:3], tuple(passed), compile_later))
 
-    with _on(target), untuned(), mock.patch.object(JITFunction, "run", note), tensors:
+    with _on(target, tensors), untuned(), mock.patch.object(JITFunction, "run", note):
         yield calls
+    if tensors.refusal:
+        raise NoPlanError(tensors.refusal)
 
 
 def _argument(value: Any, kind: Any, tensors: StandIns) -> Argument:
     if isinstance(value, torch.Tensor):
         return tensors.pointer(value)
     if kind not in _SCALARS or (isinstance(value, int) and abs(value) >= SPACING):
-        raise NoPlanError(f"its kernel takes a {type(value).__name__} as {kind}, which may hold an address")
+        tensors.refuse(f"its kernel takes a {type(value).__name__} as {kind}, which may hold an address")
+    form = format_of(_SCALARS[kind])
+    if not form.is_float and not (isinstance(value, int) and form.min <= value <= form.max):
+        tensors.refuse(f"its kernel takes {value!r} as {kind}")
     return Scalar(_SCALARS[kind], int(codes(convert([value], _SCALARS[kind]))[0]))
 
 
