@@ -8,7 +8,7 @@ ifeq ($(shell command -v nvcc),)
 EXTRAS := $(EXTRAS),nvcc
 endif
 
-.PHONY: golden test lint venv
+.PHONY: golden test test-all lint venv
 
 # The second run needs no GPU: it proves the founding cases' GPU code unchanged, or else evaluates it.
 golden: $(READY)
@@ -16,7 +16,10 @@ golden: $(READY)
 	$(BIN)/pytest -q cases/founding.py --golden-arch sm_90
 
 test: $(READY)
-	$(BIN)/pytest -q tests -n auto
+	$(BIN)/pytest -q tests -n auto --dist worksteal -m "not slow"
+
+test-all: $(READY)
+	$(BIN)/pytest -q tests -n auto --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -56,6 +56,7 @@ def built(project, *arguments, **env):
     }
 
 
+@pytest.mark.slow
 def test_the_traps_of_batching(project, tmp_path):
     project.cases(CASES)
     together = built(project)
@@ -87,6 +88,7 @@ def test_a_kernel_that_kills_the_compiler_fails_alone(project):
     assert run.rows["plus[4242]"]["summary"].startswith("crashed")
 
 
+@pytest.mark.slow
 def test_launch_plans_describe_production_kernels(corpus):
     run = corpus.golden(
         "build",

@@ -51,6 +51,7 @@ def test_an_edit_to_a_header_is_seen(project, tilelang_copy, tmp_path, path):
     assert project.pytest(*path).verdicts["constant[theirs]"] == "changed"
 
 
+@pytest.mark.slow
 def test_a_warm_run_compiles_nothing_and_a_damaged_cache_is_a_miss(project, tmp_path):
     cache, log = tmp_path / "cache", tmp_path / "calls"
     compiler = project.write(
@@ -67,6 +68,7 @@ def test_a_warm_run_compiles_nothing_and_a_damaged_cache_is_a_miss(project, tmp_
     assert 0 < sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) <= 0.05 * 2**20
 
 
+@pytest.mark.slow
 def test_a_compiler_that_cannot_work_is_no_refusal(project):
     compiler = project.write(
         "bin/g++", '#!/bin/sh\ncase "$*" in -dump*) echo 12;; *) echo "$WORDS" >&2; exit 1;; esac\n'
@@ -81,6 +83,7 @@ def test_a_compiler_that_cannot_work_is_no_refusal(project):
         assert project.update(CXX=str(compiler), WORDS=words).verdicts == {"plus": "error"}
 
 
+@pytest.mark.slow
 def test_another_checkout_with_another_header_shares_no_build(project, tmp_path):
     project.write("inc/my.h", 'extern "C" inline int mine(int x) { return x + 1; }')
     project.cases("""
@@ -95,6 +98,7 @@ def test_another_checkout_with_another_header_shares_no_build(project, tmp_path)
     assert project.pytest().verdicts == {"plus": "changed"}
 
 
+@pytest.mark.slow
 def test_what_a_compiler_builds_while_it_is_edited_is_not_kept(project, tilelang_copy):
     project.env["PYTHONPATH"] = str(tilelang_copy.parent)
     project.cases("@case(inputs=counting)\ndef same(): return mapped(lambda x: x)")

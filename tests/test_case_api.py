@@ -73,6 +73,7 @@ def _(): return lambda a: a + 3
 """
 
 
+@pytest.mark.slow
 def test_every_form_gives_the_same_bits_on_both_paths(project):
     project.cases(KERNELS)
     run = project.update()

@@ -1,5 +1,7 @@
 """The code behind a result, and the gate that it compiles."""
 
+import pytest
+
 PLUS = "@case(variants={'step': [70, 80]}, inputs=counting)\ndef plus(step): return mapped(lambda x: x + step)\n"
 CUDA = ["--backend=tilelang-cuda", "--arch=sm_90"]
 UNMODELLED = """
@@ -16,6 +18,7 @@ def shuffled(threads):
 """
 
 
+@pytest.mark.slow
 def test_source_ptx_and_machine_code_of_one_variant(project):
     project.cases(PLUS)
 
@@ -31,6 +34,7 @@ def test_source_ptx_and_machine_code_of_one_variant(project):
     assert "cells are selected" in project.golden("code").text
 
 
+@pytest.mark.slow
 def test_the_gate_wants_every_cell_compiled_and_within_limits(project):
     gate = ["--golden-require=build", "--golden-backend=tilelang-cuda"]
     project.cases("THREADS = 32" + UNMODELLED)

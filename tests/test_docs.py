@@ -34,7 +34,7 @@ def test_commands_options_and_links_exist(empty):
             each for option in main.get_command(None, name).params for each in option.opts
         }
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for link in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"`[^`\n]+`", "", page.read_text())):
             assert (page.parent / link).exists(), (page, link)
 
 
@@ -49,6 +49,7 @@ def test_every_fault_is_a_finding():
     assert len(reasons) > 30 and not [each for each in reasons if each not in findings]
 
 
+@pytest.mark.slow
 def test_a_wheel_serves_a_new_repository(empty, tmp_path):
     """Installed apart from this checkout, as the README says."""
     assert empty.run("pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", REPOSITORY).status == 0

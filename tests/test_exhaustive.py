@@ -1,6 +1,7 @@
 """Sweeps need a GPU, so these judge results that are made from an H100's goldens."""
 
 import numpy as np
+import pytest
 
 from harness.core import sweeps
 from harness.core.blobs import Blobs
@@ -27,6 +28,7 @@ def judged(corpus, case, point, alter):
     return row["verdict"], "\n".join([row["summary"], *row.get("details", ())])
 
 
+@pytest.mark.slow
 def test_one_wrong_input_in_four_billion_is_found_and_named(corpus):
     def one_off(stored):
         starts, values, lone = stored[sweeps.STARTS], stored["out0"], 0x3F800123

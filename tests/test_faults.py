@@ -1,5 +1,7 @@
 """A fault excuses what it states, and no more."""
 
+import pytest
+
 CASE = """
 import os
 
@@ -41,6 +43,7 @@ def test_outside_a_race_the_golden_holds_with_no_reference(project):
     assert verdict(project.pytest(RESULT=f"torch.where(a >= 7, {NOISE}, a)")) == "wrong"
 
 
+@pytest.mark.slow
 def test_one_wrong_result_replaces_another_only_if_a_fault_states_it(project):
     project.cases(CASE.format(options=REFERENCE, fault="where=lambda a: a > 2"))
     run = project.update(RESULT="torch.where(a > 13, 0, a + 1)")

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from e5m2_patches import insert_after, patch_scalar
 
 from harness.run.bundle import read_bundle
@@ -9,6 +10,7 @@ from harness.run.bundle import read_bundle
 COMPILED = "--golden-backend=tilelang-cuda,tilelang-cutedsl,cute"
 
 
+@pytest.mark.slow
 def test_reports_1_and_2_are_known_by_evaluation_alone(corpus):
     shutil.rmtree(corpus.root / "snapshots")
     run = corpus.update(
@@ -53,6 +55,7 @@ def test_each_report_reads_in_five_lines(corpus):
     assert second["details"][0].startswith("7 inputs 65536 to 114688: input 65536 (0xf8) gives inf")
 
 
+@pytest.mark.slow
 def test_the_evaluator_gives_the_bits_of_the_hardware(corpus):
     for evidence in (corpus.root / "snapshots").rglob("*.evidence"):
         evidence.unlink()
@@ -64,6 +67,7 @@ def test_the_evaluator_gives_the_bits_of_the_hardware(corpus):
     ), run
 
 
+@pytest.mark.slow
 def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy):
     corpus.env["PYTHONPATH"] = str(tilelang_copy.parent)
     keyword = "founding and (fp8_infinity or control_copy)"
@@ -87,6 +91,7 @@ def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy
     assert run.status == 1 and "`model` evidence is not recorded" in run.text
 
 
+@pytest.mark.slow
 def test_repro_stands_alone_and_shows_the_fault(corpus):
     for keyword, backend, words in (
         ("ceildiv_signs", "tilelang-c", "6 wrong"),
@@ -96,7 +101,9 @@ def test_repro_stands_alone_and_shows_the_fault(corpus):
         assert run.status == 0 and "harness" not in (corpus.root / "repro.py").read_text(), run
         run = corpus.run("python", "-I", "repro.py")
         assert run.status == 1 and words in run.text, run
-    assert "nothing to reproduce" in corpus.golden("repro", "-k", "changed_condition", "--backend", "tilelang-c").text
+    assert (
+        "it is right and unchanged" in corpus.golden("repro", "-k", "changed_condition", "--backend", "tilelang-c").text
+    )
 
 
 def test_an_undefined_quotient_is_unchecked_and_not_unwritten(corpus):

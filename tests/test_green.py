@@ -18,6 +18,7 @@ def missing():
 """
 
 
+@pytest.mark.slow
 def test_a_refusal_is_counted_apart_and_its_reason_is_recorded(project):
     project.cases(MISSING)
     assert "1 refused in" in project.update().text
@@ -58,7 +59,7 @@ def test_a_lost_job_fails_a_requirement(empty):
         ('"float16", -3, 3),', '"float16", -3, 2),', "its inputs changed"),
         (
             "            T.copy(c, C)\n",
-            "            T.copy(c, C)\n            T.sync_grid()\n",
+            "            T.copy(c, C)\n            T.pdl_sync()\n",
             "it has no launch plan any more",
         ),
     ],
@@ -186,6 +187,7 @@ def test_reports_show_a_failed_run_as_failed(passing, empty, failure):
         assert "FAILED" in text and words in text, text[:2000]
 
 
+@pytest.mark.slow
 def test_a_report_of_a_missing_file_replaces_the_earlier_page(empty):
     page = empty.write("page.html", "all is well")
     assert empty.golden("report", "cells.json", "-o", page).status == 1 and "The run failed" in page.read_text()

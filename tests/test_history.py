@@ -40,6 +40,7 @@ def test_a_real_fix_is_found_among_real_releases(corpus):
     assert corpus.stored() == before
 
 
+@pytest.mark.slow
 def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelang_copy):
     """Each release is the installed one plus a few lines."""
     store = project.root / "releases"
@@ -74,6 +75,7 @@ def test_history_of_local_folders_with_a_change_that_comes_back(project, tilelan
     shutil.rmtree(store)
 
 
+@pytest.mark.slow
 def test_git_bisect_lands_on_the_planted_commit(project):
     project.cases("@case(inputs=counting)\ndef plus():\n    import library\n    return mapped(library.step)")
     commits = []
@@ -110,6 +112,7 @@ def two_releases(project, tilelang_copy):
 
 
 @pytest.mark.parametrize("temporary", ["", "t" * 120], ids=["forked", "tmpdir-too-long-for-a-socket"])
+@pytest.mark.slow
 def test_each_release_has_its_own_compiler_and_its_own_crashes(project, two_releases, temporary):
     project.write("pickletools.py", "raise SystemExit('a file in the working folder hid a module')")
     project.cases("""
@@ -202,6 +205,7 @@ def test_ctrl_c_stops_a_history_and_its_workers(project, two_releases):
 
 
 @pytest.mark.parametrize("place", ["import tilelang.utils.target\n", ""], ids=["file", "builder"])
+@pytest.mark.slow
 def test_the_release_that_breaks_a_case_is_named_though_it_is_the_installed_one(project, place):
     project.cases(
         f"{place}@case(inputs=counting)\ndef old():\n    import tilelang.utils.target\n    return mapped(lambda x: x)"

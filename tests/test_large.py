@@ -32,6 +32,7 @@ def uncached(project, tmp_path):
     return project
 
 
+@pytest.mark.slow
 def test_a_layer_takes_little_room_and_is_still_bitwise(uncached, tmp_path):
     project = uncached
     project.cases(LAYER)

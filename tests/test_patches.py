@@ -63,6 +63,7 @@ def test_a_patch_reaches_its_own_file_folder_or_kernel_and_no_cache(recorded):
     ],
     ids=["hook", "fixture", "around-the-call"],
 )
+@pytest.mark.slow
 def test_the_projects_pytest_setup_reaches_every_command(recorded, conftest):
     recorded.write("conftest.py", conftest)
     recorded.edit("pytest.ini", "pythonpath", "addopts = --off\npythonpath")
@@ -80,6 +81,7 @@ def test_commands_take_cases_from_another_checkout_whose_conftest_lists_plugins(
     assert run.status == 0 and "demo.py::a[tilelang-c" in run.text, run
 
 
+@pytest.mark.slow
 def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
     recorded.write(
         "mine.py",
@@ -111,6 +113,7 @@ def test_other_kinds_of_patch(recorded, patch):
     assert wrong(recorded.pytest()) == {"b"}
 
 
+@pytest.mark.slow
 def test_a_registered_callback_is_a_patch(project):
     options = ["--golden-backend=tilelang-cuda"]
     for name in "ac":
@@ -122,6 +125,7 @@ def test_a_registered_callback_is_a_patch(project):
     assert list(project.pytest(*options, arch="sm_90", GOLDEN_JOBS="1").verdicts.values()) == ["pass", "wrong", "pass"]
 
 
+@pytest.mark.slow
 def test_a_function_that_is_added_to_a_compiler_is_a_patch(project):
     project.cases("""
     @case(inputs=counting, reference=lambda a: a + 7, backends="tilelang-cutedsl")
@@ -225,6 +229,7 @@ def test_what_a_builder_exports_reaches_its_own_compile_alone(project, tmp_path)
     ],
     ids=["new-folder", "isystem", "cpath", "has-include"],
 )
+@pytest.mark.slow
 def test_a_new_header_that_is_found_first_is_seen(project, flags, environment, added):
     bump = 'extern "C" inline int bump(int x) { return x + %d; }\n'
     project.write("first/other.h", "")

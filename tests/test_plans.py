@@ -40,6 +40,7 @@ def built(project, *arguments, status=0, **env):
     return {task.id.partition("::")[2].replace("tilelang-", ""): next(iter(task.variants.values())) for task in tasks}
 
 
+@pytest.mark.slow
 def test_the_launch_family_has_plans_only_where_they_hold(corpus):
     values = built(corpus, "--arch=sm_90", "--backend=tilelang-cuda,tilelang-cutedsl", "-k", "launches.py")
     planned = {name for name, each in values.items() if isinstance(each, Program)}
@@ -141,6 +142,7 @@ def solved():
         assert list(built(project, *target, "-k", "plain", **{name: value}).values()) == [Native(words)]
 
 
+@pytest.mark.slow
 def test_tilelangs_own_defaults_reach_the_passes(project):
     project.cases("@case(inputs=counting)\ndef same(): return mapped(lambda x: x)")
     assert project.update().status == 0
@@ -172,6 +174,7 @@ def test_all_that_can_matter_is_in_the_code_digest(project):
     assert small.code.digest.partition(".")[0] == large.code.digest.partition(".")[0]
 
 
+@pytest.mark.slow
 def test_every_plan_is_held_to_its_archs_limits(project):
     project.cases(
         KERNELS

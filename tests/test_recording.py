@@ -157,7 +157,7 @@ def test_a_result_that_may_vary_keeps_its_dtype(project):
     project.commit()
     project.edit("cases/demo.py", "float()", "half()")
     assert list(project.pytest().verdicts.values()) == ["changed"] and project.update().status == 0
-    assert "are float16[16], and were float32[16]" in project.golden("diff").text
+    assert "is float16[16], and was float32[16]" in project.golden("diff").text
 
 
 def test_rootdir_moves_nothing_and_a_list_of_cells_may_be_untidy(project):

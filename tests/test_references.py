@@ -128,6 +128,7 @@ def accepted():
 
 
 @pytest.mark.parametrize("options", [["--golden-arch=cpu"], ["--golden-arch=sm_90", "--golden-backend=tilelang-cuda"]])
+@pytest.mark.slow
 def test_a_kernel_that_must_be_refused(project, options):
     project.cases(REFUSALS)
     project.update(*options, arch=None)

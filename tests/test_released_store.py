@@ -32,6 +32,7 @@ def test_it_passes_untouched(released):
     assert released.update().status == released.pytest().status == 0 and before.keys() <= released.stored().keys()
 
 
+@pytest.mark.slow
 def test_tensor_core_bits_of_another_arch_bind_nobody(released):
     """The results are the recorded ones with one bit flipped, labelled as an A100 or a newer GPU would give them."""
     released.golden("build", "--backend=tilelang-cuda", "--arch=sm_80", "-k", "flash_attention", "-o", "bundle")

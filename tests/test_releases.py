@@ -388,7 +388,8 @@ def test_cute_gets_the_cuda_13_libraries_where_the_base_has_them(user, serve, mo
     )
     # The base is this environment, less its CuTe DSL libraries.
     base = user.write("base/kernel_golden-1.dist-info/METADATA", "Name: kernel-golden").parents[1]
-    importlib.import_module("unearth")
+    for needed in ("unearth", "httpcore2"):
+        importlib.import_module(needed)
     monkeypatch.setattr(sys, "path", [str(base), *(each for each in sys.path if "site-packages" not in each)])
     assert (search_path(release, with_cute=False)[0] / library).read_text() == "12"
     user.write("with/nvidia_cutlass_dsl_libs_cu13-4.9.1.dist-info/METADATA", f"Name: {cute}-libs-cu13")
@@ -502,6 +503,7 @@ def test_a_checkout_is_placed_among_the_releases_of_an_index(user, serve, monkey
     assert [each.name for each in between("tilelang", "0.1.9", "./main", None)] == ["0.1.9", "0.1.10", "main"]
 
 
+@pytest.mark.slow
 def test_wheels_stand_in_for_releases(tmp_path):
     for name in (
         "tilelang-0.1.10-py3-none-any",

@@ -122,7 +122,7 @@ def test_each_kind_of_wrong_and_of_error(project):
         "typo": ("error", "demo.py:43: AttributeError"),
         "bad_config": ("error", "unknown pass config"),
         "all_nan": ("error", "the reference is all NaN"),
-        "short_reference": ("error", "returns the shapes [[3]], but the outputs have [[16]]"),
+        "short_reference": ("error", "returns the shapes [[3]], not [[16]]"),
         "unseeded": ("error", "different values on a second call"),
         "other_dtype": ("error", "takes A as int32[16], but input 0 is int64[16]"),
     }
