@@ -50,6 +50,7 @@ def test_the_gate_wants_every_cell_compiled_and_within_limits(project):
     assert run.status == 1 and "it was not compiled" in run.text
 
 
+@pytest.mark.slow
 def test_a_crash_leads_among_wrong_values(project):
     project.cases("""
     @case(variants={"step": range(1, 40)}, inputs=counting, reference=lambda a: a)

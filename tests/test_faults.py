@@ -23,6 +23,7 @@ def verdict(run):
     return row["verdict"]
 
 
+@pytest.mark.slow
 def test_a_race_is_excused_in_its_region_and_while_it_lasts(project):
     project.cases(CASE.format(options=REFERENCE, fault='outcome="unstable", where=lambda a: a == 7'))
     racy = f"torch.where(a == 7, {NOISE}, a + 1)"

@@ -114,6 +114,7 @@ def test_cases_are_lost_neither_behind_a_link_nor_to_a_filter_nor_without_the_in
 
 
 @pytest.mark.parametrize("arch", [None, "sm_90"], ids=["listed", "built"])
+@pytest.mark.slow
 def test_a_cases_own_error_shows_with_no_gpu(project, arch):
     project.cases("""
     GPU = {"archs": ["gpu"], "inputs": counting}

@@ -21,6 +21,7 @@ def answer(project, command, *arguments):
     }
 
 
+@pytest.mark.slow
 def test_a_real_fix_is_found_among_real_releases(corpus):
     before = corpus.stored()
     text, cells = answer(

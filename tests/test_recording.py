@@ -126,6 +126,7 @@ def test_a_failed_write_replaces_neither_ledger_nor_evidence(project):
     assert before.items() <= project.stored().items()
 
 
+@pytest.mark.slow
 def test_recording_writes_an_amount_linear_in_the_points(project):
     project.cases(STEP.format(1500))
     project.write(

@@ -17,6 +17,7 @@ def test_actionlint_accepts_it():
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 def test_its_steps_play_on_the_host_target(project):
     project.cases('@case(inputs=counting, params={"n": range(4)})\ndef plus(n): return mapped(lambda x: x + n)')
     project.update()

@@ -92,7 +92,8 @@ def _on(target: Target, tensors: StandIns) -> Iterator[None]:
     cuda: dict[str, Any] = {"is_available": lambda: True, "current_device": lambda: 0, "device": contextlib.nullcontext}
     cuda |= {"get_device_capability": lambda *_, **__: divmod(sm_number(target.arch), 10)}
     cuda |= {"device_count": lambda: 1, "_lazy_init": lambda: tensors.refuse("its launcher asks the GPU about itself")}
-    active = mock.patch.object(driver, "_active", _Driver(target, tensors))
+    # Triton 3.4 has the first name, and later releases the second.
+    active = mock.patch.dict(vars(driver), dict.fromkeys(["active", "_active"], _Driver(target, tensors)))
     with active, mock.patch.multiple(torch.cuda, **cuda), tensors:
         yield
 
