@@ -13,9 +13,9 @@ import numpy as np
 
 from harness.core import Blobs, Buffer, Cell, Inputs, Plan, Record, Target
 from harness.core.errors import GoldenError, NoPlanError, UncheckedError
-from harness.core.records import Code
+from harness.core.records import Code, Scalar
 from harness.core.targets import CHECKOUT
-from harness.numerics import Array, format_of
+from harness.numerics import Array, codes, convert, format_of
 
 _MODULES = {"nvidia-cutlass-dsl": "cutlass"}
 
@@ -216,6 +216,11 @@ def installed(*packages: str, overlay: Sequence[Path] = ()) -> Toolchain:
 def number(value: Any) -> Any:
     """A scalar as Python's own type."""
     return value.item() if hasattr(value, "item") else value
+
+
+def scalar(value: Any, dtype: str) -> Scalar:
+    """A launch's argument, converted to the type of its parameter."""
+    return Scalar(dtype, int(codes(convert([value], dtype))[0]))
 
 
 def strides_of(array: Array) -> tuple[int, ...] | None:

@@ -8,11 +8,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from harness.backends.base import Slot
+from harness.backends.base import Slot, scalar
 from harness.core import Launch
 from harness.core.errors import NoPlanError
-from harness.core.records import Argument, Pointer, Scalar
-from harness.numerics import codes, convert
+from harness.core.records import Argument, Pointer
 
 _OPERATION = re.compile(r'^( *)(?:(%\S+) = )?"([\w.]+)"\(([^)]*)\)(.*)', re.M)
 _CONSTANT = re.compile(r"value = (-?\d+(?:\.\d+(?:e[+-]\d+)?)?) : (\w+)", re.I)
@@ -101,4 +100,4 @@ def _argument(value: Any, kind: str) -> Argument:
         return Pointer(value.buffer)
     if kind not in _SCALARS:
         raise NoPlanError(f"its kernel takes a scalar of type {kind}")
-    return Scalar(_SCALARS[kind], int(codes(convert([value], _SCALARS[kind]))[0]))
+    return scalar(value, _SCALARS[kind])

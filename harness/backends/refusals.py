@@ -30,7 +30,8 @@ _DIED = re.compile(
 )
 _API_MISUSE = re.compile(r"module '[\w.]+' has no attribute|unexpected keyword argument|required positional argument")
 _STDLIB = sysconfig.get_path("stdlib")
-_OURS = (GoldenError, RefusedError, CrashedError, UncheckedError, NoPlanError)
+# These say already whose fault it is.
+SORTED_ERRORS = (GoldenError, RefusedError, CrashedError, UncheckedError, NoPlanError)
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def compiling(compiler: Sequence[Path] | None = None) -> Iterator[None]:
     """Sort what is raised inside. Give the compiler's folders where the case's own code runs inside, too."""
     try:
         yield
-    except _OURS:
+    except SORTED_ERRORS:
         raise
     except Exception as raised:
         error = _unwrapped(raised)

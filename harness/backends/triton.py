@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from harness.backends import base
 from harness.backends.base import Backend, Compiled, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced
-from harness.backends.refusals import compiling
+from harness.backends.refusals import SORTED_ERRORS, compiling
 from harness.core import Blobs, Buffer, Plan, Target, digest
-from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError, UncheckedError, explain
+from harness.core.errors import GoldenError, NoPlanError, UncheckedError, explain
 from harness.core.records import Pointer
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Triton(Backend):
         try:
             with noting_calls(request.target, tensors, lambda: compiling([self._folder])) as calls:
                 returned = function(*values)
-        except (NoPlanError, RefusedError, CrashedError, GoldenError, UncheckedError):
+        except SORTED_ERRORS:
             raise
         except Exception as error:  # It may need a real GPU. If it is a mistake, it shows again there.
             raise NoPlanError(f"its launcher cannot be traced: {explain(error)}") from None
@@ -99,7 +99,9 @@ class Triton(Backend):
 
         calls, buffers, returned = self._calls(request)
         base.check_environment("TRITON_", _KNOWN_SETTINGS)
-        if len({call.key for call in calls}) != 1 or 0 in (extent for call in calls for extent in call.grid):
+        if len({(call.source, call.options) for call in calls}) != 1 or 0 in (
+            extent for call in calls for extent in call.grid
+        ):
             raise NoPlanError("it launches several kernels, or none: make a case of each")
         if len(set(returned)) < len(returned):
             raise NoPlanError("it returns a tensor twice")
@@ -120,7 +122,8 @@ class Triton(Backend):
             return Lowered(plan, Compiled(module.code([kernel.name])))
 
         launched = [(call.grid, call.arguments) for call in calls]
-        return Traced(digest(calls[0].key, launched, buffers, order, get_cache_invalidating_env_vars()), lower)
+        given = calls[0].source, calls[0].options
+        return Traced(digest(given, launched, buffers, order, get_cache_invalidating_env_vars()), lower)
 
     def launcher(self, request: Request) -> Launcher:
         from triton.compiler import CompiledKernel

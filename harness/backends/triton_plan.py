@@ -13,12 +13,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import Autotuner, JITFunction, driver
 
+from harness.backends.base import scalar
 from harness.backends.stand_in_tensors import SPACING, StandIns
 from harness.core import Launch, Target
 from harness.core.errors import NoPlanError
 from harness.core.records import Argument, Scalar
 from harness.core.targets import sm_number
-from harness.numerics import codes, convert, format_of
+from harness.numerics import format_of
 
 _SCALARS = {"u1": "uint8", "i1": "uint8", "fp32": "float32", "fp64": "float64"}
 _SCALARS |= {f"{name[0]}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -56,10 +57,10 @@ class _Driver:
 
 @dataclass(frozen=True)
 class Call:
-    """One launch. `key` has all that the compiler is given, and `compile` goes on from there."""
+    """One launch. `source` and the digest of its `options` are all that the compiler is given."""
 
-    key: tuple[str, ...]
     source: str
+    options: str
     grid: tuple[int, ...]
     arguments: tuple[Argument, ...]
     compile: Callable[[], Any]
@@ -143,7 +144,7 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
         passed = [
             _argument(bound.arguments[name], kind, tensors) for name, kind in types.items() if kind != "constexpr"
         ]
-        calls.append(Call((source, options), source, (*map(int, extents), 1, 1)[:3], tuple(passed), compile_later))
+        calls.append(Call(source, options, (*map(int, extents), 1, 1)[:3], tuple(passed), compile_later))
 
     with _on(target, tensors), untuned(), mock.patch.object(JITFunction, "run", note):
         yield calls
@@ -159,7 +160,7 @@ def _argument(value: Any, kind: Any, tensors: StandIns) -> Argument:
     form = format_of(_SCALARS[kind])
     if not form.is_float and not (isinstance(value, int) and form.min <= value <= form.max):
         tensors.refuse(f"its kernel takes {value!r} as {kind}")
-    return Scalar(_SCALARS[kind], int(codes(convert([value], _SCALARS[kind]))[0]))
+    return scalar(value, _SCALARS[kind])
 
 
 def launch_of(call: Call, metadata: Any) -> Launch:

@@ -4,13 +4,13 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.backends.base import Slot
+from harness.backends.base import Slot, scalar
 from harness.backends.tilelang_shared import allowed
 from harness.backends.tilelang_shared.signature import Signature, tir
 from harness.core import Buffer, Launch, Plan
 from harness.core.errors import NoPlanError
-from harness.core.records import Argument, Pointer, Scalar, TensorMap
-from harness.numerics import FORMATS, codes, convert, format_of
+from harness.core.records import Argument, Pointer, TensorMap
+from harness.numerics import FORMATS, format_of
 
 _EXTENTS = [f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"]
 _CLUSTER = [f"tir.cluster_dim_{axis}" for axis in "xyz"]
@@ -205,4 +205,4 @@ def _argument(parameter: Any, value: Any) -> Argument:
     if isinstance(value, TensorMap):
         return value
     form = format_of(str(parameter.dtype))
-    return Scalar(form.name, int(codes(convert([value], form))[0]))
+    return scalar(value, form.name)
