@@ -171,5 +171,7 @@ def sparse_attention():
 
 @case(dsl="triton", inputs=lambda: [inputs.out(1024, "uint32")])
 def random_words():
+    import triton.language as tl
+
     kernel = example("rand/rand_uint").triton_rand_1d
-    return lambda out: kernel[(1024,)](out, 1, 1, 42)
+    return lambda out: kernel[(8,)](out, 1024, tl.constexpr(32), 42)

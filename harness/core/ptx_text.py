@@ -6,6 +6,7 @@ _DEBUG = re.compile(r"^[ \t]*\.(?:loc|file)\b.*\n|^[ \t]*\.section\s+\.debug[^}]
 _TOP_LEVEL = re.compile(r"^(?=(?:\.(?:visible|weak|extern|common)\s+)*\.(?:entry|func|global|const|shared)\b)", re.M)
 _ENTRY = re.compile(r"(?:\.\w+\s+)*\.entry\s+([\w$]+)")
 _VARIABLE = re.compile(r"(?:\.(?:visible|weak|common)\s+)*\.(?:global|const|shared)\b[^;=]*?([\w$]+)\s*[\[=;]")
+_FUNCTION = re.compile(r"(?:\.\w+\s+)*\.func\s+(?:\([^)]*\)\s*)?([\w$]+)")
 _DYNAMIC_SHARED = re.compile(r"^\.extern\s+\.shared\s+\.align\s+(\d+)[^;]*?([\w$]+)\s*\[", re.M)
 _PARAMETER = re.compile(r"\.param\b[^,)]*?\.[bsuf](\d+)\b[^,)\[]*(?:\[(\d+)\])?")
 
@@ -16,11 +17,23 @@ class PtxText:
         parts = _TOP_LEVEL.split(self.text)
         self.entries = {found[1]: part for part in parts if (found := _ENTRY.match(part))}
         self.variables = {found[1]: part for part in parts if (found := _VARIABLE.match(part))}
+        self._functions = {found[1]: part for part in parts if (found := _FUNCTION.match(part))}
+        self._dynamic = {found[2]: part for part in parts if (found := _DYNAMIC_SHARED.match(part))}
         self._alignments = {name: int(alignment) for alignment, name in _DYNAMIC_SHARED.findall(self.text)}
 
     def variables_of(self, entry: str) -> list[str]:
         """The declarations of the module's variables that a kernel names."""
         return [text for name, text in self.variables.items() if name in self.entries[entry]]
+
+    def standalone(self, entry: str) -> str:
+        """A kernel, after all the variables and functions that it reaches."""
+        parts = self.variables | self._dynamic | self._functions
+        reached, texts = set[str](), [self.entries[entry]]
+        for text in texts if parts else ():
+            names = (parts.keys() & re.findall(r"[\w$]+", text)) - reached
+            reached |= names
+            texts += map(parts.__getitem__, names)
+        return "".join([*(part for name, part in parts.items() if name in reached), texts[0]])
 
     def reaches_module(self, entry: str) -> bool:
         """Whether a kernel uses variables or functions, whose addresses depend on its neighbours."""

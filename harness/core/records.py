@@ -11,9 +11,12 @@ from harness.core.evidence import Evidence
 
 Role = Literal["in", "inout", "out", "scratch", "sweep"]
 # `error` and `unchecked` say that there is no outcome, and are never recorded.
+# What only the simulator can see.
+Hazard = Literal["raced", "uninitialised", "out-of-bounds", "deadlocked"]
 Kind = Literal[
-    "bits", "varies", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", "error", "unchecked"
-]
+    "bits", "varies", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", "error", "unchecked",
+    Hazard,
+]  # fmt: skip
 # In place of a plan's digest, for a kernel that was built, has no plan and could not run.
 NO_PLAN = "none"
 
@@ -139,7 +142,10 @@ class Native(Record, frozen=True, tag=True):
 
 
 class Outcome(Record, frozen=True, tag=True):
-    """What one variant did. `bits` names its outputs, and `other_bits` those of a second run that differed."""
+    """What one variant did. `bits` names its outputs, and `other_bits` those of a second run that differed.
+
+    `inexact` says why simulated bits need not be the hardware's.
+    """
 
     kind: Kind
     detail: str = ""
@@ -148,6 +154,7 @@ class Outcome(Record, frozen=True, tag=True):
     code: str | None = None
     plan: str | None = None
     source: str | None = None
+    inexact: str | None = None
 
 
 class Task(Record, frozen=True):
