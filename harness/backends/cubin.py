@@ -5,12 +5,13 @@ import math
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
+from harness.backends.source_lines import Generated, with_notes
 from harness.core import Blobs, Plan, code_digests, digest
 from harness.core.errors import NoPlanError
 from harness.core.ptx_text import PtxText
@@ -40,9 +41,9 @@ _RESERVED_SHARED_BYTES = 1024
 class Module:
     """A cubin and the PTX that it was assembled from."""
 
-    def __init__(self, cubin: bytes, ptx: str, blobs: Blobs) -> None:
-        self.ptx = PtxText(ptx)
-        self._binary_name, self._ptx_name = blobs.put(cubin), blobs.put(self.ptx.text.encode())
+    def __init__(self, cubin: bytes, ptx: str, blobs: Blobs, generated: Mapping[str, Generated] = {}) -> None:
+        self.ptx = PtxText(with_notes(ptx, generated))
+        self._binary_name, self._ptx_name = blobs.put(cubin), blobs.put(self.ptx.noted.encode())
         self._elf = ELFFile(io.BytesIO(cubin))
         self._sections = {section.name: section for section in self._elf.iter_sections()}
 

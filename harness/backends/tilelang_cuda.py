@@ -72,7 +72,7 @@ class TileLangCuda(TileLangBackend):
                 except RuntimeError as error:
                     said = str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
                     raise tool_failure(said) from None
-            module = Module(bytes(cubin), next(folder.glob("*.ptx")).read_text(), blobs)
+            module = Module(bytes(cubin), next(folder.glob("*.ptx")).read_text(), blobs, units.files_of(sources))
             added = [os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")]
             words = shlex.split(" ".join([*flags, *added]))
             includes = headers.record(folder / "includes", text, [*words, *self._include_folders], self._host, blobs)

@@ -122,7 +122,7 @@ class Triton(Backend):
             return Lowered(plan, Compiled(module.code([kernel.name])))
 
         launched = [(call.grid, call.arguments) for call in calls]
-        given = calls[0].source, calls[0].options
+        given = calls[0].source, calls[0].options, calls[0].places
         return Traced(digest(given, launched, buffers, order, get_cache_invalidating_env_vars()), lower)
 
     def launcher(self, request: Request) -> Launcher:

@@ -15,7 +15,7 @@ from triton.runtime import Autotuner, JITFunction, driver
 
 from harness.backends.base import scalar
 from harness.backends.stand_in_tensors import SPACING, StandIns
-from harness.core import Launch, Target
+from harness.core import Launch, Target, digest
 from harness.core.errors import NoPlanError
 from harness.core.records import Argument, Scalar
 from harness.core.targets import sm_number
@@ -57,10 +57,14 @@ class _Driver:
 
 @dataclass(frozen=True)
 class Call:
-    """One launch. `source` and the digest of its `options` are all that the compiler is given."""
+    """One launch. `source` and the digest of its `options` are all that decides the machine code.
+
+    `places` is a digest of where its operations stand in their files, which the notes in its PTX quote.
+    """
 
     source: str
     options: str
+    places: str
     grid: tuple[int, ...]
     arguments: tuple[Argument, ...]
     compile: Callable[[], Any]
@@ -109,7 +113,8 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
         (options,) = (each for each in arguments if hasattr(each, "num_warps"))
         if getattr(options, "ir_override", None):
             tensors.refuse("it overrides the compiler's IR")
-        raise _StoppedError(source.signature, options.hash(), make_ir(source, *arguments).str_nodebug())
+        module = make_ir(source, *arguments)
+        raise _StoppedError(source.signature, options.hash(), module.str_nodebug(), digest(module.str()))
 
     def note(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         def compile() -> Any:
@@ -127,7 +132,7 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
 
         def compile_later() -> Any:
             with _on(target, tensors):
-                if trace() != (types, options, source):
+                if trace()[:3] != (types, options, source):
                     tensors.refuse("its kernel is another one once its launcher has returned")
                 return compile()
 
@@ -137,14 +142,14 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
             tensors.refuse(
                 f"it sets {changed[0]} at run time: set it in the environment, or as an option of the launch"
             )
-        types, options, source = trace()
+        types, options, source, places = trace()
         bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
         bound.apply_defaults()
         extents = tuple(grid(dict(bound.arguments)) if callable(grid) else grid)
         passed = [
             _argument(bound.arguments[name], kind, tensors) for name, kind in types.items() if kind != "constexpr"
         ]
-        calls.append(Call(source, options, (*map(int, extents), 1, 1)[:3], tuple(passed), compile_later))
+        calls.append(Call(source, options, places, (*map(int, extents), 1, 1)[:3], tuple(passed), compile_later))
 
     with _on(target, tensors), untuned(), mock.patch.object(JITFunction, "run", note):
         yield calls

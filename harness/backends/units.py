@@ -3,9 +3,11 @@
 import re
 
 from harness.backends.base import Source
+from harness.backends.source_lines import Generated
 
 _EXTERN_SHARED = re.compile(r"extern\s+__shared__[^;]*?(\w+)\s*\[\]")
 _LINKS = re.compile(r'[" ](?:-[lL]|@|--options-file|-optf)(?!ineinfo)|\.(?:o|a|so|c|cc|cpp|cu)[" ]')
+_ALIGNMENT_MARK = "// dynamic shared memory, aligned to"
 _LEAKING_DIRECTIVE = re.compile(r"^\s*#\s*(?:include|define|undef)\b", re.M)
 
 
@@ -16,7 +18,7 @@ def split(text: str, first_kernel: str, entries: tuple[str, ...], options: str) 
     # With dynamic shared memory in a module, ptxas pads the static shared memory of every kernel in it.
     if declarations := [each[0] for each in _EXTERN_SHARED.finditer(body)]:
         alignment = max(map(int, re.findall(r"__align__\((\d+)", "".join(declarations))), default=0)
-        preamble += f"// dynamic shared memory, aligned to {alignment}\n"
+        preamble += f"{_ALIGNMENT_MARK} {alignment}\n"
     is_alone = not found or bool(_LEAKING_DIRECTIVE.search(body))
     return Source(preamble, body, entries, options, alone=is_alone, cacheable=not _LINKS.search(options))
 
@@ -33,6 +35,14 @@ def join(sources: dict[str, Source]) -> str:
         renamed |= {name: f"{name}_{key}" for name in _EXTERN_SHARED.findall(source.body) if len(sources) > 1}
         parts += [f'#line 1 "{key}"', _with_names(source.body, renamed)]
     return "\n".join(parts) + "\n"
+
+
+def files_of(sources: dict[str, Source]) -> dict[str, Generated]:
+    """Each body, under the name that `join` gives it."""
+    return {
+        key: Generated(source.body.split("\n"), source.preamble.partition(_ALIGNMENT_MARK)[0].count("\n"))
+        for key, source in sources.items()
+    }
 
 
 def _with_names(text: str, renamed: dict[str, str]) -> str:

@@ -2,7 +2,11 @@
 
 import re
 
-_DEBUG = re.compile(r"^[ \t]*\.(?:loc|file)\b.*\n|^[ \t]*\.section\s+\.debug[^}]*\}|//.*", re.M)
+# Starts a line that quotes the source of the instructions up to the next such line. With no words, they have none.
+NOTE = "//@"
+
+_NOTE = re.compile(rf"^{NOTE} .*\n", re.M)
+_DEBUG = re.compile(rf"({_NOTE.pattern})|^[ \t]*\.(?:loc|file)\b.*\n|^[ \t]*\.section\s+\.debug[^}}]*\}}|//.*", re.M)
 _TOP_LEVEL = re.compile(r"^(?=(?:\.(?:visible|weak|extern|common)\s+)*\.(?:entry|func|global|const|shared)\b)", re.M)
 _ENTRY = re.compile(r"(?:\.\w+\s+)*\.entry\s+([\w$]+)")
 _VARIABLE = re.compile(r"(?:\.(?:visible|weak|common)\s+)*\.(?:global|const|shared)\b[^;=]*?([\w$]+)\s*[\[=;]")
@@ -12,11 +16,15 @@ _PARAMETER = re.compile(r"\.param\b[^,)]*?\.[bsuf](\d+)\b[^,)\[]*(?:\[(\d+)\])?"
 
 
 class PtxText:
+    """Only `noted` and `standalone` have the notes, whose words could be taken for code."""
+
     def __init__(self, text: str) -> None:
-        self.text = _DEBUG.sub("", text).rstrip("\0")
+        self.noted = _DEBUG.sub(r"\1", text).rstrip("\0")
+        self.text = _NOTE.sub("", self.noted)
         parts = _TOP_LEVEL.split(self.text)
         self.entries = {found[1]: part for part in parts if (found := _ENTRY.match(part))}
         self.variables = {found[1]: part for part in parts if (found := _VARIABLE.match(part))}
+        self._noted_parts = dict(zip(parts, _TOP_LEVEL.split(self.noted), strict=True))
         self._functions = {found[1]: part for part in parts if (found := _FUNCTION.match(part))}
         self._dynamic = {found[2]: part for part in parts if (found := _DYNAMIC_SHARED.match(part))}
         self._alignments = {name: int(alignment) for alignment, name in _DYNAMIC_SHARED.findall(self.text)}
@@ -33,7 +41,8 @@ class PtxText:
             names = (parts.keys() & re.findall(r"[\w$]+", text)) - reached
             reached |= names
             texts += map(parts.__getitem__, names)
-        return "".join([*(part for name, part in parts.items() if name in reached), texts[0]])
+        kept = [*(part for name, part in parts.items() if name in reached), texts[0]]
+        return "".join(map(self._noted_parts.__getitem__, kept))
 
     def reaches_module(self, entry: str) -> bool:
         """Whether a kernel uses variables or functions, whose addresses depend on its neighbours."""

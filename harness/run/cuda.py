@@ -11,6 +11,7 @@ from cuda.bindings import driver
 
 from harness.core import Blobs, Launch, Program
 from harness.core.errors import CrashedError, GoldenError, UncheckedError
+from harness.core.ptx_text import PtxText
 from harness.core.records import Argument, Packed, Pointer, Scalar, TensorMap
 from harness.numerics import Array
 from harness.pool.worker import retire
@@ -86,7 +87,7 @@ def load_ptx(text: str) -> Any:
 def _module(name: str, is_ptx: bool, blobs: Blobs) -> Any:
     start()
     data = blobs.get(name)
-    return load_ptx(data.decode()) if is_ptx else checked(driver.cuModuleLoadData(data))
+    return load_ptx(PtxText(data.decode()).text) if is_ptx else checked(driver.cuModuleLoadData(data))
 
 
 def function(module: Any, name: str) -> Any:
