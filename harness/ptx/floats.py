@@ -9,9 +9,9 @@ import numpy as np
 
 from harness.numerics import FORMATS, Array, codes, convert, format_of, from_codes, is_nan, widen
 from harness.numerics import ROUNDINGS as WHOLE
+from harness.ptx.errors import UnmodelledError
 from harness.ptx.integers import BITS, INTEGERS
 from harness.ptx.opcodes import ROUNDINGS, TYPES, Opcode, instruction
-from harness.ptx.parser import UnmodelledError
 
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
 _ROUNDED = "rn rz rm rp"
@@ -26,14 +26,14 @@ def _sign(values: Array) -> Any:
     return codes(values).dtype.type(1 << (8 * values.itemsize - 1))
 
 
-def _flushed(op: Opcode, values: Array) -> Array:
+def flushed(op: Opcode, values: Array) -> Array:
     if "ftz" not in op:
         return values
     tiny = np.abs(widen(values)) < 2.0 ** format_of(values).min_exponent
     return np.where(tiny, codes(values) & _sign(values), codes(values)).view(values.dtype)
 
 
-def _finished(op: Opcode, values: Array) -> Array:
+def finished(op: Opcode, values: Array) -> Array:
     form = format_of(values)
     nan = is_nan(values)
     if "sat" in op:
@@ -56,7 +56,7 @@ def _odd_sum(a: Array, b: Array, rounding: str) -> Array:
 
 
 @cache
-def _fma64() -> Any:
+def fma64() -> Any:
     fma = ctypes.CDLL("libm.so.6").fma
     fma.restype, fma.argtypes = ctypes.c_double, [ctypes.c_double] * 3
     return np.vectorize(fma, otypes=[np.float64])
@@ -67,7 +67,7 @@ def _fma64() -> Any:
 @instruction("sqrt rcp", "t", "f32 f64", f"{_ROUNDED} ftz")
 @instruction("fma", "ttt", FLOATS, f"{_ROUNDED} ftz sat relu")
 def _arithmetic(op: Opcode, *sources: Array) -> Array:
-    name, operands = op.name, [_flushed(op, each) for each in sources]
+    name, operands = op.name, [flushed(op, each) for each in sources]
     stated = len(op.modifiers & ROUNDINGS.keys())
     is_told = stated == 1 or (not stated and name in ("add", "sub", "mul"))
     if not is_told or (op.type.bits == 64 and op.rounding != "nearest-even"):
@@ -76,7 +76,7 @@ def _arithmetic(op: Opcode, *sources: Array) -> Array:
         name, operands = "div", [np.ones(1, op.type.dtype), *operands]
     is_plain = op.rounding == "nearest-even" and name != "fma" and "ftz" not in op
     if op.type.name == "f64" or (op.type.name == "f32" and is_plain):
-        return _finished(op, (_fma64() if name == "fma" else _NATIVE[name])(*operands))
+        return finished(op, (fma64() if name == "fma" else _NATIVE[name])(*operands))
     wide = [widen(each) for each in operands]
     if name in ("add", "sub", "fma"):
         first = wide[0] * wide[1] if name == "fma" else wide[0]
@@ -84,18 +84,40 @@ def _arithmetic(op: Opcode, *sources: Array) -> Array:
     else:
         # A product is exact. A quotient or root that float64 rounds cannot land on a narrower number or tie.
         exact = _NATIVE[name](*wide)
-    result = convert(exact, op.type.format, rounding=op.rounding)
+    is_native = op.type.name == "f32" and op.rounding == "nearest-even"
+    result = exact.astype(np.float32) if is_native else convert(exact, op.type.format, rounding=op.rounding)
     if "ftz" in op:
         smallest = 2.0 ** FORMATS[op.type.format].min_exponent
         # The ISA does not say whether a result that rounds up to the smallest normal number is flushed.
         unsure = (np.abs(exact) < smallest) & (np.abs(widen(result)) == smallest)
-        return np.ma.array(codes(_finished(op, _flushed(op, result))), mask=unsure)
-    return _finished(op, result)
+        return np.ma.array(codes(finished(op, flushed(op, result))), mask=unsure)
+    return finished(op, result)
+
+
+def is_rounded(op: Opcode, sources: list[Array]) -> bool:
+    """Whether a product, or the one that ends a division, has lost anything that a fused one would keep."""
+    a, b = (widen(each) for each in sources)
+    exact = a * b if op.name == "mul" else a / b
+    is_plain = ~(np.isfinite(a) & np.isfinite(b)) | (a == 0) | (b == 0)
+    result = widen(flushed(op, convert(exact, op.type.format)))
+    fits = (result == exact) & np.isfinite(exact) & (exact != 0)
+    if op.name == "div" or op.type.bits == 64:
+        scales = [np.abs(np.frexp(each)[0]) == 0.5 for each in (a, b)]
+        is_short = (a.astype(np.float32) == a) & (b.astype(np.float32) == b)
+        fits &= scales[1] if op.name == "div" else (scales[0] | scales[1] | is_short) & (np.abs(exact) > 2.0**-960)
+    return not (is_plain | fits).all()
+
+
+@instruction("cvt", "t", "f32", "rna tf32 satfinite")
+def _to_tf32(op: Opcode, a: Array) -> Any:
+    if not op.modifiers >= {"rna", "tf32"} or not np.isfinite(a).all() or np.abs(a).max() > 2.0**127:
+        raise op.unknown()
+    return codes(a) + 0x1000 & 0xFFFFE000
 
 
 @instruction("neg abs", "t", FLOATS, "ftz")
 def _resign(op: Opcode, a: Array) -> Any:
-    a = _flushed(op, a)
+    a = flushed(op, a)
     return codes(a) ^ _sign(a) if op.name == "neg" else codes(a) & ~_sign(a)
 
 
@@ -106,11 +128,11 @@ def _copy_sign(op: Opcode, a: Array, b: Array) -> Any:
 
 @instruction("min max", "tt", FLOATS, "ftz NaN")
 def _extreme(op: Opcode, a: Array, b: Array) -> Array:
-    a, b = _flushed(op, a), _flushed(op, b)
+    a, b = flushed(op, a), flushed(op, b)
     x, y = widen(a), widen(b)
     is_less = (x < y) | ((x == y) & np.signbit(x))
     takes_a = np.where(is_nan(x) | is_nan(y), is_nan(x) == ("NaN" in op), is_less == (op.name == "min"))
-    return _finished(op, np.where(takes_a, a, b))
+    return finished(op, np.where(takes_a, a, b))
 
 
 @instruction("testp", "t", "f32 f64", "finite infinite number notanumber")
@@ -128,7 +150,7 @@ def _compare(op: Opcode, a: Array, b: Array, other: Array | None = None) -> Any:
         raise op.unknown()
     (test,) = tests
     if op.type.is_float:
-        a, b = (widen(each) if each.itemsize < 4 else each for each in (_flushed(op, a), _flushed(op, b)))
+        a, b = (widen(each) if each.itemsize < 4 else each for each in (flushed(op, a), flushed(op, b)))
     unordered = is_nan(a) | is_nan(b)
     if test in _UNSIGNED:
         result = _ORDERED[_UNSIGNED[test]](codes(a), codes(b))
@@ -163,7 +185,7 @@ def _convert(op: Opcode, *sources: Array) -> Any:
         raise op.unknown()
     # The first of two sources goes to the upper lane.
     values = np.stack(np.broadcast_arrays(*sources[::-1]), -1) if len(sources) == 2 else sources[0]
-    values = _flushed(op, values) if source.name == "f32" else values
+    values = flushed(op, values) if source.name == "f32" else values
     whole = [ROUNDINGS[each[:2]] for each in op.modifiers if each in ("rni", "rzi", "rmi", "rpi")]
     if len(whole) + len(op.modifiers & ROUNDINGS.keys()) > 1 or (whole and not source.is_float):
         raise op.unknown()
@@ -181,4 +203,4 @@ def _convert(op: Opcode, *sources: Array) -> Any:
     if not form.signed and np.signbit(widen(values)).any():
         raise UnmodelledError(f"{op.text} of a negative number is not modelled")
     result = convert(values, form, rounding=op.rounding, overflow="clamp" if "satfinite" in op else "ieee")
-    return _finished(op, _flushed(op, result) if made.name == "f32" else result)
+    return finished(op, flushed(op, result) if made.name == "f32" else result)

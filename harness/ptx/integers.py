@@ -19,6 +19,21 @@ def _plain(op: Opcode, a: Array, b: Array) -> Any:
     return _PLAIN[op.name](a, b)
 
 
+@instruction("min max", "tt", "s32 s16x2", "relu")
+def _extreme_from_zero(op: Opcode, a: Array, b: Array) -> Any:
+    return np.maximum(_PLAIN[op.name](a, b), 0)
+
+
+@instruction("add sub", "tt", "s32", "sat")
+def _saturated(op: Opcode, a: Array, b: Array) -> Any:
+    return np.clip(_PLAIN[op.name](_doubled(a), b), -(2**31), 2**31 - 1).astype(np.int32)
+
+
+@instruction("sad", "ttt", INTEGERS)
+def _add_distance(op: Opcode, a: Array, b: Array, c: Array) -> Any:
+    return c + np.maximum(a, b) - np.minimum(a, b)
+
+
 @instruction("and or xor", "tt", f"{BITS} pred")
 def _logic(op: Opcode, a: Array, b: Array) -> Any:
     return _LOGIC[op.name](a, b)
@@ -34,7 +49,7 @@ def _doubled(a: Array) -> Array:
     return a.astype(f"{a.dtype.kind}{2 * a.itemsize}")
 
 
-def _high_half(a: Array, b: Array) -> Any:
+def high_half(a: Array, b: Array) -> Any:
     if a.itemsize < 8:
         return (_doubled(a) * _doubled(b) >> 8 * a.itemsize).astype(a.dtype)
     x, y, low = codes(a), codes(b), np.uint64(2**32 - 1)
@@ -48,7 +63,7 @@ def _high_half(a: Array, b: Array) -> Any:
 def _multiply(op: Opcode, a: Array, b: Array, c: Any = 0) -> Any:
     if len(op.modifiers) != 1 or ("wide" in op and a.itemsize == 8):
         raise op.unknown()
-    return (_doubled(a) * _doubled(b) if "wide" in op else _high_half(a, b) if "hi" in op else a * b) + c
+    return (_doubled(a) * _doubled(b) if "wide" in op else high_half(a, b) if "hi" in op else a * b) + c
 
 
 @instruction("div rem", "tt", INTEGERS)
@@ -118,6 +133,15 @@ def _dot_bytes(op: Opcode, a: Array, b: Array, c: Array) -> Any:
     return (x * y).sum(1, dtype=np.int32) + c.view(np.int32)
 
 
+@instruction("dp2a", "ttt", "s32 u32", "lo hi", arity=2)
+def _dot_halves(op: Opcode, a: Array, b: Array, c: Array) -> Any:
+    if len(op.modifiers) != 1:
+        raise op.unknown()
+    x = a.view(f"{op.types[0].dtype.kind}2").reshape(-1, 2).astype(np.int32)
+    y = b.view(f"{op.types[1].dtype.kind}1").reshape(-1, 2, 2)[:, int("hi" in op)]
+    return (x * y).sum(1, dtype=np.int32) + c.view(np.int32)
+
+
 @instruction("popc", "t", "b32 b64")
 def _count_ones(op: Opcode, a: Array) -> Any:
     return np.bitwise_count(a).astype(np.uint32)
@@ -130,6 +154,12 @@ def _leading_zeros(op: Opcode, a: Array) -> Any:
     return np.bitwise_count(~a).astype(np.uint32)
 
 
+@instruction("bfind", "t", "s32 s64 u32 u64", "shiftamt")
+def _highest_bit(op: Opcode, a: Array) -> Any:
+    zeros = _leading_zeros(op, codes(np.where(a < 0, ~a, a)))
+    return np.where(zeros == op.type.bits, np.uint32(2**32 - 1), zeros if "shiftamt" in op else op.type.bits - 1 - zeros)
+
+
 @instruction("brev", "t", "b32 b64")
 def _reverse(op: Opcode, a: Array) -> Any:
     return np.packbits(np.unpackbits(a.byteswap().view(np.uint8)), bitorder="little").view(a.dtype)
@@ -138,9 +168,3 @@ def _reverse(op: Opcode, a: Array) -> Any:
 @instruction("selp", "ttp", f"{BITS} {INTEGERS} f32 f64")
 def _select(op: Opcode, a: Array, b: Array, condition: Array) -> Any:
     return np.where(condition, codes(a), codes(b))
-
-
-@instruction("cvta", "t", "u64", "to global local const")
-def _to_or_from_generic(op: Opcode, a: Array) -> Any:
-    """Every space has addresses of its own here, so they need no translation."""
-    return a

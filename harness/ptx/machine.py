@@ -1,206 +1,194 @@
-"""Runs a kernel for all of its threads at once."""
+"""Runs a launch: batch after batch of blocks, and in each all the threads that are at one instruction together."""
 
-import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.core import Launch
 from harness.core.errors import CrashedError
-from harness.numerics import FORMATS, Array, codes, convert, from_codes
-from harness.ptx.checks import CONTROL
-from harness.ptx.memory import Memory
-from harness.ptx.opcodes import TYPES, Opcode, Type, semantics_of, split
-from harness.ptx.parser import Address, Instruction, Kernel, Number, Register, UnmodelledError
+from harness.numerics import Array
+from harness.ptx import accesses, arithmetic, atomics, barriers, copies, matrices, warps  # noqa: F401  (they fill the table)
+from harness.ptx.doubts import Doubts
+from harness.ptx.errors import HazardError, UnmodelledError, malformed
+from harness.ptx.grid import Batch, Grid
+from harness.ptx.memory import Layout, Region
+from harness.ptx.opcodes import TYPES, Opcode, semantics_of, split
+from harness.ptx.parser import Instruction, Kernel
+from harness.ptx.state import Setting, State, operation_of
 
-MAX_THREADS = 1 << 22
-MAX_STEPS = 200_000
-MAX_THREAD_STEPS = 1 << 30
+MAX_THREADS = 1 << 26
+MAX_STEPS = 2_000_000
+MAX_THREAD_STEPS = 1 << 34
+# Blocks that synchronise with each other run as one batch, and each clock then has a column for every thread.
+_MAX_SYNCHRONISING_THREADS = 1 << 15
+_BATCH_THREADS, _BATCH_REGISTERS, _BATCH_BYTES = 1 << 16, 1 << 25, 1 << 24
+_ENDS, _BRANCHES = ("ret", "exit"), ("bra", "bra.uni")
+_WARP_GATES = (warps.members_are_here, matrices.whole_warps, matrices.whole_warpgroups)
 
 
-class Machine:
-    """Threads that took different branches wait at their own instructions, and the earliest go first.
+class Step(NamedTuple):
+    """An instruction that is ready to run. One that steers threads has no `function`."""
 
-    What the ISA leaves open is filled with the block's poison. `met_junk` then asks for a second run on another.
+    instruction: Instruction
+    op: Opcode
+    function: Callable[..., None] | None
+    gate: Callable[..., Array] | None = None
+
+
+def steps_of(kernel: Kernel) -> list[Step]:
+    """Raises for any instruction that is not modelled, also if no thread would reach it."""
+    operations = {text: operation_of(split(text)) for text in {each.opcode for each in kernel.instructions}}
+
+    def step(each: Instruction) -> Step:
+        op, row = split(each.opcode), operations[each.opcode]
+        if each.opcode in _BRANCHES and (len(each.operands) != 1 or each.operands[0] not in kernel.labels):
+            raise UnmodelledError("its PTX branches to no label")
+        if each.opcode in (*_ENDS, *_BRANCHES, "trap"):
+            return Step(each, op, None)
+        if not (row.takes(len(each.operands)) if row else semantics_of(op) and each.operands):
+            raise malformed(op.text)
+        return Step(each, op, row.function, row.gate) if row else Step(each, op, arithmetic.compute)
+
+    return list(map(step, kernel.instructions))
+
+
+def simulate(
+    kernel: Kernel,
+    launch: Launch,
+    parameters: Sequence[bytes],
+    block: Array,
+    buffers: Sequence[Region],
+    sm: int,
+    doubts: Doubts,
+) -> Layout:
+    """`block` is the global memory. Raises HazardError, CrashedError or UnmodelledError if there is no result."""
+    steps, grid = kernel.fact(steps_of), Grid(launch.grid, launch.block, launch.cluster or (1, 1, 1))
+    if not 0 < grid.threads <= MAX_THREADS:
+        raise UnmodelledError(f"it has {grid.threads:,} threads")
+    layout = Layout(kernel, block, buffers, parameters, launch.shared_bytes)
+    is_joined = kernel.fact(accesses.releases_to_other_blocks)
+    is_one_domain = is_joined and grid.threads <= _MAX_SYNCHRONISING_THREADS
+    domain = grid.threads if is_one_domain else grid.cluster_threads
+    setting = Setting(kernel, layout, sm, domain, launch.shared_bytes, launch.is_cooperative, doubts)
+    bytes_each = 1 + layout.frame_bytes + layout.shared_bytes // grid.block_threads
+    if bytes_each * domain > 1 << 30:
+        raise UnmodelledError("it needs too much local memory")
+    most = min(_BATCH_THREADS, _BATCH_REGISTERS // (1 + len(steps)), _BATCH_BYTES // bytes_each)
+    size, work = max(1, most // domain) * domain, 0
+    with np.errstate(all="ignore"):
+        for first in range(0, grid.threads, size):
+            batch = Batch(grid, first, min(size, grid.threads - first), is_cut_off=is_joined and not is_one_domain)
+            work = _Scheduler(State(setting, batch), steps).run(work)
+        if setting.sums.depend_on_order():
+            doubts.doubt("its result depends on the order of its floating-point atomics")
+    return layout
+
+
+class _Scheduler:
+    """Of the threads that are ready, those at the earliest instruction go first, so that branches join again.
+
+    Threads are held at a gate that does not let them pass. Those that poll in a loop stand aside after each turn.
     """
 
-    def __init__(
-        self, kernel: Kernel, block: Array, parameters: list[bytes], grid: tuple[int, ...], shape: tuple[int, ...]
-    ) -> None:
-        self._count = math.prod(grid) * math.prod(shape)
-        if not 0 < self._count <= MAX_THREADS:
-            raise UnmodelledError(f"it has {self._count:,} threads")
-        self._kernel, self._grid, self._shape = kernel, grid, shape
-        self._memory = Memory(kernel, block, parameters, self._count)
-        self._junk = np.full(8, block[0], np.uint8).view(np.uint64)
-        self._registers: dict[str, Array] = {}
-        self._all = self._active = np.arange(self._count)
-        self.met_junk = self.computed_junk = False
+    def __init__(self, state: State, steps: list[Step]) -> None:
+        self._state, self._steps = state, steps
+        self._ready: dict[int, Array] = {0: state.batch.all}
+        self._held: dict[int, Array] = {}
+        self._polling: dict[int, Array] = {}
+        self._changes, self._idle_turns, self._earlier = -1, 0, list[dict[Any, Any]]()
 
-    def run(self) -> None:
-        instructions, waiting = self._kernel.instructions, {0: self._all}
-        steps = work = 0
+    def _park(self, queue: dict[int, Array], position: int, threads: Array) -> None:
+        if threads.size:
+            if (there := queue.get(position)) is not None:
+                threads = np.sort(np.concatenate([there, threads]), kind="stable")
+            queue[position] = self._state.batch.all if threads.size == self._state.batch.count else threads
 
-        def park(position: int, threads: Array) -> None:
-            if threads.size:
-                there = waiting.get(position)
-                waiting[position] = threads if there is None else np.sort(np.concatenate([there, threads]))
+    def run(self, work: int) -> int:
+        """Gives the steps of all threads, added to `work`."""
+        state, has_moved = self._state, False
+        while self._ready or self._held or self._polling:
+            if not self._ready:
+                if self._held and has_moved:
+                    self._ready, self._held, has_moved = self._held, {}, False
+                else:
+                    self._resume_polling()
+            state.position = position = min(self._ready)
+            if position in self._held:
+                self._park(self._ready, position, self._held.pop(position))
+            threads = self._ready.pop(position)
+            state.order.now, work = state.order.now + 1, work + threads.size
+            if state.order.now > MAX_STEPS or work > MAX_THREAD_STEPS:
+                raise UnmodelledError("it runs past the simulator's step limit")
+            if position == len(self._steps):
+                state.batch.end(threads)
+                has_moved = True
+            else:
+                has_moved |= self._step(position, threads)
+        return work
 
-        with np.errstate(all="ignore"):
-            while waiting and (position := min(waiting)) < len(instructions):
-                threads, each = waiting.pop(position), instructions[position]
-                steps, work = steps + 1, work + threads.size
-                if steps > MAX_STEPS or work > MAX_THREAD_STEPS:
-                    raise UnmodelledError("it runs past the evaluator's step limit")
-                self._active, skipping = threads, threads[:0]
-                if each.guard is not None:
-                    holds = np.broadcast_to(self._read(each.guard, TYPES["pred"]), threads.shape)
-                    if not holds.all():
-                        self._active, skipping = threads[holds], threads[~holds]
-                if self._active.size:
-                    if each.opcode not in CONTROL:
-                        self._execute(each)
-                    elif each.opcode == "trap":
-                        raise CrashedError("trap")
-                    elif each.opcode.startswith("bra"):
-                        park(self._label(each), self._active)
-                park(position + 1, skipping if each.opcode in CONTROL else threads)
-        self._memory.check_private()
-        self.met_junk |= self.computed_junk or self._memory.reads_local
-
-    def _label(self, each: Instruction) -> int:
-        if len(each.operands) != 1 or each.operands[0] not in self._kernel.labels:
-            raise UnmodelledError("its PTX branches to no label")
-        return self._kernel.labels[each.operands[0]]
-
-    def _execute(self, each: Instruction) -> None:
-        opcode = split(each.opcode)
-        if len(each.operands) < 2 or (opcode.name in ("ld", "st", "mov") and len(each.operands) != 2):
-            raise _malformed(opcode.text)
-        target, *sources = each.operands
-        if opcode.name == "mov":
-            self._move(opcode.type, target, sources[0])
-        elif opcode.name == "ld":
-            targets = _lanes(opcode, target)
-            words = self._memory.load(self._address(sources[0]), opcode.type.bits // 8, len(targets), self._active)
-            for register, word in zip(targets, words, strict=True):
-                self._write(register, word.view(opcode.type.dtype) if opcode.type.name[0] == "s" else word)
-        elif opcode.name == "st":
-            values = [self._bits(source, opcode.type) for source in _lanes(opcode, sources[0])]
-            self._memory.store(self._address(target), values, self._active)
+    def _step(self, position: int, threads: Array) -> bool:
+        """Whether any thread has moved on."""
+        state, registers = self._state, self._state.registers
+        each, op, function, gate = self._steps[position]
+        registers.active, skipping, held = threads, threads[:0], threads[:0]
+        if each.guard is not None and not (holds := registers.bits(each.guard, TYPES["pred"])).all():
+            holds = np.broadcast_to(holds, threads.shape)
+            registers.active, skipping = threads[holds], threads[~holds] if holds.any() else threads
+        if gate and state.active.size and not (passes := gate(state, op, *each.operands)).all():
+            registers.active, held = state.active[passes], state.active[~passes] if passes.any() else state.active
+            self._park(self._held, position, held)
+        if state.active.size and function:
+            if (accumulators := state.parts.get(matrices.Accumulators)) and accumulators.in_flight:
+                accumulators.check(each)
+            function(state, op, *each.operands)
+        elif state.active.size:
+            self._steer(position, each)
+        if function and not held.size:
+            self._park(self._ready, position + 1, threads)
         else:
-            self._compute(opcode, target, sources)
+            self._park(self._ready, position + 1, skipping)
+            self._park(self._ready, position + 1, state.active if function else threads[:0])
+        return held.size < threads.size
 
-    def _compute(self, opcode: Opcode, target: Any, sources: list[Any]) -> None:
-        semantics, own = semantics_of(opcode), opcode.type
-        required, _, optional = semantics.sources.partition("?")
-        if not len(required) <= len(sources) <= len(required + optional):
-            raise _malformed(opcode.text)
-        wide = TYPES.get(f"{own.name[0]}{2 * own.bits}", own) if "wide" in opcode else own
-        kinds = {"t": own, "w": wide, "u": TYPES["u32"], "p": TYPES["pred"]}
-        result = semantics.function(
-            opcode, *(self._read(each, kinds[kind]) for each, kind in zip(sources, required + optional, strict=False))
-        )
-        if isinstance(result, np.ma.MaskedArray):
-            self.computed_junk |= bool(result.mask.any())
-            result = np.where(result.mask, self._junk.astype(result.dtype), result.data)
-        sets_two = opcode.name == "setp" and isinstance(target, tuple) and len(target) == 2
-        if sets_two and (result.ndim == 2 or len(sources) == 2):
-            for register, value in zip(target, result.T if result.ndim == 2 else (result, ~result), strict=True):
-                self._write(register, value)
-        elif result.ndim == 2:
-            made = opcode.types[0]
-            lanes = codes(result).astype(f"u{max(made.bits, 8) // 8}")
-            self._write(target, lanes[:, 0] | lanes[:, 1] << made.bits // 2)
-        else:
-            self._write(target, result)
-
-    def _move(self, kind: Type, target: Any, source: Any) -> None:
-        parts = target if isinstance(target, tuple) else source if isinstance(source, tuple) else None
-        if parts is None:
-            self._write(target, self._bits(source, kind))
+    def _steer(self, position: int, each: Instruction) -> None:
+        state, threads = self._state, self._state.active
+        if each.opcode == "trap":
+            raise CrashedError("trap")
+        if each.opcode in _ENDS:
+            state.batch.end(threads)
             return
-        width = kind.bits // max(len(parts), 1)
-        if len(parts) not in (1, 2, 4) or width < 8:
-            raise _malformed("mov")
-        if parts is target:
-            whole = self._bits(source, kind)
-            for lane, register in enumerate(parts):
-                self._write(register, (whole >> lane * width).astype(f"u{width // 8}"))
-        else:
-            lanes = [self._bits(each, TYPES[f"b{width}"]).astype(f"u{kind.bits // 8}") for each in parts]
-            self._write(target, sum((value << lane * width for lane, value in enumerate(lanes[1:], 1)), lanes[0]))
+        target = state.setting.kernel.labels[each.operands[0]]
+        is_polling = target <= position and state.has_polled[threads].any()
+        if is_polling:
+            state.has_polled[threads] = False
+        self._park(self._polling if is_polling else self._ready, target, threads)
 
-    def _address(self, operand: Any) -> Array:
-        if not isinstance(operand, Address):
-            raise _malformed("ld or st")
-        return self._bits(operand.base, TYPES["b64"]) + np.uint64(operand.offset % 2**64)
+    def _resume_polling(self) -> None:
+        """If all is as it was some turns ago, it will be so for ever."""
+        state = self._state
+        self._idle_turns = self._idle_turns + 1 if state.memory.changes == self._changes else 0
+        self._changes = state.memory.changes
+        if self._idle_turns or not self._polling:
+            values = {name: each.values for name, each in state.registers.held.items()}
+            now = [dict(self._polling), dict(self._held), values]
+            if not self._polling or (self._idle_turns > 1 and all(map(_are_equal, now, self._earlier))):
+                raise self._deadlock()
+            if self._idle_turns.bit_count() == 1:
+                self._earlier = now
+        self._ready, self._polling = self._polling, {}
 
-    def _bits(self, operand: Any, kind: Type) -> Array:
-        """One value for each active thread, or a single one for all."""
-        holder = bool if kind.bits == 1 else f"u{kind.bits // 8}"
-        if isinstance(operand, Register):
-            values = self._registers.get(operand.name)
-            if values is None:
-                values, self.met_junk = self._junk & np.uint64(2**operand.bits - 1), True
-            values = self._own(values).astype(holder, copy=False)
-            return ~values if operand.negated else values
-        if isinstance(operand, Number):
-            if kind.is_float and operand.bits != kind.bits:
-                if not operand.bits or kind.lanes > 1:
-                    raise UnmodelledError(f"its PTX has a literal of another type than {kind.name}")
-                return codes(convert(from_codes([operand.value], f"float{operand.bits}"), kind.format))
-            return np.array([operand.value % 2**64], np.uint64).astype(holder)
-        if isinstance(operand, str):
-            return self._own(self._special(operand)).astype(holder)
-        raise _malformed("an operand")
-
-    def _own(self, values: Array) -> Array:
-        return values if values.size == 1 or self._active.size == self._count else values[self._active]
-
-    def _special(self, name: str) -> Array:
-        if name in self._memory.symbols:
-            return np.array([self._memory.symbols[name]], np.uint64)
-        kind, _, axis = name.partition(".")
-        if name == "%laneid":
-            return self._all % math.prod(self._shape) % 32
-        if kind not in ("%tid", "%ntid", "%ctaid", "%nctaid") or axis not in ("x", "y", "z"):
-            raise UnmodelledError(f"its PTX reads {name}")
-        extents, dimension = (*self._shape, *self._grid), "xyz".index(axis) + 3 * ("cta" in kind)
-        if kind.startswith("%n"):
-            return np.array([extents[dimension]])
-        return self._all // math.prod(extents[:dimension]) % extents[dimension]
-
-    def _read(self, operand: Any, kind: Type) -> Array:
-        bits = self._bits(operand, kind)
-        if kind.lanes == 1:
-            return bits.view(kind.dtype)
-        form = FORMATS[kind.format]
-        return from_codes(np.stack([bits, bits >> kind.bits // 2], -1) & (2**form.bits - 1), form)
-
-    def _write(self, register: Any, values: Array) -> None:
-        if register == "_":
-            return
-        if not isinstance(register, Register) or values.ndim != 1:
-            raise _malformed("a destination")
-        # A signed result is sign-extended into a wider register, and any other is padded with zeros.
-        values = values if values.dtype.kind in "ib" else codes(values)
-        values = values.astype(bool if register.bits == 1 else f"u{register.bits // 8}", copy=False)
-        if self._active.size < self._count:
-            if register.name not in self._registers:
-                self.met_junk = True
-            old = self._registers.get(register.name, self._junk & np.uint64(2**register.bits - 1))
-            merged = np.broadcast_to(old, self._count).astype(values.dtype)
-            merged[self._active] = values
-            values = merged
-        self._registers[register.name] = values
+    def _deadlock(self) -> Exception:
+        state, grid = self._state, self._state.batch.grid
+        stuck = [self._steps[each].op.text for each in self._held if self._steps[each].gate in _WARP_GATES]
+        if stuck and not self._polling:
+            return UnmodelledError(f"only some of the threads that must take part reach {stuck[0]}")
+        if self._polling and accesses.Flags in state.parts and state.batch.count < grid.threads:
+            return UnmodelledError("its blocks wait for each other, and are too many to run side by side")
+        waiting = sorted((self._held | self._polling).items())
+        lines = [state.memory.who(int(threads[0]), "waits", position) for position, threads in waiting[:4]]
+        return HazardError("deadlocked", "no thread can go on", *lines)
 
 
-def _lanes(opcode: Opcode, operand: Any) -> tuple[Any, ...]:
-    lanes = operand if isinstance(operand, tuple) else (operand,)
-    if len(lanes) != next((int(each[1]) for each in opcode.modifiers if each in ("v2", "v4", "v8")), 1):
-        raise _malformed(opcode.text)
-    return lanes
-
-
-def _malformed(what: str) -> UnmodelledError:
-    return UnmodelledError(f"its PTX has an unknown form of {what}")
+def _are_equal(a: dict[Any, Array], b: dict[Any, Array]) -> bool:
+    return a.keys() == b.keys() and all(a[key] is b[key] or np.array_equal(a[key], b[key]) for key in a)

@@ -1,97 +1,278 @@
-"""The memory of a launch, with bounds checks and a watch for threads that communicate."""
+"""The memory of a launch: where each variable lies, and what an address may reach."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
 from harness.core.errors import CrashedError
 from harness.numerics import Array
-from harness.ptx.parser import Kernel, UnmodelledError
+from harness.ptx import shadow
+from harness.ptx.doubts import Doubts
+from harness.ptx.errors import HazardError, UnmodelledError
+from harness.ptx.grid import Batch, grouped
+from harness.ptx.order import COPY, FENCED, PLAIN, SIGNALLED, WGMMA, Order
+from harness.ptx.parser import Kernel, Variable
+from harness.ptx.shadow import READ, STRONG_READ, WRITE, Access, Shadow
 
-GLOBAL, _LOCAL, _VARIABLES, _PARAMETERS = 1 << 40, 1 << 28, 2 << 28, 3 << 28
-_MAX_LOCAL_BYTES = 1 << 30
+# Each space is a window of the generic addresses. A cooperative launch gets a workspace from the driver.
+LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL = 1 << 28, 2 << 28, 3 << 28, 1 << 32, 1 << 40
+_WINDOWS = np.array([LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL])
+# A shared address holds the rank of its block in the cluster. The driver keeps the first bytes for itself.
+RANK_SHIFT, _FIRST_SHARED = 24, 1024
+_IN_FLIGHT = {COPY: "cp.async", WGMMA: "wgmma", SIGNALLED: "an async copy"}
+
+
+@dataclass(frozen=True)
+class Region:
+    """`is_given` says that all its bytes hold values from the start, and `is_input` that nothing may change them."""
+
+    name: str
+    start: int
+    size: int
+    alignment: int = 1024
+    is_given: bool = False
+    is_input: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+
+def _plain_name(symbol: str) -> str:
+    name = symbol.partition("#")[0]
+    return re.sub(r"^_ZZ.*E\d+(?=[A-Za-z_])|_[0-9a-f]{16}$", "", name)
+
+
+def _placed(variables: Iterable[tuple[str, Variable]], start: int) -> dict[str, Region]:
+    """Each has just the alignment that it asks for and a gap behind it, so that no luck hides a stray access."""
+    regions = {}
+    for name, each in variables:
+        step = each.alignment
+        start += (step - start) % (2 * step)
+        regions[name] = Region(_plain_name(name), start, each.size or 0, step)
+        start = regions[name].stop + 16
+    return regions
+
+
+def _end(regions: Mapping[str, Region]) -> int:
+    return max((-(-each.stop // 16) * 16 for each in regions.values()), default=0)
+
+
+class Layout:
+    """What all batches of a launch have in common. `block` is the global memory, and is changed in place."""
+
+    def __init__(
+        self, kernel: Kernel, block: Array, buffers: Sequence[Region], parameters: Sequence[bytes], dynamic_bytes: int
+    ) -> None:
+        if [each.size for each in kernel.parameters.values()] != [len(each) for each in parameters]:
+            raise UnmodelledError("its parameters differ from those of its launch plan")
+        spaces = {
+            space: {name: each for name, each in kernel.variables.items() if each.space == space}
+            for space in ("local", "const", "shared")
+        }
+        self.local = _placed(spaces["local"].items(), 0)
+        self.constant = _placed((spaces["const"] | kernel.parameters).items(), 0)
+        self.shared = _shared_regions(spaces["shared"], dynamic_bytes)
+        self.frame_bytes, self.shared_bytes = _end(self.local), _end(self.shared)
+        self.constants = np.zeros(_end(self.constant), np.uint8)
+        contents = {name: each.content for name, each in spaces["const"].items()}
+        for name, content in (contents | dict(zip(kernel.parameters, parameters, strict=True))).items():
+            self.constants[self.constant[name].start :][: len(content)] = np.frombuffer(content, np.uint8)
+        self.buffers, self.block, self.workspace = buffers, Shadow(block), Shadow(np.zeros(16, np.uint8))
+
+
+def _shared_regions(variables: dict[str, Variable], dynamic_bytes: int) -> dict[str, Region]:
+    static = {name: each for name, each in variables.items() if each.size is not None}
+    dynamic = [name for name in variables if name not in static]
+    parts = list(static.items())
+    if dynamic:
+        alignment = max(16, *(variables[name].alignment for name in dynamic))
+        parts.append((dynamic[0], Variable("shared", dynamic_bytes, alignment)))
+    if len(parts) == 1:  # Kernels count on it that the only one comes first.
+        parts = [(name, Variable("shared", each.size, _FIRST_SHARED)) for name, each in parts]
+    regions = _placed(parts, _FIRST_SHARED)
+    return regions | {name: regions[dynamic[0]] for name in dynamic}
+
+
+def _region_at(regions: Iterable[Region], offset: int) -> Region | None:
+    """The nearest one."""
+    return min(regions, key=lambda each: max(each.start - offset, offset + 1 - each.stop), default=None)
+
+
+def _place(regions: Iterable[Region], offset: int) -> str:
+    region = _region_at(regions, offset)
+    return f"byte {offset - region.start:,} of {region.name}" if region else f"address {offset:#x}"
+
+
+def _outside(regions: Iterable[Region], offsets: Array, size: int) -> Array:
+    inside = np.zeros(offsets.shape, bool)
+    for each in regions:
+        inside |= (each.start <= offsets) & (offsets <= each.stop - size)
+    return np.flatnonzero(~inside)
 
 
 class Memory:
-    """Each space is a window of one address range. `block` is the global memory, and is changed in place."""
+    """As one batch sees it. Addresses are generic, and come with the thread that uses each."""
 
-    def __init__(self, kernel: Kernel, block: Array, parameters: list[bytes], threads: int) -> None:
-        if list(kernel.parameters.values()) != [len(each) for each in parameters]:
-            raise UnmodelledError("its parameters differ from those of its launch plan")
-        self.symbols: dict[str, int] = {}
-        self.reads_local = False
-        variables = kernel.variables.items()
-        own = {name: bytes(each.size) for name, each in variables if each.content is None}
-        fixed = {name: each.content.ljust(each.size, b"\0") for name, each in variables if each.content is not None}
-        self._frame = self._place(_LOCAL, own).size
-        if self._frame * threads > _MAX_LOCAL_BYTES:
-            raise UnmodelledError("it needs too much local memory")
-        self._windows = {
-            GLOBAL: block,
-            _LOCAL: np.full(self._frame * threads, block[0], np.uint8),
-            _VARIABLES: self._place(_VARIABLES, fixed),
-            _PARAMETERS: self._place(_PARAMETERS, dict(zip(kernel.parameters, parameters, strict=True))),
-        }
-        self._accesses: list[tuple[Array, int, Array, bool]] = []
+    def __init__(self, kernel: Kernel, layout: Layout, batch: Batch, order: Order, doubts: Doubts) -> None:
+        self._kernel, self.layout, self._batch, self._order, self._doubts = kernel, layout, batch, order, doubts
+        blocks = batch.count // batch.grid.block_threads
+        self._shared = Shadow(np.full(blocks * layout.shared_bytes, doubts.poison, np.uint8))
+        self._local = np.full(batch.count * layout.frame_bytes, doubts.poison, np.uint8)
+        # How often memory has changed, and whether reductions met in an open order since the flag was cleared.
+        self.changes, self.has_commuted = 0, False
 
-    def _place(self, base: int, contents: dict[str, bytes]) -> Array:
-        data = b""
-        for name, content in contents.items():
-            self.symbols[name] = base + len(data)
-            data += content + bytes(-len(content) % 16)
-        return np.frombuffer(data, np.uint8)
+    def symbol(self, name: str) -> Array | None:
+        """A variable's address in its own space."""
+        for base, regions in ((LOCAL, self.layout.local), (CONSTANT, self.layout.constant)):
+            if name in regions:
+                return np.array([base + regions[name].start])
+        if name not in self.layout.shared:
+            return None
+        ranks = self._batch.rank if self._batch.grid.cluster_blocks > 1 else np.zeros(1, np.int64)
+        return self.layout.shared[name].start + (ranks << RANK_SHIFT)
 
-    def _locate(self, addresses: Array, size: int, threads: Array, is_store: bool) -> tuple[Array, Array]:
-        low, high = int(addresses.min()), int(addresses.max())
-        base = max((each for each in self._windows if each <= low), default=GLOBAL)
-        window = self._windows[base]
-        if low < base or high + size > base + (self._frame if base == _LOCAL else window.size):
-            if base <= low < base + window.size and any(each <= high for each in self._windows if each > base):
-                raise UnmodelledError("one instruction reaches into several kinds of memory")
-            raise CrashedError("illegal address")
-        if int(np.bitwise_or.reduce(addresses)) % size:
-            raise CrashedError("misaligned address")
-        offsets = (addresses - np.uint64(base)).view(np.int64)
-        if base == _LOCAL:
-            self.reads_local = True
-            return window, offsets + threads * self._frame
-        if base == GLOBAL:
-            self._accesses.append((offsets, size, threads, is_store))
-        elif is_store:
-            raise UnmodelledError("it writes to a variable of the module")
-        return window, offsets
+    def load(self, access: Access, addresses: Array, size: int, threads: Array, columns: Array | None = None) -> Array:
+        """A row of `size` bytes for each address."""
+        values = np.empty((addresses.size, size), np.uint8)
+        self._move(access, addresses, values, threads, columns)
+        return values
 
-    def load(self, addresses: Array, width: int, count: int, threads: Array) -> list[Array]:
-        """`count` consecutive unsigned values of `width` bytes for each thread."""
-        window, offsets = self._locate(addresses, width * count, threads, is_store=False)
-        words, first = window[: window.size // width * width].view(f"u{width}"), offsets // width
-        return [words[first + lane] for lane in range(count)]
+    def store(
+        self, access: Access, addresses: Array, values: Array, threads: Array, columns: Array | None = None
+    ) -> None:
+        if addresses.size:
+            rows = np.ascontiguousarray(values).view(np.uint8).reshape(addresses.size, -1)
+            self._move(access, addresses, rows, threads, columns)
 
-    def store(self, addresses: Array, values: list[Array], threads: Array) -> None:
-        width = values[0].itemsize
-        addresses = np.broadcast_to(addresses, threads.shape)
-        window, offsets = self._locate(addresses, width * len(values), threads, is_store=True)
-        words, first = window[: window.size // width * width].view(f"u{width}"), offsets // width
-        for lane, value in enumerate(values):
-            words[first + lane] = value
+    def peek(self, position: int, addresses: Array, size: int, threads: Array) -> Array:
+        """Leaves no record, for an access that a store will stand for."""
+        return self.load(Access(-1, position), addresses, size, threads)
 
-    def check_private(self) -> None:
-        """No thread may have touched what another wrote: the order of threads would then matter."""
-        stores = [each for each in self._accesses if each[3]]
-        if not stores:
+    def identities(self, addresses: Array, threads: Array) -> Array:
+        """Equal where they are the same place, in any batch."""
+        cluster = (self._batch.first + threads) // self._batch.grid.cluster_threads
+        return np.where(addresses >> 32 == SHARED >> 32, -(cluster << 32) - (addresses - SHARED), addresses)
+
+    def _move(self, access: Access, addresses: Array, values: Array, threads: Array, columns: Array | None) -> None:
+        if not addresses.size:
             return
-        low, high = min(int(each[0].min()) for each in stores), max(int(each[0].max()) + each[1] for each in stores)
-        loads = [each for each in self._accesses if not each[3]]
-        near = stores + [each for each in loads if int(each[0].max()) + each[1] > low and int(each[0].min()) < high]
-        grain = min(size for _, size, _, _ in near)
-        owners = np.full(self._windows[GLOBAL].size // grain + 1, -1, np.int32)
+        low, high, size = int(addresses.min()), int(addresses.max()), values.shape[1]
+        first, last = np.maximum(np.searchsorted(_WINDOWS, [low, high], "right") - 1, 0)
+        if first != last:
+            for _, places in grouped(np.maximum(np.searchsorted(_WINDOWS, addresses, "right"), 1)):
+                part = values[places]
+                self._move(access, addresses[places], part, threads[places], None if columns is None else columns[places])
+                values[places] = part
+            return
+        base = int(_WINDOWS[first])
+        offsets, is_aligned = addresses - base, not int(np.bitwise_or.reduce(addresses)) % size
+        if base == SHARED:
+            memory, offsets = self._shared, self.shared_offsets(access.position, addresses, size, threads)
+        elif base in (LOCAL, CONSTANT):
+            self._move_private(access, base, offsets, values, threads, is_aligned)
+            return
+        else:
+            memory = self.layout.block if base == GLOBAL else self.layout.workspace
+            if high - base + size > memory.data.size or not is_aligned:
+                raise CrashedError("illegal address" if is_aligned else "misaligned address")
+        around = [each for each in self.layout.buffers if each.start <= low - GLOBAL <= high - GLOBAL <= each.stop - size]
+        is_given = base == WORKSPACE or any(each.is_given for each in around)
+        if access.kind < 0 or (access.kind in (READ, STRONG_READ) and is_given and any(x.is_input for x in around)):
+            values[:] = _rows(memory.data, size)[offsets // size].view(np.uint8).reshape(values.shape)
+            return
+        if access.needs_fence:
+            self._order.columns(FENCED)
+        columns = self._order.columns(access.stream)[threads] if columns is None else columns
+        report = memory.access(access, offsets, values, threads, columns, self._order.knowledge)
+        self.changes += int(report[shadow.CHANGED])
+        self.has_commuted |= bool(report[shadow.COMMUTED])
+        if report[shadow.RACER] >= 0:
+            self._raise_race(access, memory, report, int(threads[report[shadow.RACER]]))
+        if report[shadow.ORDER_MATTERS]:
+            self._doubts.doubt("its result may depend on the order of its atomic operations")
+        if (blank := report[shadow.BLANK]) >= 0 and not is_given:
+            self._doubts.met_junk = True
+            self._doubts.met_blank_buffer |= base == GLOBAL
+            if base == SHARED and not self._doubts.blank_read:
+                who = self.who(int(threads[blank]), "reads it", access.position)
+                place = self._place(memory, int(offsets[blank]))
+                self._doubts.blank_read = HazardError("uninitialised", f"nothing has written {place}", who)
 
-        def grains(accesses: list[tuple[Array, int, Array, bool]]) -> Iterator[tuple[Array, Array]]:
-            for offsets, size, threads, _ in accesses:
-                yield from ((offsets // grain + step, threads) for step in range(size // grain))
+    def _move_private(
+        self, access: Access, base: int, offsets: Array, values: Array, threads: Array, is_aligned: bool
+    ) -> None:
+        size, regions = values.shape[1], self.layout.local if base == LOCAL else self.layout.constant
+        if (stray := _outside(regions.values(), offsets, size)).size:
+            if 0 <= offsets[stray[0]] < 1 << 16:
+                raise UnmodelledError(f"it reaches {_place(regions.values(), int(offsets[stray[0]]))}, past its bounds")
+            raise CrashedError("illegal address")
+        if not is_aligned:
+            _raise_misaligned(regions.values(), offsets, size)
+        data = self._local if base == LOCAL else self.layout.constants
+        places = (offsets + threads * self.layout.frame_bytes if base == LOCAL else offsets) // size
+        if access.kind in (-1, READ, STRONG_READ):
+            values[:] = _rows(data, size)[places].view(np.uint8).reshape(values.shape)
+            self._doubts.met_junk |= base == LOCAL and bool((values == self._doubts.poison).any())
+        elif base == LOCAL:
+            _rows(data, size)[places] = _rows(values.reshape(-1), size)
+            self.changes += 1
+        else:
+            raise UnmodelledError("it writes to a variable of the module")
 
-        for places, threads in grains(stores):
-            owners[places] = threads
-        for places, threads in grains(near):
-            if ((owners[places] != threads) & (owners[places] >= 0)).any():
-                raise UnmodelledError("its threads communicate through global memory")
+    def shared_offsets(self, position: int, addresses: Array, size: int, threads: Array) -> Array:
+        """In the shared memory of the whole batch."""
+        regions, batch = self.layout.shared.values(), self._batch
+        ranks, offsets = np.divmod(addresses - SHARED, 1 << RANK_SHIFT)
+        is_in_cluster = (ranks >= 0) & (ranks < batch.grid.cluster_blocks)
+        if (stray := _outside(regions, np.where(is_in_cluster, offsets, -1), size)).size:
+            offset = int(offsets[stray[0]] if is_in_cluster[stray[0]] else np.int32(addresses[stray[0]]))
+            extent = f", which has {region.size:,}" if (region := _region_at(regions, offset)) else ""
+            who = self.who(int(threads[stray[0]]), "reaches it", position)
+            raise HazardError("out-of-bounds", f"{_place(regions, offset)} in shared memory{extent}", who)
+        if int(np.bitwise_or.reduce(offsets)) % size:
+            _raise_misaligned(regions, offsets, size)
+        return np.asarray((batch.block[threads] - batch.rank[threads] + ranks) * self.layout.shared_bytes + offsets)
+
+    def who(self, thread: int, does: str, position: int) -> str:
+        return f"{self._batch.grid.describe(self._batch.first + thread)} {does} at {self._kernel.quote(position)}"
+
+    def shared_place(self, offset: int) -> str:
+        return f"{_place(self.layout.shared.values(), offset % self.layout.shared_bytes)} in shared memory"
+
+    def _place(self, memory: Shadow, offset: int) -> str:
+        return self.shared_place(offset) if memory is self._shared else _place(self.layout.buffers, offset)
+
+    def _raise_race(self, access: Access, memory: Shadow, report: Array, thread: int) -> NoReturn:
+        record = memory.records[report[shadow.RECORD]]
+        other, time = int(record[shadow.THREAD]) - self._batch.first, int(record[shadow.TIME])
+        is_near = other // self._order.knowledge.domain == thread // self._order.knowledge.domain
+        if not is_near and self._batch.is_cut_off:
+            raise UnmodelledError("its blocks synchronise with each other, and are too many to follow")
+        is_unfenced = is_near and record[shadow.STREAM] == PLAIN and self._order.knows(np.array([thread]), other, time)
+        raise HazardError(
+            "raced",
+            f"{'no proxy fence' if is_unfenced else 'nothing'} orders two accesses to "
+            f"{self._place(memory, int(report[shadow.OFFSET]))}",
+            self.who(other, _does(report[shadow.KIND], record[shadow.STREAM]), record[shadow.POSITION]),
+            self.who(thread, _does(access.kind, access.stream), access.position),
+        )
+
+
+def _does(kind: int, stream: int) -> str:
+    verb = {READ: "reads it", WRITE: "writes it", STRONG_READ: "reads it atomically"}.get(kind, "changes it atomically")
+    return verb if stream < COPY else f"{verb} by {_IN_FLIGHT.get(stream, 'a bulk copy')}"
+
+
+def _rows(data: Array, size: int) -> Array:
+    return data[: data.size // size * size].view(f"u{size}" if size <= 8 else f"V{size}")
+
+
+def _raise_misaligned(regions: Iterable[Region], offsets: Array, size: int) -> NoReturn:
+    region = _region_at(regions, int(offsets[np.argmax(offsets % size)]))
+    if region and region.alignment < size:
+        raise UnmodelledError(f"it needs {region.name} aligned to {size} bytes, which the assembler may or may not do")
+    raise CrashedError("misaligned address")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from harness.numerics import FORMATS, Array
-from harness.ptx.parser import UnmodelledError
+from harness.ptx.errors import UnmodelledError
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ class Opcode:
     def type(self) -> Type:
         return self.types[-1]
 
+    def __hash__(self) -> int:
+        return hash(self.text)
+
     @property
     def rounding(self) -> str:
         return next((ROUNDINGS[each] for each in self.modifiers if each in ROUNDINGS), "nearest-even")
@@ -74,14 +77,21 @@ class Opcode:
         return modifier in self.modifiers
 
     def unknown(self) -> UnmodelledError:
-        approximate = " (approximate)" if self.modifiers & {"approx", "full"} else ""
-        return UnmodelledError(f"the instruction {self.text}{approximate} is not modelled")
+        return UnmodelledError(f"the instruction {self.text} is not modelled")
 
 
 @cache
 def split(text: str) -> Opcode:
     name, *parts = text.split(".")
     return Opcode(text, name, frozenset(parts) - TYPES.keys(), tuple(TYPES[each] for each in parts if each in TYPES))
+
+
+@dataclass(frozen=True)
+class Inexact:
+    """A result whose bits need not be the hardware's where `mask` holds."""
+
+    values: Array
+    mask: Array
 
 
 @dataclass(frozen=True)
@@ -93,7 +103,7 @@ class Semantics:
     Those after a `?` are optional.
     """
 
-    function: Callable[..., Array]
+    function: Callable[..., Any]
     sources: str
     modifiers: frozenset[str]
     types: frozenset[str]
@@ -115,6 +125,7 @@ def instruction(names: str, sources: str, types: str, modifiers: str = "", *, ar
     return add
 
 
+@cache
 def semantics_of(opcode: Opcode) -> Semantics:
     for row in TABLE.get(opcode.name, ()):
         has_types = len(opcode.types) == row.arity and {each.name for each in opcode.types} <= row.types

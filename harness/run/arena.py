@@ -40,11 +40,11 @@ def observe(
     launch: LaunchFunction,
     blobs: Blobs,
     *,
-    may_vary: Callable[[], bool] = lambda: True,
+    is_settled: Callable[[], bool] = lambda: False,
 ) -> Outcome:
     """Run once on each poison, so that unwritten elements, overruns and races show.
 
-    The second run is skipped only if the first left no poison and `may_vary` rules out another result.
+    The second run is skipped only if `is_settled` knows that the first wrote all outputs, and from nothing unknown.
     """
     for what, roles in (("inputs", ("in", "inout")), ("outputs", ("out", "inout")), ("scratch memory", ("scratch",))):
         check_size(sum(byte_span(each) for each in buffers if each.role in roles), f"the {what}")
@@ -55,7 +55,7 @@ def observe(
             return outputs
         check_size(sum(each.nbytes for each in outputs), "the outputs")
         runs.append(outputs)
-        if not may_vary() and not any(poisoned(each).any() for each in outputs):
+        if is_settled():
             break
 
     def put(outputs: list[Array]) -> str:

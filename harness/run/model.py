@@ -1,22 +1,29 @@
 """Gives a program the evidence `model`."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
-from harness.core import Blobs, Outcome, Program, Tensors
+from harness.core import Blobs, Buffer, Outcome, Program, Tensors
+from harness.core.buffers import byte_span
 from harness.core.errors import CrashedError
 from harness.core.ptx_text import PtxText
 from harness.core.records import Argument, Packed, Pointer, Scalar
+from harness.core.targets import sm_number
+from harness.core.tolerance import differs
 from harness.numerics import Array, format_of
-from harness.ptx.checks import check
-from harness.ptx.machine import Machine
-from harness.ptx.memory import GLOBAL
-from harness.ptx.parser import Kernel, UnmodelledError, parse
+from harness.ptx import tensor_maps
+from harness.ptx.doubts import Doubts
+from harness.ptx.errors import HazardError, UnmodelledError
+from harness.ptx.machine import simulate
+from harness.ptx.memory import GLOBAL, Region
+from harness.ptx.parser import Kernel, parse
 from harness.run import arena
 
-# The opcodes of kernels whose evaluation gave the bits of a real GPU. benchmarks/model_accuracy.py writes it.
+# The opcodes of kernels whose simulation gave the bits of a real GPU. benchmarks/model_accuracy.py writes it.
 CONFIRMED = Path(__file__).parents[1] / "ptx/confirmed.txt"
 
 
@@ -33,44 +40,77 @@ def _module(name: str, source: Blobs) -> PtxText:
 def kernels_of(program: Program, source: Blobs) -> list[Kernel]:
     if program.code.ptx is None:
         raise UnmodelledError("its PTX was not kept")
-    if any(launch.shared_bytes for launch in program.plan.launches):
-        raise UnmodelledError("it uses shared memory")
-    module = _module(program.code.ptx, source)
-    if any(".shared" in module.entries[entry] for entry in program.code.entries):
-        raise UnmodelledError("it uses shared memory")
-    kernels = [parse("".join([*module.variables_of(entry), module.entries[entry]])) for entry in program.code.entries]
-    for kernel in kernels:
-        check(kernel)
-    return kernels
+    return [parse(_module(program.code.ptx, source).standalone(entry)) for entry in program.code.entries]
 
 
-def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs) -> Outcome:
-    met_junk = computed_junk = False
+class _Runs:
+    """Of one program, each on another poison."""
 
-    def launch(memory: Array, offsets: list[int]) -> list[Array]:
-        nonlocal met_junk, computed_junk
-        for each in program.plan.launches:
+    def __init__(self, program: Program, kernels: list[Kernel], arch: str) -> None:
+        self._plan, self._kernels, self._sm = program.plan, kernels, sm_number(arch)
+        self.doubts, self.wrote_all = Doubts(0), False
+
+    def launch(self, memory: Array, offsets: list[int]) -> list[Array]:
+        self.doubts.poison = int(memory[0])
+        regions = _regions(self._plan.buffers, offsets)
+        unwritten = [region for region, each in zip(regions, self._plan.buffers, strict=True) if each.role == "out"]
+        for each in self._plan.launches:
             parameters = [_parameter(argument, offsets) for argument in each.arguments]
-            machine = Machine(kernels[each.entry], memory, parameters, each.grid, each.block)
-            machine.run()
-            met_junk |= machine.met_junk
-            computed_junk |= machine.computed_junk
+            block = simulate(self._kernels[each.entry], each, parameters, memory, regions, self._sm, self.doubts).block
+            unwritten = [region for region in unwritten if not block.is_written(region.start, region.stop)]
+        self.wrote_all = not unwritten
         return []
 
+    def is_settled(self) -> bool:
+        doubts = self.doubts
+        return self.wrote_all and not (doubts.met_junk or doubts.computed_junk or doubts.met_open_nan)
+
+
+def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs, arch: str) -> Outcome:
     try:
         kernels = kernels_of(program, source)
-        outcome = arena.observe(program.plan.buffers, inputs, launch, results, may_vary=lambda: met_junk)
-        # An undefined quotient that is stored whole looks just like an element that was never written.
-        if (outcome.kind == "unstable" and met_junk) or (outcome.kind == "unwritten" and computed_junk):
-            raise UnmodelledError("its result rests on values that PTX leaves undefined")
+        runs = _Runs(program, kernels, arch)
+        outcome = arena.observe(program.plan.buffers, inputs, runs.launch, results, is_settled=runs.is_settled)
+        outcome = _resolved(outcome, runs.doubts, results)
     except UnmodelledError as reason:
-        return Outcome("unchecked", f"it compiles, but has no GPU here and cannot be evaluated: {reason}")
+        return Outcome("unchecked", f"it compiles, but cannot be simulated: {reason}")
+    except HazardError as hazard:
+        return Outcome(hazard.kind, str(hazard))
     except CrashedError as fault:
         return Outcome("crashed", str(fault))
     unconfirmed = sorted({each.opcode for kernel in kernels for each in kernel.instructions} - _confirmed())
     if outcome.kind == "bits" and unconfirmed:
         return replace(outcome, detail=f"no hardware run has confirmed {' '.join(unconfirmed)}")
     return outcome
+
+
+def _resolved(outcome: Outcome, doubts: Doubts, results: Blobs) -> Outcome:
+    """Two simulations differ only by what stood in for the unknown."""
+    if outcome.kind == "unstable" and outcome.bits and outcome.other_bits and doubts.met_open_nan:
+        first, second = (results.get_tensors(each).values() for each in (outcome.bits, outcome.other_bits))
+        if not any(np.any(moved) for moved in map(differs, first, second)):
+            outcome = Outcome("bits", bits=outcome.bits)
+        elif not (doubts.met_junk or doubts.computed_junk):
+            return Outcome("bits", bits=outcome.bits, inexact="it uses the sign or the payload of a NaN")
+    # Junk that is stored whole looks just like an element that was never written.
+    if outcome.kind in ("unstable", "unwritten") and doubts.blank_read:
+        raise doubts.blank_read
+    if (outcome.kind == "unstable" and not doubts.met_blank_buffer) or (outcome.kind != "bits" and doubts.computed_junk):
+        raise UnmodelledError("its result rests on values that PTX leaves undefined")
+    return replace(outcome, inexact=doubts.inexact) if outcome.bits else outcome
+
+
+def _regions(buffers: Sequence[Buffer], offsets: list[int]) -> list[Region]:
+    return [
+        Region(
+            f"buffer {index} ({each.dtype}{list(each.shape)})",
+            offset,
+            byte_span(each),
+            is_given=each.source is not None and each.strides is None,
+            is_input=each.role == "in",
+        )
+        for index, (each, offset) in enumerate(zip(buffers, offsets, strict=True))
+    ]
 
 
 def _parameter(argument: Argument, offsets: list[int]) -> bytes:
@@ -80,4 +120,4 @@ def _parameter(argument: Argument, offsets: list[int]) -> bytes:
         return argument.code.to_bytes(format_of(argument.dtype).dtype.itemsize, "little")
     if isinstance(argument, Packed):
         return argument.at([GLOBAL + each for each in offsets])
-    raise UnmodelledError("it uses a tensor map")
+    return tensor_maps.encode(argument, GLOBAL + offsets[argument.buffer])

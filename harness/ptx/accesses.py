@@ -1,0 +1,140 @@
+"""Loads, stores, fences and addresses."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from harness.numerics import Array
+from harness.ptx.grid import grouped
+from harness.ptx.memory import CONSTANT, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORKSPACE
+from harness.ptx.opcodes import Opcode, split
+from harness.ptx.order import PLAIN
+from harness.ptx.parser import Kernel
+from harness.ptx.shadow import READ, STRONG_READ, STRONG_WRITE, WRITE, Access
+from harness.ptx.state import ANY_TYPE, SCOPES, SPACES, State, operation, space_of, vector, vector_length
+
+CACHE_HINTS = r"L[12]::\w+"
+_ACCESS = rf"{SPACES}|{SCOPES}|{CACHE_HINTS}|v[248]|weak|volatile|relaxed|nc|ca|cg|cs|lu|cv|wb|wt"
+_STRONG = {"volatile", "relaxed", "acquire", "release"}
+_FENCES = ("fence", "membar")
+
+
+def _is_fence(op: Opcode) -> bool:
+    return op.name in _FENCES and not op.modifiers & {"proxy", "mbarrier_init", "acquire"}
+
+
+def releases_to_other_blocks(kernel: Kernel) -> bool:
+    opcodes = list(map(split, {each.opcode for each in kernel.instructions}))
+    writes = [op for op in opcodes if op.name in ("atom", "red") or (op.name == "st" and op.modifiers & _STRONG)]
+    releases = [op for op in writes if op.modifiers & {"release", "acq_rel"}] + list(filter(_is_fence, opcodes))
+    return bool(writes) and any(not op.modifiers & {"cta", "cluster"} for op in releases)
+
+
+def _guesses(kernel: Kernel) -> set[int]:
+    """The loads whose value a compare-and-swap checks. Such a loop is right whatever they return."""
+    sources, wanted, found = defaultdict(list), [], set()
+    for position, each in enumerate(kernel.instructions):
+        if ".cas" in each.opcode and len(each.operands) > 2:
+            wanted.append(getattr(each.operands[2], "name", ""))
+        elif not each.opcode.startswith("atom"):
+            for name in each.writes:
+                sources[name].append(position)
+    while wanted:
+        for position in sources.pop(wanted.pop(), ()):
+            each = kernel.instructions[position]
+            found.add(position)
+            wanted += [] if each.opcode.startswith("ld") else each.reads
+    return found
+
+
+class Flags:
+    """The clock that each place in memory hands from threads that release it to those that read it."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._clocks = state, dict[tuple[int, int], Array]()
+        self.fenced, self.stored = np.zeros((2, state.batch.count), np.int64)
+
+    def _by_place(self, addresses: Array, threads: Array) -> list[tuple[tuple[int, int], Array]]:
+        places, domain = self._state.memory.identities(addresses, threads), self._state.setting.domain
+        return [
+            ((number, place), threads[members][within])
+            for place, members in grouped(places)
+            for number, within in grouped(threads[members] // domain)
+        ]
+
+    def release(self, op: Opcode, addresses: Array) -> None:
+        order, active = self._state.order, self._state.active
+        is_release = bool(op.modifiers & {"release", "acq_rel"})
+        chosen = (self.fenced[active] > 0) | is_release
+        for key, threads in self._by_place(addresses[chosen], active[chosen]):
+            clock = order.release(threads, self._clocks.get(key))
+            # A fence does not cover the stores that came after it.
+            late = threads[:0] if is_release else threads[self.stored[threads] > self.fenced[threads]]
+            clock[order.columns(PLAIN)[late]] = self.fenced[late]
+            self._clocks[key] = clock
+
+    def acquire(self, addresses: Array) -> None:
+        """Also without a fence: code that depends on the value cannot run ahead of it."""
+        self._state.has_polled[self._state.active] = True
+        for key, threads in self._by_place(addresses, self._state.active) if self._clocks else ():
+            self._state.order.acquire(threads, self._clocks.get(key))
+
+
+@operation("ld ldu", f"{_ACCESS}|acquire", ANY_TYPE)
+def _load(state: State, op: Opcode, target: Any, address: Any, policy: Any = None) -> None:
+    targets, addresses = vector(target, vector_length(op)), state.addresses(address, space_of(op))
+    is_strong = bool(op.modifiers & _STRONG) or state.position in state.setting.kernel.fact(_guesses)
+    threads = state.active
+    if CONSTANT <= addresses[0] < WORKSPACE and (addresses == addresses[0]).all():
+        addresses, threads = addresses[:1], threads[:1]
+    access = Access(STRONG_READ if is_strong else READ, state.position)
+    if is_strong and addresses.size == state.active.size:
+        state.part(Flags).acquire(addresses)
+    values = state.memory.load(access, addresses, op.type.bits // 8 * len(targets), threads)
+    state.registers.write_columns(targets, values.view(f"{'i' if op.type.name[0] == 's' else 'u'}{op.type.bits // 8}"))
+
+
+@operation("st", f"{_ACCESS}|release", ANY_TYPE)
+def _store(state: State, op: Opcode, address: Any, source: Any, policy: Any = None) -> None:
+    values = state.registers.columns(vector(source, vector_length(op)), op.type)
+    addresses, is_strong = state.addresses(address, space_of(op)), bool(op.modifiers & _STRONG)
+    state.memory.store(Access(STRONG_WRITE if is_strong else WRITE, state.position), addresses, values, state.active)
+    if is_strong:
+        state.part(Flags).release(op, addresses)
+    elif Flags in state.parts:
+        state.part(Flags).stored[state.active[addresses >= SHARED]] = state.order.now
+
+
+@operation("fence membar", f"{SCOPES}|gl|sc|acq_rel|acquire|release")
+def _fence(state: State, op: Opcode) -> None:
+    if _is_fence(op):
+        state.part(Flags).fenced[state.active] = state.order.now
+
+
+@operation("fence.proxy.async", SPACES)
+def _proxy_fence(state: State, op: Opcode) -> None:
+    if "global" not in op:
+        state.order.fence_proxy(state.active)
+
+
+@operation("cvta", f"to|{SPACES}", "u64")
+def _to_or_from_generic(state: State, op: Opcode, target: Any, source: Any) -> None:
+    """Each other space has generic addresses already."""
+    offset = (-SHARED if "to" in op else SHARED) if space_of(op).startswith("shared") else 0
+    state.registers.write(target, state.registers.bits(source, op.type).view(np.int64) + offset)
+
+
+@operation("isspacep", r"global|local|shared(::cluster)?")
+def _is_in_space(state: State, op: Opcode, target: Any, source: Any) -> None:
+    windows = {"global": (GLOBAL, 2 * GLOBAL), "local": (LOCAL, CONSTANT)}
+    low, high = windows.get(space_of(op), (SHARED, 2 * SHARED))
+    addresses = state.registers.each(source, "s64")
+    is_own = (addresses - SHARED >> RANK_SHIFT == state.batch.rank[state.active]) | (space_of(op) != "shared")
+    state.registers.write(target, (low <= addresses) & (addresses < high) & is_own)
+
+
+@operation("mapa", "shared::cluster", "u32|u64")
+def _in_another_block(state: State, op: Opcode, target: Any, source: Any, rank: Any) -> None:
+    kept = state.registers.each(source, op.type.name) & ~(0xFF << RANK_SHIFT)
+    state.registers.write(target, kept | (state.registers.each(rank, "u32") & 0xFF) << RANK_SHIFT)
