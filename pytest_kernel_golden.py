@@ -30,6 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--golden-arch", action="append", default=[], metavar="ARCHS", help="archs, comma-separated, or all")
     add("--golden-require", choices=evidence, help="fail cells with weaker evidence; build: that do not compile")
     add("--golden-native", action="store_true", help="run everything through its toolchain's own launcher")
+    add("--golden-model", action="store_true", help="simulate even where a GPU or a record would answer")
     add("--golden-results", action="append", default=[], type=Path, metavar="DIR", help="judge these results")
     add("--golden-emit", type=Path, metavar="DIR", help="also write the results, for --golden-results")
     add("--golden-shard", metavar="I/N", help="run the I-th of N parts of the cells")

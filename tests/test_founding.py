@@ -1,4 +1,4 @@
-"""The founding reports with no GPU: by recorded runs of the same code, and by evaluating PTX."""
+"""The founding reports with no GPU: by recorded runs of the same code, and by simulation."""
 
 import shutil
 
@@ -11,9 +11,9 @@ COMPILED = "--golden-backend=tilelang-cuda,tilelang-cutedsl,cute"
 
 
 @pytest.mark.slow
-def test_reports_1_and_2_are_known_by_evaluation_alone(corpus):
+def test_reports_1_and_2_are_known_by_simulation_alone(corpus):
     shutil.rmtree(corpus.root / "snapshots")
-    run = corpus.update(
+    run = corpus.pytest(
         "cases/founding.py",
         "-k",
         "(fp8_infinity and float32) or ue5m3 or (narrow_decode and sm_107)",
@@ -56,7 +56,7 @@ def test_each_report_reads_in_five_lines(corpus):
 
 
 @pytest.mark.slow
-def test_the_evaluator_gives_the_bits_of_the_hardware(corpus):
+def test_the_simulator_gives_the_bits_of_the_hardware(corpus):
     for evidence in (corpus.root / "snapshots").rglob("*.evidence"):
         evidence.unlink()
     sample = "(encode and float32 and e4m3) or (integer_to_float and uint64) or (runtime_divisor and int16-floor) or (no_literal and bfloat16)"
@@ -88,7 +88,7 @@ def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy
     run = corpus.update("-k", keyword, "--golden-backend=tilelang-cuda", arch="sm_90")
     assert {each for each, row in run.rows.items() if row["evidence"] != "same-code"} == {name}
     assert run.rows[name]["cause"] == "a fix: no more saturated infinity, in some variants only"
-    assert run.status == 1 and "`model` evidence is not recorded" in run.text
+    assert run.status == 1 and "`model` evidence does not replace a record from a GPU" in run.text
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Triton with no GPU: its launchers become plans, whose values come from the evaluator."""
+"""Triton with no GPU: its launchers become plans, whose values come from the simulator."""
 
 import subprocess
 import sys
@@ -131,7 +131,7 @@ def launch(way): return way
     assert planned == ["launch[zeroing-triton:sm_90]"] and isinstance(values[planned[0]], Program)
 
 
-def test_the_evaluator_gives_the_bits_that_triton_gave_on_hardware(corpus, site):
+def test_the_simulator_gives_the_bits_that_triton_gave_on_hardware(corpus, site):
     run = corpus.pytest("cases/founding.py", "--golden-backend=triton", arch="sm_90", PYTHONPATH=str(site))
     assert run.status == 0 and {row["evidence"] for row in run.rows.values()} == {"model"}, run
 

@@ -1,4 +1,4 @@
-"""What each GPU arch can launch. A GPU of another arch, or the evaluator, would let more pass."""
+"""What each GPU arch can launch. A GPU of another arch, or the simulator, would let more pass."""
 
 import math
 

@@ -82,11 +82,11 @@ def scratch_folder() -> Path:
     return Path(click.get_current_context().with_resource(scratch))
 
 
-def session_for(selection: Selection | None, timeout: float = 60) -> Session:
+def session_for(selection: Selection | None, timeout: float = 60, *, simulates: bool = False) -> Session:
     """It lasts as long as the command."""
     command, settings = click.get_current_context(), selection.project.settings if selection else None
     seconds, setup = settings.timeout if settings else timeout, command.meta.get(_SETUP, {})
-    return command.with_resource(Session(Context(scratch_folder(), seconds, settings, **setup)))
+    return command.with_resource(Session(Context(scratch_folder(), seconds, settings, simulates=simulates, **setup)))
 
 
 def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Parameter, Path | None], Path | None]:

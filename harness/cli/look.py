@@ -49,7 +49,7 @@ def list_command(selection: Selection, cells: list[Cell]) -> None:
     for cell in cells:
         entry = entries(selection.store.case(cell.folder), str(cell.target)).get(cell.point.name)
         kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
-        lines.append(f"{cell.id}  {', '.join(kinds)}")
+        lines.append(f"{cell.id}  {', '.join(kinds)}{' (model)' if entry and entry.is_modelled else ''}")
     click.echo("\n".join(lines))
     recorded = " ".join(sorted(selection.recorded)) or "none"
     click.echo(f"{amount(len(cells), 'cell')}; recorded targets: {recorded}", err=True)

@@ -17,6 +17,7 @@ from harness.cli.common import FILE, FOLDER, current_project, selecting, selecti
 from harness.core import Cell, Task
 from harness.core.errors import GoldenError, amount, explain
 from harness.core.files import write_atomically
+from harness.explain.wording import SIMULATED
 from harness.history import probe as prober
 from harness.history import search
 from harness.history.overlays import search_path
@@ -33,6 +34,7 @@ _MOST_DIFF_LINES = 40
 _PACKAGE = click.Choice(list(REPOSITORIES))
 _EXISTING = click.Path(exists=True, file_okay=False, path_type=Path)
 _BUNDLE_HELP = "Only build every release, into a bundle for `golden run`."
+_model_option = click.option("--model", "--golden-model", "model", is_flag=True, help="Simulate even with a GPU.")
 
 
 def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,6 +47,7 @@ def _over_releases(command: Callable[..., Any]) -> Callable[..., Any]:
         option("--json", "json_path", type=FILE, callback=withdrawn(), help="Write the answer for each cell here."),
         option("--bundle", "bundle_path", type=FOLDER, callback=withdrawn(bundle.BUNDLE), help=_BUNDLE_HELP),
         option("--results", type=FOLDER, help="Take the outcomes from a run of that bundle."),
+        _model_option,
     ]
     with_cells = selecting(functools.reduce(lambda each, add: add(each), reversed(options), command))
 
@@ -84,12 +87,17 @@ def bisect_command(**options: Any) -> None:
     _search("bisect", **options)
 
 
-def _search(kind: str, selection: Selection, cells: list[Cell], package: str, old: str, new: str, **paths: Any) -> None:
+def _search(
+    kind: str, selection: Selection, cells: list[Cell], package: str, old: str, new: str, model: bool, **paths: Any
+) -> None:
     folder, json_path, bundle_path, results = (paths[key] for key in ("folder", "json_path", "bundle_path", "results"))
     cells = [cell for cell in cells if package in registry.get(cell.target.backend).packages]
     if not cells:
         raise GoldenError(f"no selected cell is compiled by {package}")
-    tested = click.get_current_context().with_resource(ReleaseResults(session_for(selection), package, results))
+    if model and (bundle_path or results):
+        raise GoldenError("--model simulates here, so it cannot go with --bundle or --results")
+    session = session_for(selection, simulates=model)
+    tested = click.get_current_context().with_resource(ReleaseResults(session, package, results))
     releases = between(package, old, new, folder)
     if bundle_path:
         built = tested.build(dict.fromkeys(releases, cells)).values()
@@ -151,6 +159,7 @@ class _NeverBlames(click.Command):
 
 @click.command(cls=_NeverBlames)
 @selection_options
+@_model_option
 @click.option("--pin", is_flag=True, help="Take this checkout's result as the old one. Do it before the search.")
 @click.option("--build", "build_command", metavar="COMMAND", help="A shell command to run first.")
 @click.option("--project", type=FOLDER, help="With --pin: the folder that holds the cases, if it is not this one.")
@@ -160,6 +169,7 @@ def probe_command(
     backends: list[str],
     archs: list[str],
     exhaustive: bool,
+    model: bool,
     pin: bool,
     build_command: str | None,
     project: Path | None,
@@ -172,11 +182,12 @@ def probe_command(
     if pinned:
         project, exhaustive = Path(pinned.project), pinned.exhaustive
         backends, archs = backends or pinned.backends, archs or pinned.archs
+        model = model or pinned.simulates
     if build_command and subprocess.run(build_command, shell=True, check=False).returncode:
         raise GoldenError("the build command failed")
     selection = Selection.parse(current_project(project), backends, archs)
     cells = [each for each in selection.cells(keyword, exhaustive=exhaustive) if not pinned or each.id in pinned.cells]
-    seen = prober.observe_here(cells, session_for(selection))
+    seen = prober.observe_here(cells, session_for(selection, simulates=model))
     if pinned is None:
         for name, each in seen.items():
             click.echo(f"left out {name}: {each.note}" if each.status == "untestable" else f"{name}: {each.status}")
@@ -185,7 +196,7 @@ def probe_command(
         raise GoldenError("no selected cell can be tested")
     if pinned is None:
         root = str(selection.project.settings.root)
-        baseline = prober.Baseline(root, list(backends), list(archs), exhaustive, seen)
+        baseline = prober.Baseline(root, list(backends), list(archs), exhaustive, seen, model)
         write_atomically(path, msgspec.json.encode(baseline))
         click.echo(f"pinned {amount(len(seen), 'cell')} in {path}")
         return OLD
@@ -193,7 +204,7 @@ def probe_command(
     for name, same in answers.items():
         why = seen[name].note or "its inputs or variants are not the pinned ones"
         words = {True: "the old result", False: f"different, and {seen[name].status}", None: f"cannot be told: {why}"}
-        click.echo(f"{name}: {words[same]}{' [modelled on the CPU]' * (seen[name].evidence == 'model')}")
+        click.echo(f"{name}: {words[same]}{f' [{SIMULATED}]' * (seen[name].evidence == 'model')}")
     if False in answers.values():
         return DIFFERENT
     if None in answers.values() or (

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 Evidence = Literal["ran", "build", "same-code", "jit", "model"]
 _ORDER: tuple[Evidence | None, ...] = (*get_args(Evidence), None)
 
-# The others rest on a record, or on no hardware.
-RECORDABLE = ("ran", "build", "jit")
+# `same-code` only repeats a record.
+RECORDABLE = ("ran", "build", "jit", "model")
 
 
 def rank(evidence: Evidence | None) -> int:

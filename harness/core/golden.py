@@ -17,12 +17,14 @@ class Entry:
     """What a ledger holds for one params point: the digest of its inputs, and each variant's outcome.
 
     `reasons` has the compiler's words for variants that it refused. A test may leave out one that `is_optional`.
+    One that `is_modelled` came from the simulator.
     """
 
     inputs: str
     outcomes: Mapping[str, Recorded]
     reasons: Mapping[str, str] = field(default_factory=dict)
     is_optional: bool = False
+    is_modelled: bool = False
 
     @cached_property
     def lines(self) -> list[str]:
@@ -70,7 +72,8 @@ class Entry:
         for variant, reason in sorted(self.reasons.items()):
             groups[reason].append(variant)
         reasons = [f"#reason {point} {' '.join(variants)}: {reason}" for reason, variants in groups.items()]
-        return [*reasons, f"#optional {point}"] if self.is_optional else reasons
+        marks = {"optional": self.is_optional, "model": self.is_modelled}
+        return [*reasons, *(f"#{mark} {point}" for mark, applies in marks.items() if applies)]
 
     def as_outcomes(self) -> dict[str, Outcome]:
         return {name: Outcome(kind, AS_RECORDED, bits) for name, (kind, bits) in self.outcomes.items()}
@@ -114,6 +117,13 @@ class Golden:
     target: str
     entry: Entry
     provenance: Provenance | None
+
+    @property
+    def evidence(self) -> Evidence:
+        """A record that has lost its provenance is of hardware, unless its ledger says otherwise."""
+        if self.provenance:
+            return self.provenance.evidence
+        return "model" if self.entry.is_modelled else "ran"
 
     @cached_property
     def code(self) -> dict[str, str | None]:

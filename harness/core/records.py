@@ -10,13 +10,20 @@ from msgspec.structs import replace
 from harness.core.evidence import Evidence
 
 Role = Literal["in", "inout", "out", "scratch", "sweep"]
-# `error` and `unchecked` say that there is no outcome, and are never recorded.
 # What only the simulator can see.
 Hazard = Literal["raced", "uninitialised", "out-of-bounds", "deadlocked"]
+# `error` and `unchecked` say that there is no outcome, and are never recorded.
 Kind = Literal[
     "bits", "varies", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", "error", "unchecked",
     Hazard,
 ]  # fmt: skip
+# Each hazard, and what hardware does if it shows there at all.
+HAZARDS: dict[str, tuple[Kind, ...]] = {
+    "raced": ("unstable",),
+    "uninitialised": ("unstable",),
+    "out-of-bounds": ("crashed", "overran"),
+    "deadlocked": ("timed-out",),
+}
 # In place of a plan's digest, for a kernel that was built, has no plan and could not run.
 NO_PLAN = "none"
 
@@ -184,7 +191,7 @@ class Result(Record, frozen=True):
     outcomes: dict[str, Outcome]
     evidence: Evidence | None = None
     is_native: bool = False
-    # The evaluator gave values for only some variants, which leaves the whole without evidence.
+    # The simulator gave values for only some variants, which leaves the whole without evidence.
     is_partly_modelled: bool = False
 
     @property
@@ -202,6 +209,11 @@ class Result(Record, frozen=True):
     @property
     def is_modelled(self) -> bool:
         return self.evidence == "model" or self.is_partly_modelled
+
+    @property
+    def inexact(self) -> dict[str, str]:
+        """The reason of each variant that is."""
+        return {name: each.inexact for name, each in self.outcomes.items() if each.inexact}
 
     @property
     def is_refused(self) -> bool:

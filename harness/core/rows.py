@@ -8,6 +8,7 @@ import msgspec
 from harness.core.errors import GoldenError
 from harness.core.evidence import Evidence
 from harness.core.files import write_atomically
+from harness.core.records import HAZARDS
 
 # Gravest first.
 Verdict = Literal["error", "wrong", "changed", "new", "unchecked", "refused", "known", "pass"]
@@ -16,7 +17,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 GREEN: tuple[Verdict, ...] = ("unchecked", "refused", "known", "pass")
 ACCEPTABLE: tuple[Verdict, ...] = ("changed", "new")
 # Outcomes that no summary may leave out for the sake of a larger group of wrong values.
-GRAVE = ("crashed", "timed-out", "overran")
+GRAVE = ("crashed", "timed-out", "overran", *HAZARDS)
 
 
 class Plot(msgspec.Struct, omit_defaults=True):

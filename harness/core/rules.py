@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.core.points import Point, call
+from harness.core.records import HAZARDS
 from harness.core.targets import CHECKOUT, Target
 
 Choices = Mapping[str, Any]
@@ -74,3 +75,12 @@ class Fault(Rule):
     outcome: str
     where: Callable[..., Any] | None
     gives: Callable[..., Any] | None
+
+    def covers(self, kind: str) -> bool:
+        """A hazard and the way in which it shows on hardware stand for each other."""
+        return kind == self.outcome or kind in HAZARDS.get(self.outcome, ()) or self.outcome in HAZARDS.get(kind, ())
+
+    @property
+    def is_race(self) -> bool:
+        """Whether hardware may give any values in its region, and other ones in each run."""
+        return self.covers("unstable") or (self.outcome == "out-of-bounds" and self.where is not None)

@@ -8,6 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from harness import backends as registry
 from harness.core import Fault, Policy
 from harness.core.errors import GoldenError
+from harness.core.records import HAZARDS
 from harness.core.rules import Choices, Scope
 from harness.core.targets import check_arch_pattern
 from harness.declare import module
@@ -17,7 +18,8 @@ Cases = Case | str | Sequence[Case | str]
 Names = str | Sequence[str] | None
 Versions = str | Mapping[str, str]
 
-FAULT_OUTCOMES = ("bits", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran")
+FAULT_OUTCOMES = ("bits", "unwritten", "refused", "crashed", "timed-out", "unstable", "overran", *HAZARDS)
+_WITH_REGION = ("bits", "unwritten", "unstable", "raced", "uninitialised", "out-of-bounds")
 
 
 def policy(
@@ -63,7 +65,7 @@ def fault(
     """
     if outcome not in FAULT_OUTCOMES:
         raise GoldenError(f"unknown outcome {outcome!r}; choose from {', '.join(FAULT_OUTCOMES)}")
-    if where is not None and outcome not in ("bits", "unwritten", "unstable"):
+    if where is not None and outcome not in _WITH_REGION:
         raise GoldenError(f"`where` picks elements, and the outcome {outcome!r} has none: narrow by params or variants")
     if gives is not None and outcome != "bits":
         raise GoldenError(f"`gives` states values, and the outcome {outcome!r} has none that could be stated")

@@ -9,6 +9,7 @@ from harness.explain.difference import Difference
 from harness.explain.patterns import is_subnormal
 from harness.numerics import FORMATS, Array, codes, format_of, is_nan, ulp_distance, widen
 
+SIMULATED = "simulated on the CPU"
 _MOST_GROUPS = 4
 _SLICES = 48
 

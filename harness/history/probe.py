@@ -20,6 +20,7 @@ class Baseline(Record, frozen=True):
     archs: list[str]
     exhaustive: bool
     cells: dict[str, Observation]
+    simulates: bool = False
 
 
 def default_path() -> Path:

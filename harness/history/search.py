@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from harness.core import Cell
+from harness.core.records import HAZARDS
+from harness.explain.wording import SIMULATED
 from harness.history.observation import Observation
 from harness.history.releases import Release, compare_link
 from harness.history.results import ReleaseResults
@@ -123,7 +125,9 @@ def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -
         finding.summary = "both ends agree; `golden history` shows whether it changed and changed back"
     else:
         finding.summary = "the same in every release that could be tested"
-    finding.summary += " [modelled on the CPU]" * ("model" in evidence)
+    if "model" in evidence:
+        is_inexact = any(each.inexact for each in seen.values())
+        finding.summary += f" [{SIMULATED}{'; inexact bits were not compared' * is_inexact}]"
     finding.details += untestable
     return finding
 
@@ -139,7 +143,8 @@ def folded(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> I
         index = next((index for index, each in enumerate(kinds) if each.same_as(seen)), len(kinds))
         if index == len(kinds):
             kinds.append(seen)
-        return f"{chr(ord('A') + index % 26)}  {seen.status}{' (by machine code)' * seen.lacks_values}"
+        notes = sorted(HAZARDS.keys() & seen.exact.values()) + ["by machine code"] * seen.lacks_values
+        return f"{chr(ord('A') + index % 26)}  {seen.status}{''.join(f' ({each})' for each in notes)}"
 
     for text, group in itertools.groupby(releases, described):
         first, *rest = group

@@ -17,6 +17,7 @@ from harness.core.errors import GoldenError, blamed_on
 from harness.core.golden import AS_RECORDED
 from harness.core.inputs import output_name
 from harness.core.points import call
+from harness.core.records import HAZARDS
 from harness.core.tensors import as_array, content_digest
 from harness.core.tolerance import Tolerance, differs
 from harness.explain.difference import Difference, difference
@@ -24,6 +25,8 @@ from harness.explain.outputs import Frame, Outputs, sweep_frame
 from harness.numerics import Array, codes, convert, format_of, is_nan, widen
 
 _MAY_RACE = ("bits", "unstable", "varies")
+# In the words of the driver, and of torch.
+_BAD_ADDRESS = re.compile(r"illegal[_ ](address|memory access)", re.I)
 
 
 @dataclass
@@ -157,7 +160,7 @@ class Examiner(Outputs):
         ]
 
     def races(self, variant: str) -> list[Fault]:
-        return [fault for fault in self.cell.faults(variant, self.toolchain) if fault.outcome == "unstable"]
+        return [fault for fault in self.cell.faults(variant, self.toolchain) if fault.is_race]
 
     def may_race(self, variant: str) -> bool:
         return bool(self.races(variant))
@@ -205,7 +208,7 @@ class Examiner(Outputs):
     ) -> Findings:
         """`old` names the golden bits of the variants that have some, and `policy` replaces the declared one.
 
-        The variants in `foreign` have another arch's bits, which need not agree with each other.
+        The variants in `foreign` have bits that need not be this arch's, nor agree with each other.
         """
         findings = Findings()
         alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
@@ -222,7 +225,7 @@ class Examiner(Outputs):
         excused: dict[str, list[list[Array]]] = {}
         for (outcome, faults, _, old_bits), variants in alike.items():
             kind, bits, is_recorded = outcome.kind, outcome.bits, outcome.detail == AS_RECORDED
-            races = [fault for fault in faults if fault.outcome == "unstable" and kind in _MAY_RACE]
+            races = [fault for fault in faults if fault.is_race and kind in _MAY_RACE]
             if races and is_recorded and kind != "bits":
                 # The record is all there is to go by, and it says that the race showed.
                 findings.faults |= dict.fromkeys(races, True)
@@ -236,7 +239,7 @@ class Examiner(Outputs):
                     self._hold_steady(outcome, {fault: regions[fault] for fault in races}, variants, findings)
                 compared = [name for name in variants if name not in foreign and kind != "varies"]
                 excused |= {name: list(regions.values()) for name in compared}
-            elif covering := [each for each in faults if each.outcome == kind and (is_recorded or not each.where)]:
+            elif covering := [each for each in faults if _covers(each, outcome)]:
                 findings.faults |= dict.fromkeys(covering, True)
             elif not (kind == "refused" and self.cell.allow_refusal and old_bits is None):
                 is_lost = kind == "refused" and old_bits
@@ -292,7 +295,7 @@ class Examiner(Outputs):
             fault: self._area(fault, variants[0], outputs, policy) if fault.outcome == "unwritten" else masks
             for fault, masks in regions.items()
             # How often a race shows is luck, so it is not measured.
-            if not (fault.gives or fault.outcome == "unstable")
+            if not (fault.gives or fault.is_race)
         }
         for index, got in enumerate(outputs):
             blank = poisoned(got) if kind == "unwritten" else None
@@ -303,7 +306,7 @@ class Examiner(Outputs):
                 region = masks[index] if blank is None or fault.outcome == "unwritten" else masks[index] & ~blank
                 if (wrong & region).any():
                     findings.faults[fault] = True
-                    findings.raced |= set(variants if fault.outcome == "unstable" else ())
+                    findings.raced |= set(variants if fault.is_race else ())
                 if fault in areas:
                     findings.wrong[fault] += len(variants) * self._count(wrong & region)
                     findings.excused[fault] += len(variants) * self._count(areas[fault][index])
@@ -379,6 +382,17 @@ class Examiner(Outputs):
         if sweeps.DIGESTS in self.load(bits[variant]) and not regions:
             return Problem("bits", "digests", [variant], held_to=other)
         return None
+
+
+def _covers(fault: Fault, outcome: Outcome) -> bool:
+    """For an outcome that has no values to examine."""
+    if not fault.covers(outcome.kind):
+        return False
+    if outcome.detail == AS_RECORDED or outcome.kind in HAZARDS:
+        return True
+    if fault.outcome == "out-of-bounds":
+        return outcome.kind != "crashed" or bool(_BAD_ADDRESS.search(outcome.detail))
+    return fault.where is None
 
 
 def _union(masks: list[Array], like: Array) -> Array:

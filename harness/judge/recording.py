@@ -8,9 +8,13 @@ from msgspec.structs import replace
 from harness.core import Entry, Provenance, evidence
 from harness.core.abridged import ALWAYS_WHOLE
 from harness.core.rows import ACCEPTABLE, GREEN
+from harness.judge.matching import foreign_variants
 from harness.judge.verdict import Judgement
 
-Obstacle = Literal["wrong", "swaps wrong values", "unrecordable evidence", "jit over hardware"]
+Obstacle = Literal[
+    "wrong", "swaps wrong values", "unrecordable evidence", "inexact", "jit over hardware", "model over hardware",
+    "sample over bits",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ def _provenance(judgement: Judgement) -> Provenance | None:
     result, own, kept = judgement.result, judgement.stored.own, judgement.match.kept
     if result.evidence is None or result.evidence not in evidence.RECORDABLE:
         return None
-    if own and own.provenance and kept.lines == own.entry.lines:
+    if own and own.provenance and own.evidence != "model" and kept.lines == own.entry.lines:
         is_weaker = evidence.rank(result.evidence) > evidence.rank(own.provenance.evidence)
         if is_weaker or (result.is_native and any(own.provenance.code)):
             return None
@@ -53,12 +57,24 @@ def _obstacle(judgement: Judgement) -> Obstacle | None:
     way, own, match = judgement.result.evidence, judgement.stored.own, judgement.match
     if judgement.verdict not in GREEN + ACCEPTABLE:
         return "wrong"
-    if own and not judgement.stored.damage and own.entry.inputs == match.seen.inputs and _swaps(judgement, own.entry):
-        return "swaps wrong values"
+    if judgement.result.inexact:
+        return "inexact"
+    recorded_by = own.evidence if own else None
+    # A refusal that the compiler no longer makes has nothing of hardware in it.
+    if way == "model" and recorded_by not in (None, "model", "build"):
+        return "model over hardware"
+    if own and not judgement.stored.damage and own.entry.inputs == match.seen.inputs:
+        is_first_real_run = way == "ran" and recorded_by == "model"
+        if not is_first_real_run and _swaps(judgement, own.entry):
+            return "swaps wrong values"
     if way and way not in evidence.RECORDABLE:
         return "unrecordable evidence"
-    is_of_hardware = own is not None and (own.provenance is None or own.provenance.evidence == "ran")
-    return "jit over hardware" if way == "jit" and own and is_of_hardware and not match.kept.equals(own.entry) else None
+    if way == "jit" and own and recorded_by == "ran" and not match.kept.equals(own.entry):
+        return "jit over hardware"
+    # The simulator has the tensor cores of the target, and `jit` those of another arch.
+    if recorded_by == "model" and judgement.verdict in GREEN and foreign_variants(judgement.result):
+        return "sample over bits"
+    return None
 
 
 def _swaps(judgement: Judgement, old: Entry) -> bool:

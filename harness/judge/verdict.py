@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from harness.core import Cell, Golden, Result, Tensors, Verdict, code_digests
 from harness.core.errors import AbridgedError, GoldenError, UncheckedError
 from harness.core.inputs import NOT_REPEATABLE
+from harness.core.records import HAZARDS
 from harness.judge import matching
 from harness.judge.examine import Examiner, Findings
 from harness.judge.matching import Match
@@ -20,6 +21,7 @@ _VERDICTS: dict[str, Verdict] = {
     "more variants": "new",
     "differs": "changed",
     "other tensor cores": "unchecked",
+    "nothing to hold it to": "unchecked",
     "fault": "known",
     "refusal": "refused",
     "holds": "pass",
@@ -30,7 +32,7 @@ _VERDICTS: dict[str, Verdict] = {
 class Stored:
     """What the store has for a cell: its `own` golden and any `damage` to that one's files.
 
-    With none, `siblings` are the whole goldens of the same backend on other archs.
+    With none, `siblings` are the whole goldens of the same backend on other archs, but for the simulator's.
     """
 
     own: Golden | None = None
@@ -92,7 +94,9 @@ def judge(cell: Cell, result: Result, stored: Stored, load: Callable[[str], Tens
 
     unchecked = next((each.detail for each in result.outcomes.values() if each.kind == "unchecked"), None)
     if unchecked is None and foreign and cell.reference is None:
-        unchecked = "only a reference can judge what another arch's tensor cores give, and it has none"
+        what = "an inexact result" if result.inexact else "what another arch's tensor cores give"
+        unchecked = f"only a reference can judge {what}, and it has none"
+        unchecked += "".join(f": {reason}" for reason in sorted(result.inexact.values())[:1])
     if unchecked is not None and not findings.problems:
         golden, ground = stored.own, _ground_without_values(result, stored, match, unchecked)
     else:
@@ -137,8 +141,8 @@ def _ground(
         return "damaged"
     if golden is None and result.evidence != "model":
         return "no golden"
-    if golden is None and examiner.cell.reference is None:
-        raise UncheckedError("it was evaluated on the CPU, but has neither a golden nor a reference")
+    if golden is None and examiner.cell.reference is None and not result.kinds & HAZARDS.keys():
+        return "nothing to hold it to"
     if stored.own and not match.seen.equals(old := stored.own.entry):
         keeps_all = match.seen.inputs == old.inputs and old.outcomes.items() <= match.seen.outcomes.items()
         return "more variants" if keeps_all and not match.seen.other_reasons(old) else "differs"

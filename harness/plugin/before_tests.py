@@ -46,7 +46,8 @@ class Verdicts:
                 self._by_id = pickle.loads(shared.read_bytes())
                 return
             setup = pytest_setup.to_share(config, settings, pytest_setup.arguments_of(config))
-            context = Context(self.folder, settings.timeout, settings, echo=config.option.capture == "no", **setup)
+            echo, simulates = config.option.capture == "no", config.option.golden_model
+            context = Context(self.folder, settings.timeout, settings, echo=echo, simulates=simulates, **setup)
             # It ends before the tests begin, which may need the GPU's memory or what a fixture holds.
             with Session(context) as session:
                 self._judge(cells, session)
@@ -57,8 +58,10 @@ class Verdicts:
         option = self._config.option
         may_run = not option.golden_results or self._selection.archs is not None
         own = [cell for cell in cells if may_run and not self._handed_in.with_outcomes(cell.id)]
-        is_asked_for = self._selection.is_explicit or option.golden_require == "build"
-        made = session.results(own, native=option.golden_native, is_asked_for=is_asked_for)
+        builds_all = option.golden_model or option.golden_require == "build"
+        made = session.results(
+            own, native=option.golden_native, is_asked_for=lambda each: builds_all or self._selection.asks_for(each)
+        )
         if option.golden_emit:
             kept = [each for each in made if each.evidence in (*RECORDABLE, None)]
             bundle.write_results(option.golden_emit, kept, session.blobs)

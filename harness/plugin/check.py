@@ -33,9 +33,10 @@ def compare(
     may_write = may_write and is_updating(config, has_golden=own is not None) and recording.obstacle is None
     if may_write:
         golden = own.entry if own else None
-    if row.verdict == "unchecked":
+    # A simulated result needs no golden, and gets one only from an update.
+    if row.verdict == "unchecked" or (row.evidence == "model" and golden is None):
         if not may_write:
-            return True
+            return row.verdict in GREEN
         row.verdict, seen = "new", recording.entry
     place = f"{store.ledger_path(row.target)}#{point}"
     compared = assert_entry(get_snapshot(), place, seen, golden, is_damaged=comparison.is_damaged, may_write=may_write)
@@ -70,6 +71,8 @@ def command_for(config: pytest.Config, cell: Cell, checked: Checked) -> str:
     words += [f"--golden-results={each}" for each in config.option.golden_results]
     if cell.target.is_gpu and checked.row.evidence != "ran":
         words.append(f"--golden-arch={cell.target.arch}")
+    if config.option.golden_model and checked.row.evidence == "model":
+        words.append("--golden-model")
     if config.option.golden_native:
         words.append("--golden-native")
     return shlex.join(words)

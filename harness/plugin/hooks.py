@@ -129,6 +129,8 @@ class Hooks:
         self.shard = Shard.parse(option.golden_shard) if option.golden_shard else None
         if self.shard and (option.update_snapshots or option.update_new_snapshots_only):
             raise GoldenError("a shard never records: give it --golden-emit DIR, then update with --golden-results")
+        if option.golden_model and (option.golden_native or option.golden_results):
+            raise GoldenError("--golden-model simulates, so it cannot go with --golden-native or --golden-results")
         if option.golden_emit:
             bundle.check_destination(option.golden_emit, bundle.RESULTS)
         emit = option.golden_emit and option.golden_emit.resolve()

@@ -22,7 +22,8 @@ def describe(cell: Cell, store: CaseStore, rows: int) -> Iterator[str]:
         yield "  no golden"
         return
     source = golden.provenance
-    yield f"  evidence: {source.evidence}, {source.toolchain}" if source else "  evidence: none"
+    lost = "model, as its ledger says" if golden.entry.is_modelled else "none"
+    yield f"  evidence: {source.evidence}, {source.toolchain}" if source else f"  evidence: {lost}"
     groups = defaultdict(list)
     for variant, recorded in golden.entry.outcomes.items():
         groups[recorded].append(variant)

@@ -25,7 +25,7 @@ def by_cause(rows: Iterable[Row]) -> dict[tuple[Verdict, str], list[Row]]:
         groups[row.verdict, row.cause or row.summary].append(row)
 
     def rank(key: tuple[Verdict, str]) -> tuple[int, ...]:
-        is_grave = key[1].replace("timed out", "timed-out").startswith(GRAVE)
+        is_grave = key[1].replace(" ", "-").startswith(GRAVE)
         return not any(row.failed for row in groups[key]), VERDICTS.index(key[0]), not is_grave, -len(groups[key])
 
     return {key: groups[key] for key in sorted(groups, key=rank)}

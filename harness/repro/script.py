@@ -73,7 +73,7 @@ def _find(judgement: Judgement, variant: str) -> _Finding | None:
     """Faults excuse nothing here: a known one is what people want to report."""
     outcome, examiner = judgement.result.outcomes[variant], judgement.examiner
     if outcome.bits is None or (outcome.kind == "unstable" and examiner.is_bitwise):
-        return _Finding(variant, f"{outcome.kind}: {outcome.detail}")
+        return _Finding(variant, f"{outcome.kind}: {'; '.join(outcome.detail.splitlines())}")
     outputs = examiner.outputs(outcome.bits)
     masks, expected = examiner.rejected(outcome.bits), examiner.right(outputs)
     own = judgement.stored.own

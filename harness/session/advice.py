@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from harness.core.records import HAZARDS
 from harness.explain.wording import classes
 from harness.judge.examine import Examiner, Problem
 
@@ -31,6 +32,16 @@ def fault_line(examiner: Examiner, problem: Problem) -> str:
         names = [name for name, _ in classes(problem.found)]
         extras += [f"where=lambda a: {_REGIONS[names[0]]}"] if len(names) == 1 and names[0] in _REGIONS else []
     return f"if it is an upstream bug: fault({', '.join([_scope(examiner), *extras])})"
+
+
+def faults_of_values(examiner: Examiner, problem: Problem) -> list[str]:
+    """A hazard leaves no values to hold to such a fault, and may be a second bug."""
+    faults = examiner.cell.faults(problem.variants[0], examiner.toolchain) if problem.outcome in HAZARDS else []
+    return [
+        f"the fault at {each.place} excuses only wrong values: if this is their cause, declare it too"
+        for each in faults
+        if each.outcome in ("bits", "unwritten")
+    ]
 
 
 def _scope(examiner: Examiner) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from harness.core import Cell, Entry, Golden, Outcome, Point, Result, Row, Target, Task, Tensors, Verdict
 from harness.core.errors import UncheckedError, explain
 from harness.core.points import UNNAMED
-from harness.core.records import with_code
+from harness.core.records import HAZARDS, with_code
 from harness.core.rows import ACCEPTABLE, GREEN
 from harness.core.tensors import content_digest
 from harness.judge.examine import Examiner
@@ -75,7 +75,9 @@ def judgement_of(cell: Cell, result: Result, store: CaseStore, load_fresh: Load)
         stored, recorded = Stored(own, store.damage(point, own.entry)), own.entry.files
     else:
         goldens = store.goldens(point, f"{cell.target.backend}:") if result.evidence not in (None, "model") else []
-        stored = Stored(siblings=[each for each in goldens if not store.damage(point, each.entry)])
+        stored = Stored(
+            siblings=[each for each in goldens if each.evidence != "model" and not store.damage(point, each.entry)]
+        )
         recorded = {name for each in goldens for name in each.entry.files}
     return judge(cell, result, stored, load)
 
@@ -98,6 +100,8 @@ def check(
 
 def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
     explanation, findings, result = diagnosis.explain(), judgement.findings, judgement.result
+    # That a hazard did not show on hardware is no sign that it is fixed.
+    told = [each for each, did in findings.faults.items() if did or result.is_modelled or each.outcome not in HAZARDS]
     row = Row(
         id=cell.id,
         target=result.target,
@@ -107,8 +111,8 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
         details=explanation.lines,
         cause=explanation.cause,
         plot=explanation.plot,
-        boundless=[each.place for each in findings.faults if each.outcome == "unstable" and not each.where],
-        faults={fault.place: occurred for fault, occurred in findings.faults.items()},
+        boundless=[each.place for each in findings.faults if each.is_race and not each.where],
+        faults={fault.place: findings.faults[fault] for fault in told},
         excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
     )
     next_step = None if row.verdict in GREEN + ACCEPTABLE else "rerun: {}"
@@ -119,10 +123,8 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
         row.details.append(OBSTACLES[recording.obstacle].format(evidence=result.evidence, arch=cell.target.arch))
     elif row.verdict in ACCEPTABLE:
         next_step = "accept: {} --snapshot-update"
-    comparison = None
-    if golden or result.evidence != "model":
-        seen = golden.entry if golden and not own else judgement.match.seen
-        comparison = Comparison(seen, golden.entry if golden else None, own, bool(judgement.stored.damage), recording)
+    seen = golden.entry if golden and not own else judgement.match.seen
+    comparison = Comparison(seen, golden.entry if golden else None, own, bool(judgement.stored.damage), recording)
     return Checked(row, comparison, next_step, result.is_refused and cell.must_refuse is None, diagnosis.wanted)
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
-    """`folder` is temporary. With `echo`, workers print to the terminal.
+    """`folder` is temporary. With `echo`, workers print to the terminal. `simulates` is --golden-model.
 
     `settings` are None only for a bundle. With `pytest_arguments`, judges are set up as pytest would be by them,
     and so are other workers if that set-up `reaches_kernels`.
@@ -28,6 +28,7 @@ class Context:
     reaches_kernels: bool = True
     warning_filters: tuple[list[str], list[str]] = ([], [])
     echo: bool = False
+    simulates: bool = False
 
     @cached_property
     def blobs(self) -> Blobs:

@@ -1,13 +1,14 @@
 """Puts a judgement into words."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.core import Golden, sweeps
 from harness.core.errors import GoldenError
 from harness.core.inputs import output_name
+from harness.core.records import HAZARDS
 from harness.core.rows import GRAVE
 from harness.core.tolerance import differs
 from harness.explain import wording
@@ -27,6 +28,9 @@ OBSTACLES: dict[Obstacle, str] = {
     "swaps wrong values": "one wrong result does not replace another, unless a fault states its values with gives=",
     "unrecordable evidence": "`{evidence}` evidence is not recorded: run it on {arch}",
     "jit over hardware": "`jit` evidence does not replace a record from real hardware: run it on {arch}",
+    "model over hardware": "`model` evidence does not replace a record from a GPU: run it on {arch}, or prune it",
+    "inexact": "an inexact result is not recorded: run it on {arch}, or prune its record",
+    "sample over bits": "another arch's tensor cores do not replace the simulator's record: run it on {arch}",
 }
 _PROBLEMS = {
     "outcome": "{outcome}{where}: {detail}",
@@ -85,11 +89,14 @@ class Diagnosis:
                 return Explanation(f"{cause}: {judgement.unchecked}", cause)
             case "other tensor cores":
                 return Explanation("it has no reference, and its record is of another arch's tensor cores", "")
+            case "nothing to hold it to":
+                return Explanation("it has neither a golden nor a reference; --snapshot-update records it", "")
             case "fault":
                 known = [fault for fault, occurred in judgement.findings.faults.items() if occurred]
                 parts = [fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known]
-                parts += [] if (basis := self._basis()) == "as recorded" else [basis]
-                return Explanation("; ".join(dict.fromkeys(parts)), known[0].reason)
+                hazards = self._hazards()
+                parts += [] if hazards or (basis := self._basis()) == "as recorded" else [basis]
+                return Explanation("; ".join(dict.fromkeys(parts)), known[0].reason, hazards)
             case "refusal":
                 return Explanation(reason := next(iter(outcomes.values())).detail, reason)
             case "holds":
@@ -102,12 +109,24 @@ class Diagnosis:
         if not self._result.is_modelled:
             return ""
         notes = [each.detail for each in self._result.outcomes.values() if each.kind == "bits" and each.detail]
-        return f" [{'; '.join(dict.fromkeys(['modelled on the CPU', *notes]))}]"
+        notes += [f"inexact: {reason}" for reason in self._result.inexact.values()]
+        return f" [{'; '.join(dict.fromkeys([wording.SIMULATED, *notes]))}]"
 
     def _basis(self) -> str:
-        if (golden := self._judgement.golden) is None or self._judgement.match.unbound:
+        if (golden := self._judgement.golden) is None or self._judgement.match.unbound or self._result.inexact:
             return "right by the reference"
+        if golden.evidence == "model":
+            return "as the simulator recorded"
         return "as recorded" if golden.target == self._result.target else f"as recorded on {golden.target}"
+
+    def _hazards(self) -> list[str]:
+        """The first variant of each kind, in full."""
+        lines = []
+        for kind in sorted(self._result.kinds & HAZARDS.keys()):
+            names = [name for name, each in self._result.outcomes.items() if each.kind == kind]
+            problem = Problem(kind, "outcome", names, self._result.outcomes[names[0]].detail)
+            lines += problem_text(problem, self._where(names)).splitlines()
+        return lines
 
     def _refusal_note(self) -> str:
         refused = {name: each.detail for name, each in self._result.outcomes.items() if each.kind == "refused"}
@@ -127,7 +146,7 @@ class Diagnosis:
             line = advice.policy_line(examiner, settings)
         else:
             line = advice.fault_line(examiner, problems[0])
-        explanation.lines += [*self._agreement(), line]
+        explanation.lines += [*self._agreement(), *advice.faults_of_values(examiner, problems[0]), line]
         return explanation
 
     def _explain_problem(self, problem: Problem) -> Explanation:
@@ -138,6 +157,9 @@ class Diagnosis:
             return explanation
         if problem.found:
             return explanation_of(problem.found, where, pattern=UNWRITTEN if problem.outcome == "unwritten" else None)
+        if problem.outcome in HAZARDS:
+            headline, *threads = problem_text(problem, where).splitlines()
+            return Explanation(headline, problem.outcome.replace("-", " "), threads)
         lines = []
         if problem.lies_in == "digests":
             ours, theirs = (str(self._result.outcomes[name].bits) for name in (variant, other))
@@ -147,6 +169,8 @@ class Diagnosis:
 
     def _explain_change(self, own: Golden) -> Explanation:
         seen, is_whole = self._seen, self._judgement.unchecked is None
+        hazards = {name: each.detail for name, each in self._result.outcomes.items() if each.kind in HAZARDS}
+        seen = replace(seen, reasons={**seen.reasons, **hazards})
         parts = explain_change(own.entry, seen, self._examiner, None if is_whole else len(self._result.outcomes))
         for each in parts:
             each.lines += self._narrow(each.blocks, [golden.target for golden in self._others()])
@@ -167,10 +191,13 @@ class Diagnosis:
 
     def _agreement(self) -> list[str]:
         """Which other targets' records hold these bits, and which hold others."""
+        if self._result.inexact:
+            return []
         ours = self._seen
         others = [one for one in self._others() if one.entry.inputs == ours.inputs and one.entry.files and ours.files]
-        agree = [each.target for each in others if ours.files <= each.entry.files]
-        differ = [each.target for each in others if each.target not in agree]
+        files = {each.target + ("(model)" if each.evidence == "model" else ""): each.entry.files for each in others}
+        agree = [label for label in files if ours.files <= files[label]]
+        differ = [label for label in files if label not in agree]
         groups = {"same bits as": agree, "other bits than": differ}
         parts = [f"{label} {wording.listing(names)}" for label, names in groups.items() if names]
         return ["; ".join(parts)] if parts else []

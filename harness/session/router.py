@@ -34,12 +34,15 @@ def instead_of_build(cell: Cell, missing: str | None, *, native: bool, is_asked_
     return None if is_built else Native(f"{backend.name} runs through its own launcher")
 
 
-def route(task: Task, cell: Cell | None, store: Store | None) -> Result | Evidence | None:
+def route(task: Task, cell: Cell | None, store: Store | None, *, simulates: bool) -> Result | Evidence | None:
     """The strongest evidence to be had, or for `same-code` the result itself, which needs a `store`.
 
-    A task with no cell has come in a bundle, to meet hardware.
+    A task with no cell has come in a bundle, to meet hardware. With `simulates`, the simulator goes first.
     """
     target = Target.parse(task.target)
+    can_simulate = target.is_gpu and cell is not None and not cell.exhaustive
+    if simulates and can_simulate and not any(isinstance(each, Native) for each in task.variants.values()):
+        return "model"
     way = way_to_run(target)
     # A GPU that is present and broken must fail the run, and not be stood in for.
     if way == "ran" or cell is None or hardware().problem:
@@ -48,15 +51,17 @@ def route(task: Task, cell: Cell | None, store: Store | None) -> Result | Eviden
         golden = store.golden(cell) if store else None
     except GoldenError:  # Its check reports it.
         golden = None
-    if golden and golden.provenance and _has_same_code(task, golden) and rank(golden.provenance.evidence) < rank(way):
+    if golden and _has_same_code(task, golden) and rank(golden.evidence) < rank(way):
         recorded = golden.entry.as_outcomes()
         outcomes = {name: each if isinstance(each, Outcome) else recorded[name] for name, each in task.variants.items()}
         return Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, outcomes, "same-code")
-    return way or ("model" if target.is_gpu and not cell.exhaustive else None)
+    return way or ("model" if can_simulate else None)
 
 
 def _has_same_code(task: Task, golden: Golden) -> bool:
-    """Whether code digests, launch plans and inputs equal those of the record."""
+    """Whether code digests, launch plans and inputs equal those of the record. The simulator's vouches for nothing."""
+    if golden.evidence == "model":
+        return False
     values = task.variants.values()
     if not any(isinstance(each, Program) for each in values) or any(isinstance(each, Native) for each in values):
         return False

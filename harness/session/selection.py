@@ -1,5 +1,7 @@
 """Which targets and cells a command is about."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +17,7 @@ from harness.declare.project import CaseFile, Project
 from harness.store.folder import Store, store_at, target_of
 
 _USUAL_GPU = "sm_90"
+_GPU_ARCH = re.compile(r"sm_\d+")
 
 
 class CaseFileError(GoldenError):
@@ -57,8 +60,13 @@ class Selection:
         return store_at(self.project.settings.snapshots)
 
     @cached_property
+    def _ledgers(self) -> list[str]:
+        """The target of each."""
+        return list(map(target_of, self.store.case_ledgers()))
+
+    @cached_property
     def recorded(self) -> set[str]:
-        return set(map(target_of, self.store.case_ledgers()))
+        return set(self._ledgers)
 
     def owing_all_recorded(self) -> "Selection":
         recorded = [each for each in self.recorded if self.backends is None or each.partition(":")[0] in self.backends]
@@ -68,11 +76,11 @@ class Selection:
 
     @cached_property
     def _gpu(self) -> str:
-        """With no GPU, the newest recorded arch stands in, so that a run shows what it could not check."""
+        """With no GPU, the arch with the most ledgers stands in, or the newest of several."""
         if gpu := hardware().gpu:
             return gpu
-        archs = {arch for each in self.recorded if (arch := each.partition(":")[2]) in GPU_ARCHS}
-        return max(archs, key=sm_number, default=_USUAL_GPU)
+        archs = Counter(arch for each in self._ledgers if _GPU_ARCH.fullmatch(arch := each.partition(":")[2]))
+        return max(archs, key=lambda arch: (archs[arch], sm_number(arch)), default=_USUAL_GPU)
 
     def targets(self, case: Case) -> list[Target]:
         names = self.backends or backends.names()
@@ -82,10 +90,9 @@ class Selection:
         chosen = backends.targets(names, list(dict.fromkeys([*(self.archs or [HOST, self._gpu]), *own])))
         return chosen + sorted(target for target in self.given if target.backend in names and target not in chosen)
 
-    @property
-    def is_explicit(self) -> bool:
-        """Whether the user has chosen targets, whose cells are then built even where they cannot run."""
-        return self.archs is not None or self.backends is not None
+    def asks_for(self, target: Target) -> bool:
+        """Whether the user has chosen or recorded it. Its cells are then built even where they cannot run."""
+        return self.archs is not None or self.backends is not None or str(target) in self.recorded
 
     def cells_of(self, file: CaseFile) -> Iterator[Cell]:
         self.project.check_declarations(file)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ _LAUNCHES_PER_WORKER = {"torch": 300}
 _RUNNING = "running"
 
 Variant = tuple[Cell, str]
+_Wish = Callable[[Target], bool]
 _StandIns = dict[Cell, Native | Outcome]
 # The tasks, and by variant how the builders failed that were only tried.
 _Built = tuple[list[Task], dict[Cell, dict[str, Outcome]]]
@@ -51,7 +52,9 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.workers.close()
 
-    def results(self, cells: Sequence[Cell], *, native: bool = False, is_asked_for: bool = True) -> list[Result]:
+    def results(
+        self, cells: Sequence[Cell], *, native: bool = False, is_asked_for: _Wish = lambda _: True
+    ) -> list[Result]:
         """By each cell's strongest evidence. Unless they are asked for, cells that cannot run here are not built."""
         memo, stand_ins = trials.Trials(), self._stand_ins(cells, native=native, is_asked_for=is_asked_for)
         present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
@@ -76,7 +79,8 @@ class Session:
 
     def build(self, cells: Sequence[Cell]) -> list[Task]:
         """Whether or not this machine can run them."""
-        return self._build(cells, self._stand_ins(cells, native=False, is_asked_for=True), [], will_run=False)[0]
+        stand_ins = self._stand_ins(cells, native=False, is_asked_for=lambda _: True)
+        return self._build(cells, stand_ins, [], will_run=False)[0]
 
     def sources(self, variants: Sequence[Variant]) -> dict[Variant, str | Outcome]:
         """What the compiler generates for each. They are lowered anew, since a build keeps only machine code."""
@@ -86,9 +90,15 @@ class Session:
             pool.submit(variant, *_job(*variant, jobs.generated))
         return dict(pool.finished())
 
-    def _stand_ins(self, cells: Sequence[Cell], **options: bool) -> _StandIns:
+    def _stand_ins(self, cells: Sequence[Cell], *, native: bool, is_asked_for: _Wish) -> _StandIns:
         missing = {name: backends.get(name).missing(self._overlay) for name in {cell.target.backend for cell in cells}}
-        found = {cell: router.instead_of_build(cell, missing[cell.target.backend], **options) for cell in cells}
+        asked = {target: is_asked_for(target) for target in {cell.target for cell in cells}}
+        found = {
+            cell: router.instead_of_build(
+                cell, missing[cell.target.backend], native=native, is_asked_for=asked[cell.target]
+            )
+            for cell in cells
+        }
         return {cell: each for cell, each in found.items() if each is not None}
 
     def _build(self, cells: Sequence[Cell], stand_ins: _StandIns, tried: Sequence[Cell], *, will_run: bool) -> _Built:
@@ -96,7 +106,8 @@ class Session:
         launched = [cell for cell, each in stand_ins.items() if isinstance(each, Native)]
         traced = [cell for cell in tried if backends.get(cell.target.backend).builds]
         self.workers.expect({cell.target for cell in (*built, *launched, *traced)})
-        if will_run and any(each.is_gpu and router.way_to_run(each) for each in {cell.target for cell in built}):
+        has_gpu = any(each.is_gpu and router.way_to_run(each) for each in {cell.target for cell in built})
+        if will_run and has_gpu and not self.context.simulates:
             self.workers.pool(_RUNNING, 1, (runner.start_cuda,))
 
         work: dict[Variant, Job] = {each: _job(*each, jobs.prepare) for each in _variants(built)}
@@ -145,7 +156,8 @@ class Session:
         """Give the `cells` of the tasks, or else the `source` that holds their bundle's programs and inputs."""
         store = self.context.store if use_records else None
         known: Sequence[Cell | None] = cells or [None for _ in tasks]
-        ways = [router.route(task, cell, store) for task, cell in zip(tasks, known, strict=True)]
+        simulates = self.context.simulates
+        ways = [router.route(task, cell, store, simulates=simulates) for task, cell in zip(tasks, known, strict=True)]
         steps = {
             (task.id, name): _step(task, name, cell, way, source or self.blobs, block)
             for task, cell, way in zip(tasks, known, ways, strict=True)
@@ -170,7 +182,7 @@ class Session:
                 runs.append(step)
         sizes = {f"{_RUNNING} {name}": len(each) / _LAUNCHES_PER_WORKER.get(name, 3) for name, each in launches.items()}
         if runs:
-            # The driver's compiler and the evaluator work on the CPU, while plain launches queue for one GPU.
+            # The driver's compiler and the simulator work on the CPU, while plain launches queue for one GPU.
             on_cpu = sum(each.evidence != "ran" for each in runs)
             sizes[_RUNNING] = max(on_cpu / 30, min(len(runs) / _PROGRAMS_PER_WORKER, _MOST_GPU_WORKERS))
         # Pools work side by side. Where they want more than all cores, they share.

@@ -11,15 +11,18 @@ import msgspec
 
 from harness.core import Entry, Provenance, Recorded
 from harness.core.errors import GoldenError
+from harness.core.records import HAZARDS
 from harness.core.tensors import FORMAT_VERSION, check_version
 
 _HEADER = re.compile(r"kernel-golden (?:ledger|evidence) (\d+)")
-_OUTCOME = re.compile(r"(bits|varies|unwritten):([0-9a-f]{16})|(refused|crashed|timed-out|unstable|overran)")
+_WITHOUT_BITS = ("refused", "crashed", "timed-out", "unstable", "overran", *HAZARDS)
+_OUTCOME = re.compile(rf"(bits|varies|unwritten):([0-9a-f]{{16}})|({'|'.join(_WITHOUT_BITS)})")
 _INPUTS = re.compile(r"inputs:([0-9a-f]{16})")
 # A test's empty parameter id leaves only the dot and the digest.
 _POINT = re.compile(r"([\w+-]|\.[0-9a-f]{16})[\w.+-]*")
 _REASON = re.compile(r"#reason\s+(\S+)\s+([^:]+):\s*(.*)")
 _OPTIONAL = re.compile(r"#optional\s+(\S+)")
+_MODEL = re.compile(r"#model\s+(\S+)")
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 
 
@@ -58,6 +61,8 @@ def parse_ledger(data: bytes, path: Path | str) -> dict[str, Entry]:
             entries[note[1]] = replace(entry, reasons={**entry.reasons, **reasons})
         elif (note := _OPTIONAL.fullmatch(line)) and note[1] in entries:
             entries[note[1]] = replace(entries[note[1]], is_optional=True)
+        elif (note := _MODEL.fullmatch(line)) and note[1] in entries:
+            entries[note[1]] = replace(entries[note[1]], is_modelled=True)
     return entries
 
 
