@@ -23,7 +23,7 @@ def test_its_steps_play_on_the_host_target(project):
     project.update()
     project.edit("cases/demo.py", "x + n", "x + n + (n == 3)")
     steps = dict(re.findall(r"- name: (\w+)\n(?: +if: .*\n)? +run: (.*)", WORKFLOW.read_text()))
-    played = [("Build", "1"), ("Build", "2"), ("Run", ""), ("Judge", ""), ("Report", "")]
+    played = [("Build", "1"), ("Build", "2"), ("Simulate", "1"), ("Simulate", "2"), ("Run", ""), ("Judge", ""), ("Report", "")]
     runs = [
         project.run(
             "bash",
@@ -37,5 +37,6 @@ def test_its_steps_play_on_the_host_target(project):
         )
         for name, shard in played
     ]
-    assert [run.status for run in runs] == [0, 0, 0, 1, 0], runs
+    statuses = [run.status for run in runs]
+    assert statuses[:2] + sorted(statuses[2:4]) + statuses[4:] == [0, 0, 0, 1, 0, 1, 0], runs
     assert "3 pass, 1 changed" in (project.root / "summary.md").read_text() and (project.root / "report.html").exists()

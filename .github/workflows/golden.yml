@@ -1,4 +1,4 @@
-# Build on CPU runners, execute on GPU runners that have only a driver, then judge and report with no GPU.
+# Build and simulate on CPU runners, execute on GPU runners that have only a driver, then judge and report with no GPU.
 # docs/ci.md explains it. tests/test_workflow.py plays its named steps.
 name: golden
 on:
@@ -43,6 +43,9 @@ jobs:
         with:
           name: bundle-${{ matrix.arch }}-${{ matrix.shard }}
           path: bundles
+      # It finds the races that a GPU hides. The build has filled the cache, so nothing is compiled again.
+      - name: Simulate
+        run: pytest -q --golden-model --golden-backend "$BACKENDS" --golden-arch "$ARCH" --golden-shard "$SHARD/2"
 
   run:
     needs: build
