@@ -1,16 +1,16 @@
 """Loads, stores, fences and addresses."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from harness.numerics import Array
+from harness.ptx.assembler import Flow
 from harness.ptx.grid import grouped
 from harness.ptx.memory import CONSTANT, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORKSPACE
 from harness.ptx.opcodes import Opcode, split
 from harness.ptx.order import PLAIN
-from harness.ptx.parser import Kernel
+from harness.ptx.parser import Kernel, registers_in
 from harness.ptx.shadow import READ, STRONG_READ, STRONG_WRITE, WRITE, Access
 from harness.ptx.state import ANY_TYPE, SCOPES, SPACES, State, operation, space_of, vector, vector_length
 
@@ -33,18 +33,14 @@ def releases_to_other_blocks(kernel: Kernel) -> bool:
 
 def _guesses(kernel: Kernel) -> set[int]:
     """The loads whose value a compare-and-swap checks. Such a loop is right whatever they return."""
-    sources, wanted, found = defaultdict(list), [], set()
-    for position, each in enumerate(kernel.instructions):
-        if ".cas" in each.opcode and len(each.operands) > 2:
-            wanted.append(getattr(each.operands[2], "name", ""))
-        elif not each.opcode.startswith("atom"):
-            for name in each.writes:
-                sources[name].append(position)
+    flow, found = kernel.fact(Flow), set[int]()
+    wanted = [
+        name for each in kernel.instructions if ".cas" in each.opcode for name in registers_in(each.operands[2:3])
+    ]
     while wanted:
-        for position in sources.pop(wanted.pop(), ()):
-            each = kernel.instructions[position]
+        for position in set(flow.writers[wanted.pop()]) - found:
             found.add(position)
-            wanted += [] if each.opcode.startswith("ld") else each.reads
+            wanted += [] if flow.ops[position].name in ("ld", "atom") else kernel.instructions[position].reads
     return found
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from harness.core.buffers import POISONS
 from harness.numerics import FORMATS, Array, codes, is_nan
 from harness.ptx import approximate, floats, integers  # noqa: F401  (they fill the table)
-from harness.ptx.contraction import loose_products
+from harness.ptx.assembler import folded, loose_products
 from harness.ptx.errors import malformed
 from harness.ptx.opcodes import TYPES, Inexact, Opcode, semantics_of
 from harness.ptx.parser import Register
@@ -36,6 +36,10 @@ def compute(state: State, op: Opcode, target: Any, *sources: Any) -> None:
         result = _with_open_nans(state, op, result)
         if state.position in state.setting.kernel.fact(loose_products) and floats.is_rounded(op, values):
             doubts.doubt("the assembler is free to contract a multiplication and an addition")
+        if state.position in state.setting.kernel.fact(folded) and not floats.are_round(
+            values[1] if op.name == "div" else result.view(own.dtype)
+        ):
+            doubts.doubt(f"the assembler may work out {op.text} of a constant itself")
     sets_two = op.name == "setp" and isinstance(target, tuple) and len(target) == 2
     if sets_two and (result.ndim == 2 or len(sources) == 2):
         for register, value in zip(target, result.T if result.ndim == 2 else (result, ~result), strict=True):

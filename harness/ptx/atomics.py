@@ -7,12 +7,13 @@ from numba import njit
 
 from harness.numerics import FORMATS, Array, codes, convert, widen
 from harness.ptx.accesses import CACHE_HINTS, Flags
+from harness.ptx.assembler import Flow
 from harness.ptx.errors import malformed
 from harness.ptx.floats import finished
 from harness.ptx.memory import GLOBAL
 from harness.ptx.opcodes import Opcode
 from harness.ptx.order import PLAIN
-from harness.ptx.parser import Kernel
+from harness.ptx.parser import registers_in
 from harness.ptx.shadow import STRONG_WRITE, Access
 from harness.ptx.state import SCOPES, SPACES, State, operation, space_of, vector, vector_length
 from harness.ptx.tensor_cores import rounded
@@ -20,10 +21,6 @@ from harness.ptx.tensor_cores import rounded
 _NAMES = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
 _ADD, _MIN, _MAX, _AND, _OR, _XOR, _INC, _DEC, _EXCH, _CAS = range(len(_NAMES))
 _COMMON = f"{SPACES}|{SCOPES}|{CACHE_HINTS}|relaxed|acquire|release|acq_rel"
-
-
-def _read_registers(kernel: Kernel) -> set[str]:
-    return {name for each in kernel.instructions for name in each.reads}
 
 
 @njit(cache=True)  # type: ignore[untyped-decorator]
@@ -103,7 +100,7 @@ def _atomic(state: State, op: Opcode, target: Any, address: Any, source: Any, *r
     given, addresses = whole.view(f"u{whole.itemsize // lanes}"), state.addresses(address, space_of(op))
     if int(np.bitwise_or.reduce(addresses)) % given[0].nbytes:
         state.memory.peek(state.position, addresses, given[0].nbytes, state.active)
-    is_blind = state.setting.kernel.fact(_read_registers).isdisjoint(state.setting.kernel.instructions[state.position].writes)
+    is_blind = not any(state.setting.kernel.fact(Flow).readers[name] for name in registers_in(target))
     flags = state.part(Flags)
     flags.release(op, addresses)
     if not is_blind:

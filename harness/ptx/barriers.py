@@ -71,7 +71,11 @@ class _Barriers:
         if arrivals.waiting:
             threads = np.concatenate(arrivals.waiting)
             self._state.order.acquire(threads, arrivals.clock)
-            self.may_pass[threads], self.ayes[threads], self.voters[threads] = True, self.vote[threads].sum(), threads.size
+            self.may_pass[threads], self.ayes[threads], self.voters[threads] = (
+                True,
+                self.vote[threads].sum(),
+                threads.size,
+            )
 
 
 def _whole_warps(state: State, op: Opcode, *operands: Any) -> Array:

@@ -120,13 +120,17 @@ def _deliver(
         columns[chosen] = state.part(Mbarriers).signal(signals[chosen] & kept | rank, threads[chosen], sizes[chosen])
         pieces, write = chosen[owners], Access(WRITE, state.position, SIGNALLED)
         values = fetch(pieces, columns[owners])
-        state.memory.store(write, targets[pieces] & kept | rank, values, threads[owners[pieces]], columns[owners[pieces]])
+        state.memory.store(
+            write, targets[pieces] & kept | rank, values, threads[owners[pieces]], columns[owners[pieces]]
+        )
 
 
 @operation(f"cp.async.bulk.{_SIGNALS}", f"{SPACES}|{CACHE_HINTS}|multicast::cluster")
 def _bulk_load(state: State, op: Opcode, target: Any, source: Any, amount: Any, signal: Any, *rest: Any) -> None:
     to_space, from_space = _spaces(op)
-    owners, targets, sources = _chunks(state, amount, state.addresses(target, to_space), state.addresses(source, from_space))
+    owners, targets, sources = _chunks(
+        state, amount, state.addresses(target, to_space), state.addresses(source, from_space)
+    )
     read, threads = Access(READ, state.position, SIGNALLED, needs_fence=from_space != "global"), state.active[owners]
 
     def fetch(pieces: Array, columns: Array) -> Array:
@@ -179,7 +183,10 @@ def _tensor_store(state: State, op: Opcode, tensor: Any, source: Any, policy: An
 
 @operation(f"st.async.{_SIGNALS}", "weak|shared::cluster|v[24]", "[bsuf](32|64)")
 def _store_and_signal(state: State, op: Opcode, target: Any, source: Any, signal: Any) -> None:
-    values, space = state.registers.columns(vector(source, vector_length(op)), op.type), "shared::cluster" * ("shared::cluster" in op)
+    values, space = (
+        state.registers.columns(vector(source, vector_length(op)), op.type),
+        "shared::cluster" * ("shared::cluster" in op),
+    )
     sizes = np.full(state.active.size, values[0].nbytes)
     columns = state.part(Mbarriers).signal(state.addresses(signal, space), state.active, sizes)
     write = Access(WRITE, state.position, SIGNALLED)

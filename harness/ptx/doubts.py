@@ -17,6 +17,7 @@ class Doubts:
     """
 
     poison: int
+    shared_fill: int
     met_junk: bool = False
     computed_junk: bool = False
     met_open_nan: bool = False

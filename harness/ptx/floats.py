@@ -94,6 +94,11 @@ def _arithmetic(op: Opcode, *sources: Array) -> Array:
     return finished(op, result)
 
 
+def are_round(values: Array) -> bool:
+    """Whether all are powers of two, zeros or infinities."""
+    return bool(np.isin(np.abs(np.frexp(widen(values))[0]), (0, 0.5, np.inf)).all())
+
+
 def is_rounded(op: Opcode, sources: list[Array]) -> bool:
     """Whether a product, or the one that ends a division, has lost anything that a fused one would keep."""
     a, b = (widen(each) for each in sources)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from harness.numerics import Array
 WARP = 32
 
 
-def _along(number: Array, extents: tuple[int, ...], axis: int) -> Array:
+def _along(number: Array, extents: tuple[int, ...], axis: int) -> Any:
     return number // math.prod(extents[:axis]) % extents[axis]
 
 
@@ -38,8 +39,8 @@ class Grid:
     def threads(self) -> int:
         return math.prod(self.blocks) * self.block_threads
 
-    def special(self, name: str, threads: Array) -> Array | None:
-        """The values of a special register."""
+    def special(self, name: str, threads: Array) -> Any:
+        """The values of a special register, or None."""
         block, in_block = np.divmod(threads, self.block_threads)
         cluster, rank = np.divmod(block, self.cluster_blocks)
         clusters = tuple(a // b for a, b in zip(self.blocks, self.cluster, strict=True))
@@ -97,7 +98,7 @@ class Batch:
         """For each of these threads, the mask of those in its warp of which it `holds`."""
         lanes = self.lane[threads]
         warps = threads - lanes
-        return np.bincount(warps, (1 << lanes) * holds)[warps].astype(np.int64)
+        return np.asarray(np.bincount(warps, (1 << lanes) * holds)[warps], np.int64)
 
 
 def grouped(keys: Array) -> Iterator[tuple[int, Array]]:

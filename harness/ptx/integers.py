@@ -157,7 +157,9 @@ def _leading_zeros(op: Opcode, a: Array) -> Any:
 @instruction("bfind", "t", "s32 s64 u32 u64", "shiftamt")
 def _highest_bit(op: Opcode, a: Array) -> Any:
     zeros = _leading_zeros(op, codes(np.where(a < 0, ~a, a)))
-    return np.where(zeros == op.type.bits, np.uint32(2**32 - 1), zeros if "shiftamt" in op else op.type.bits - 1 - zeros)
+    return np.where(
+        zeros == op.type.bits, np.uint32(2**32 - 1), zeros if "shiftamt" in op else op.type.bits - 1 - zeros
+    )
 
 
 @instruction("brev", "t", "b32 b64")

@@ -8,13 +8,14 @@ import numpy as np
 from harness.core import Launch
 from harness.core.errors import CrashedError
 from harness.numerics import Array
-from harness.ptx import accesses, arithmetic, atomics, barriers, copies, matrices, warps  # noqa: F401  (they fill the table)
+from harness.ptx import accesses, arithmetic, assembler, atomics, barriers, copies, matrices, warps  # noqa: F401  (they fill the table)
 from harness.ptx.doubts import Doubts
 from harness.ptx.errors import HazardError, UnmodelledError, malformed
 from harness.ptx.grid import Batch, Grid
 from harness.ptx.memory import Layout, Region
 from harness.ptx.opcodes import TYPES, Opcode, semantics_of, split
-from harness.ptx.parser import Instruction, Kernel
+from harness.ptx.parser import Instruction, Kernel, registers_in
+from harness.ptx.racy_reads import RacyReads, Taint, with_more
 from harness.ptx.state import Setting, State, operation_of
 
 MAX_THREADS = 1 << 26
@@ -38,10 +39,9 @@ class Step(NamedTuple):
 
 def steps_of(kernel: Kernel) -> list[Step]:
     """Raises for any instruction that is not modelled, also if no thread would reach it."""
-    operations = {text: operation_of(split(text)) for text in {each.opcode for each in kernel.instructions}}
 
     def step(each: Instruction) -> Step:
-        op, row = split(each.opcode), operations[each.opcode]
+        row = operation_of(op := split(each.opcode))
         if each.opcode in _BRANCHES and (len(each.operands) != 1 or each.operands[0] not in kernel.labels):
             raise UnmodelledError("its PTX branches to no label")
         if each.opcode in (*_ENDS, *_BRANCHES, "trap"):
@@ -63,10 +63,29 @@ def simulate(
     doubts: Doubts,
 ) -> Layout:
     """`block` is the global memory. Raises HazardError, CrashedError or UnmodelledError if there is no result."""
+    kernel, before = kernel.fact(assembler.as_assembled), block.copy()
+    followed: RacyReads = {}
+    while True:
+        layout = Layout(kernel, block, buffers, parameters, launch.shared_bytes)
+        layout.followed = followed
+        try:
+            _run(kernel, launch, layout, sm, doubts)
+        except (HazardError, CrashedError, UnmodelledError):
+            # It may have come of a race that this run was the first to meet.
+            if (more := with_more(followed, layout.racy_reads)) is None:
+                raise
+        else:
+            if (more := with_more(followed, layout.racy_reads)) is None:
+                return layout
+        block[:], followed = before, more
+
+
+def _run(kernel: Kernel, launch: Launch, layout: Layout, sm: int, doubts: Doubts) -> None:
+    if sm >= 90 and kernel.fact(assembler.drops_a_negation):
+        raise UnmodelledError("ptxas is known to miscompile a chain of integer extremes with a negated operand")
     steps, grid = kernel.fact(steps_of), Grid(launch.grid, launch.block, launch.cluster or (1, 1, 1))
     if not 0 < grid.threads <= MAX_THREADS:
         raise UnmodelledError(f"it has {grid.threads:,} threads")
-    layout = Layout(kernel, block, buffers, parameters, launch.shared_bytes)
     is_joined = kernel.fact(accesses.releases_to_other_blocks)
     is_one_domain = is_joined and grid.threads <= _MAX_SYNCHRONISING_THREADS
     domain = grid.threads if is_one_domain else grid.cluster_threads
@@ -79,10 +98,10 @@ def simulate(
     with np.errstate(all="ignore"):
         for first in range(0, grid.threads, size):
             batch = Batch(grid, first, min(size, grid.threads - first), is_cut_off=is_joined and not is_one_domain)
-            work = _Scheduler(State(setting, batch), steps).run(work)
+            taint = Taint(layout.followed, first, batch.count) if layout.followed else None
+            work = _Scheduler(State(setting, batch), steps, taint).run(work)
         if setting.sums.depend_on_order():
             doubts.doubt("its result depends on the order of its floating-point atomics")
-    return layout
 
 
 class _Scheduler:
@@ -91,8 +110,8 @@ class _Scheduler:
     Threads are held at a gate that does not let them pass. Those that poll in a loop stand aside after each turn.
     """
 
-    def __init__(self, state: State, steps: list[Step]) -> None:
-        self._state, self._steps = state, steps
+    def __init__(self, state: State, steps: list[Step], taint: Taint | None) -> None:
+        self._state, self._steps, self._taint = state, steps, taint
         self._ready: dict[int, Array] = {0: state.batch.all}
         self._held: dict[int, Array] = {}
         self._polling: dict[int, Array] = {}
@@ -135,6 +154,8 @@ class _Scheduler:
         if each.guard is not None and not (holds := registers.bits(each.guard, TYPES["pred"])).all():
             holds = np.broadcast_to(holds, threads.shape)
             registers.active, skipping = threads[holds], threads[~holds] if holds.any() else threads
+        if self._taint:
+            self._follow(self._taint, threads, position)
         if gate and state.active.size and not (passes := gate(state, op, *each.operands)).all():
             registers.active, held = state.active[passes], state.active[~passes] if passes.any() else state.active
             self._park(self._held, position, held)
@@ -150,6 +171,20 @@ class _Scheduler:
             self._park(self._ready, position + 1, skipping)
             self._park(self._ready, position + 1, state.active if function else threads[:0])
         return held.size < threads.size
+
+    def _follow(self, taint: Taint, threads: Array, position: int) -> None:
+        """A value is used once it steers a thread, or leaves its registers."""
+        (each, op, *_), active = self._steps[position], self._state.active
+        taint.forbid(taint.of(list(registers_in(each.guard)), threads), threads)
+        if not active.size:
+            return
+        sources = taint.of(each.reads, active)
+        if op.name == "selp" and len(each.operands) == 4:
+            first, second, chooser = (taint.of(list(registers_in(part)), active) for part in each.operands[1:])
+            sources = np.maximum(chooser, np.where(self._state.registers.each(each.operands[3], "pred"), first, second))
+        if op.name != "mov" and operation_of(op):
+            taint.forbid(sources, active)
+        taint.write(each.writes, active, sources, position)
 
     def _steer(self, position: int, each: Instruction) -> None:
         state, threads = self._state, self._state.active
@@ -171,7 +206,7 @@ class _Scheduler:
         self._changes = state.memory.changes
         if self._idle_turns or not self._polling:
             values = {name: each.values for name, each in state.registers.held.items()}
-            now = [dict(self._polling), dict(self._held), values]
+            now: list[dict[Any, Any]] = [dict(self._polling), dict(self._held), values]
             if not self._polling or (self._idle_turns > 1 and all(map(_are_equal, now, self._earlier))):
                 raise self._deadlock()
             if self._idle_turns.bit_count() == 1:

@@ -79,7 +79,9 @@ def _signature(op: Opcode, count: int) -> tuple[list[int], list[str]]:
         raise op.unknown()
     m, n, k = map(int, shape.groups())
     sums, a, b = (FORMATS[each] for each in formats[:3])
-    is_paired = a.bits == b.bits and a.is_float == b.is_float == sums.is_float and (a.bits == 8 or a.is_float <= (a == b))
+    is_paired = (
+        a.bits == b.bits and a.is_float == b.is_float == sums.is_float and (a.bits == 8 or a.is_float <= (a == b))
+    )
     fits = sums.name in (["float64"] if a.bits == 64 else ["float32", "int32", "float16"][: 2 + (a.name != "bfloat16")])
     if not (is_paired and fits and 0 < n <= 256 and n % 8 == 0 and 0 < k * a.bits <= 1024 and k * a.bits % 128 == 0):
         raise op.unknown()
@@ -160,7 +162,11 @@ def _multiply_async(state: State, op: Opcode, target: Any, left: Any, right: Any
     (_, n, k), (made, a_format, b_format) = _signature(op, 3)
     is_held, form = isinstance(left, tuple), FORMATS[a_format]
     signs, turns = [constant(each) for each in options[:2]], [constant(each) for each in options[2:]]
-    if k * form.bits != 256 or form.bits < 8 or (len(signs), len(turns)) != (2 * form.is_float, (2 - is_held) * (form.bits == 16)):
+    if (
+        k * form.bits != 256
+        or form.bits < 8
+        or (len(signs), len(turns)) != (2 * form.is_float, (2 - is_held) * (form.bits == 16))
+    ):
         raise malformed(op.text)
     if is_held:
         a = _operand(state, left, a_format, 16, k).reshape(-1, 64, k)

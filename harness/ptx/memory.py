@@ -1,7 +1,7 @@
 """The memory of a launch: where each variable lies, and what an address may reach."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,6 +15,7 @@ from harness.ptx.errors import HazardError, UnmodelledError
 from harness.ptx.grid import Batch, grouped
 from harness.ptx.order import COPY, FENCED, PLAIN, SIGNALLED, WGMMA, Order
 from harness.ptx.parser import Kernel, Variable
+from harness.ptx.racy_reads import RacyReads
 from harness.ptx.shadow import READ, STRONG_READ, WRITE, Access, Shadow
 
 # Each space is a window of the generic addresses. A cooperative launch gets a workspace from the driver.
@@ -81,6 +82,9 @@ class Layout:
         contents = {name: each.content for name, each in spaces["const"].items()}
         for name, content in (contents | dict(zip(kernel.parameters, parameters, strict=True))).items():
             self.constants[self.constant[name].start :][: len(content)] = np.frombuffer(content, np.uint8)
+        # What this run notes, and what earlier ones have.
+        self.racy_reads: RacyReads = {}
+        self.followed: RacyReads = {}
         self.buffers, self.block, self.workspace = buffers, Shadow(block), Shadow(np.zeros(16, np.uint8))
 
 
@@ -94,7 +98,7 @@ def _shared_regions(variables: dict[str, Variable], dynamic_bytes: int) -> dict[
     if len(parts) == 1:  # Kernels count on it that the only one comes first.
         parts = [(name, Variable("shared", each.size, _FIRST_SHARED)) for name, each in parts]
     regions = _placed(parts, _FIRST_SHARED)
-    return regions | {name: regions[dynamic[0]] for name in dynamic}
+    return regions | dict.fromkeys(dynamic, regions[dynamic[0]]) if dynamic else regions
 
 
 def _region_at(regions: Iterable[Region], offset: int) -> Region | None:
@@ -120,7 +124,7 @@ class Memory:
     def __init__(self, kernel: Kernel, layout: Layout, batch: Batch, order: Order, doubts: Doubts) -> None:
         self._kernel, self.layout, self._batch, self._order, self._doubts = kernel, layout, batch, order, doubts
         blocks = batch.count // batch.grid.block_threads
-        self._shared = Shadow(np.full(blocks * layout.shared_bytes, doubts.poison, np.uint8))
+        self._shared = Shadow(np.full(blocks * layout.shared_bytes, doubts.shared_fill, np.uint8))
         self._local = np.full(batch.count * layout.frame_bytes, doubts.poison, np.uint8)
         # How often memory has changed, and whether reductions met in an open order since the flag was cleared.
         self.changes, self.has_commuted = 0, False
@@ -165,7 +169,9 @@ class Memory:
         if first != last:
             for _, places in grouped(np.maximum(np.searchsorted(_WINDOWS, addresses, "right"), 1)):
                 part = values[places]
-                self._move(access, addresses[places], part, threads[places], None if columns is None else columns[places])
+                self._move(
+                    access, addresses[places], part, threads[places], None if columns is None else columns[places]
+                )
                 values[places] = part
             return
         base = int(_WINDOWS[first])
@@ -179,19 +185,22 @@ class Memory:
             memory = self.layout.block if base == GLOBAL else self.layout.workspace
             if high - base + size > memory.data.size or not is_aligned:
                 raise CrashedError("illegal address" if is_aligned else "misaligned address")
-        around = [each for each in self.layout.buffers if each.start <= low - GLOBAL <= high - GLOBAL <= each.stop - size]
+        around = [
+            each for each in self.layout.buffers if each.start <= low - GLOBAL <= high - GLOBAL <= each.stop - size
+        ]
         is_given = base == WORKSPACE or any(each.is_given for each in around)
         if access.kind < 0 or (access.kind in (READ, STRONG_READ) and is_given and any(x.is_input for x in around)):
             values[:] = _rows(memory.data, size)[offsets // size].view(np.uint8).reshape(values.shape)
             return
         if access.needs_fence:
             self._order.columns(FENCED)
+        access = access._replace(may_be_unused=access.position in self.layout.followed)
         columns = self._order.columns(access.stream)[threads] if columns is None else columns
-        report = memory.access(access, offsets, values, threads, columns, self._order.knowledge)
+        report, races = memory.access(access, offsets, values, threads, columns, self._order.knowledge)
         self.changes += int(report[shadow.CHANGED])
         self.has_commuted |= bool(report[shadow.COMMUTED])
-        if report[shadow.RACER] >= 0:
-            self._raise_race(access, memory, report, int(threads[report[shadow.RACER]]))
+        if len(races):
+            self._note_races(access, memory, races, threads[races[:, shadow.RACER]])
         if report[shadow.ORDER_MATTERS]:
             self._doubts.doubt("its result may depend on the order of its atomic operations")
         if (blank := report[shadow.BLANK]) >= 0 and not is_given:
@@ -246,20 +255,40 @@ class Memory:
     def _place(self, memory: Shadow, offset: int) -> str:
         return self.shared_place(offset) if memory is self._shared else _place(self.layout.buffers, offset)
 
-    def _raise_race(self, access: Access, memory: Shadow, report: Array, thread: int) -> NoReturn:
-        record = memory.records[report[shadow.RECORD]]
-        other, time = int(record[shadow.THREAD]) - self._batch.first, int(record[shadow.TIME])
-        is_near = other // self._order.knowledge.domain == thread // self._order.knowledge.domain
-        if not is_near and self._batch.is_cut_off:
-            raise UnmodelledError("its blocks synchronise with each other, and are too many to follow")
-        is_unfenced = is_near and record[shadow.STREAM] == PLAIN and self._order.knows(np.array([thread]), other, time)
-        raise HazardError(
-            "raced",
-            f"{'no proxy fence' if is_unfenced else 'nothing'} orders two accesses to "
-            f"{self._place(memory, int(report[shadow.OFFSET]))}",
-            self.who(other, _does(report[shadow.KIND], record[shadow.STREAM]), record[shadow.POSITION]),
-            self.who(thread, _does(access.kind, access.stream), access.position),
-        )
+    def _note_races(self, access: Access, memory: Shadow, races: Array, threads: Array) -> None:
+        """Raises, unless each has a plain read in it, whose value may turn out to be unused."""
+        records, first = races[:, shadow.RECORD :], self._batch.first
+        if (access.kind, access.stream) == (READ, PLAIN):
+            readers = np.stack([np.full(len(races), access.position), first + threads], 1)
+        elif (races[-1, shadow.KIND], records[-1, shadow.STREAM]) == (READ, PLAIN) and len(races) < shadow.MAX_RACES:
+            readers = records[:, [shadow.POSITION, shadow.THREAD]]
+        else:
+            raise self._race(access, memory, races[-1], int(threads[-1]))()
+        distinct, rows = np.unique(readers, axis=0, return_index=True)
+        for (position, thread), row in zip(distinct.tolist(), rows, strict=True):
+            if thread not in (noted := self.layout.racy_reads.setdefault(position, {})):
+                noted[thread] = self._race(access, memory, races[row], int(threads[row]))
+
+    def _race(self, access: Access, memory: Shadow, race: Array, thread: int) -> Callable[[], Exception]:
+        """The words are put together only if they are needed."""
+        offset, kind, *record = race[shadow.OFFSET :].tolist()
+        other, domain = record[shadow.THREAD] - self._batch.first, self._order.knowledge.domain
+        is_near = other // domain == thread // domain
+        is_unfenced = access.needs_fence and is_near and record[shadow.STREAM] == PLAIN
+        is_unfenced = is_unfenced and bool(self._order.knows(np.array([thread]), other, record[shadow.TIME]))
+
+        def error() -> Exception:
+            if not is_near and self._batch.is_cut_off:
+                return UnmodelledError("its blocks synchronise with each other, and are too many to follow")
+            missing = "no proxy fence" if is_unfenced else "nothing"
+            return HazardError(
+                "raced",
+                f"{missing} orders two accesses to {self._place(memory, offset)}",
+                self.who(other, _does(kind, record[shadow.STREAM]), record[shadow.POSITION]),
+                self.who(thread, _does(access.kind, access.stream), access.position),
+            )
+
+        return error
 
 
 def _does(kind: int, stream: int) -> str:

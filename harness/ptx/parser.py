@@ -30,6 +30,8 @@ class Number:
 
 @dataclass(frozen=True)
 class Register:
+    """`negated` is logical for a predicate, and else flips a float's sign."""
+
     name: str
     bits: int
     negated: bool = False
@@ -89,13 +91,13 @@ class Kernel:
     variables: dict[str, Variable] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
-    _facts: dict[Any, Any] = field(default_factory=dict)
+    facts: dict[Any, Any] = field(default_factory=dict)
 
     def fact(self, find: Callable[["Kernel"], _T]) -> _T:
         """Something about its code, worked out once."""
-        if find not in self._facts:
-            self._facts[find] = find(self)
-        return self._facts[find]  # type: ignore[no-any-return]
+        if find not in self.facts:
+            self.facts[find] = find(self)
+        return self.facts[find]  # type: ignore[no-any-return]
 
     def quote(self, position: int) -> str:
         """The line of source that an instruction came from, if the PTX says, or else the instruction."""
@@ -143,7 +145,7 @@ def _bits(directives: list[str]) -> int:
 def _variable(directives: list[str], space: str, extent: Any, initial: Any = None) -> Variable:
     width, (length,) = _bits(directives) // 8, extent.children if extent else ["1"]
     stated = [_number(after).value for before, after in itertools.pairwise(directives) if before == ".align"]
-    size, alignment = length and _number(length).value * width, next(iter(stated), width)
+    size, alignment = _number(length).value * width if length else None, next(iter(stated), width)
     is_sized = space == "shared" if size is None else 0 <= size <= _MAX_VARIABLE_BYTES
     if not (width and is_sized and 0 < alignment <= _MAX_VARIABLE_BYTES and alignment.bit_count() == 1):
         raise UnmodelledError(f"its PTX declares {' '.join(directives)}")

@@ -11,7 +11,6 @@ from harness.ptx.errors import UnmodelledError, malformed
 from harness.ptx.opcodes import TYPES, Type
 from harness.ptx.parser import Number, Register
 
-
 _HOLDERS = {1: np.dtype(bool), **{bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}}
 
 
@@ -57,7 +56,9 @@ class Registers:
                 values = self._own(held.values).astype(holder, copy=False)
                 if held.is_unset is not None and self._own(held.is_unset).any():
                     self._doubts.met_junk = True
-            return ~values if operand.negated else values
+            if operand.negated:
+                return ~values if kind.bits == 1 else values ^ 1 << kind.bits - 1
+            return values
         if isinstance(operand, Number):
             if kind.is_float and operand.bits != kind.bits:
                 if not operand.bits or kind.lanes > 1:
@@ -112,5 +113,3 @@ class Registers:
     def write_columns(self, registers: tuple[Any, ...], values: Array) -> None:
         for register, column in zip(registers, np.ascontiguousarray(values.T), strict=True):
             self.write(register, column)
-
-

@@ -13,16 +13,21 @@ from harness.ptx.order import FENCED, PLAIN, Knowledge
 READ, WRITE, STRONG_READ, STRONG_WRITE = range(4)
 # The fields of a record. Those of one kind and one granule make a list, the newest first.
 NEXT, TIME, COLUMN, THREAD, POSITION, STREAM, REDUCTION = range(7)
-# What `access` reports. Of a race: which access, at which offset, and the record and kind that it met.
-RACER, OFFSET, RECORD, KIND, BLANK, CHANGED, ORDER_MATTERS, COMMUTED = range(8)
+# What `access` reports: the first access to bytes that nothing wrote, three flags, and how many races it met.
+BLANK, CHANGED, ORDER_MATTERS, COMMUTED, RACES = range(5)
+# Of a race: which access it was, its offset, the kind of the earlier one, and then that one's record.
+RACER, OFFSET, KIND, RECORD = range(4)
 _FREE, _USED = range(2)
-_MAX_RECORDS = 1 << 27
+_MAX_RECORDS, MAX_RACES = 1 << 27, 1 << 20
+
+_RACES = np.empty((MAX_RACES, RECORD + 7), np.int64)
 
 
 class Access(NamedTuple):
     """`position` is the instruction's. Strong writes of one `reduction` commute, unless that is 0.
 
     With `needs_fence` it goes through the async proxy, which sees a plain write only after a proxy fence.
+    A read that `may_be_unused` cannot stand for earlier ones.
     """
 
     kind: int
@@ -30,31 +35,36 @@ class Access(NamedTuple):
     stream: int = PLAIN
     reduction: int = 0
     needs_fence: bool = False
+    may_be_unused: bool = False
 
 
 class Shadow:
-    """A granule is as wide as the narrowest write so far."""
+    """A granule is as wide as the narrowest access so far."""
 
     def __init__(self, data: Array) -> None:
         self.data, self._grain = data, 16
         self._heads = np.zeros((data.size // self._grain + 1, 4), np.int32)
-        self.records, self._pool = np.zeros((1024, 7), np.int32), np.array([0, 1])
+        self._records, self._pool = np.zeros((1024, 7), np.int32), np.array([0, 1])
 
     def access(
         self, access: Access, offsets: Array, values: Array, threads: Array, columns: Array, knowledge: Knowledge
-    ) -> Array:
-        """Reads into or writes from the rows of `values`. `columns` are those whose time stamps each access."""
+    ) -> tuple[Array, Array]:
+        """Reads into or writes from the rows of `values`. `columns` are those whose time stamps each access.
+
+        Gives the report and the races. It goes on after one only if a plain read is part of it.
+        """
         size = values.shape[1]
-        if access.kind in (WRITE, STRONG_WRITE) and size < self._grain:
+        if size < self._grain:
             factor, self._grain = self._grain // size, size
             self._reserve(int(self._pool[_USED]) * (factor - 1))
             finer = np.zeros((len(self._heads) * factor, 4), np.int32)
-            _split(self._heads, finer, self.records, self._pool)
+            _split(self._heads, finer, self._records, self._pool)
             self._heads = finer
-        self._reserve(offsets.size * -(-size // self._grain))
-        report, state = np.array([-1, 0, 0, 0, -1, 0, 0, 0]), (self.data, self._heads, self.records, self._pool)
-        _access(state, self._grain, access, offsets, values, threads, columns, knowledge, report)
-        return report
+        self._reserve(offsets.size * size // self._grain)
+        report, races = np.array([-1, 0, 0, 0, 0]), _RACES
+        state = self.data, self._heads, self._records, self._pool
+        _access(state, self._grain, access, offsets, values, threads, columns, knowledge, report, races)
+        return report, races[: report[RACES]]
 
     def is_written(self, start: int, stop: int) -> bool:
         heads = self._heads[start // self._grain : -(-stop // self._grain)]
@@ -64,10 +74,10 @@ class Shadow:
         used = int(self._pool[_USED])
         if used + count > _MAX_RECORDS:
             raise UnmodelledError("it makes more accesses than the simulator can keep apart")
-        if used + count > len(self.records):
+        if used + count > len(self._records):
             records = np.zeros((2 * (used + count), 7), np.int32)
-            records[:used] = self.records[:used]
-            self.records = records
+            records[:used] = self._records[:used]
+            self._records = records
 
 
 def _compiled(function: Any) -> Any:
@@ -130,24 +140,24 @@ def _first_unknown(known: Knowledge, thread: int, records: Array, record: int) -
 
 
 @_compiled
-def _conflict(heads: Array, granule: int, records: Array, access: Access, known: Knowledge, thread: int) -> Any:
-    """The record and the kind of an access that this one races with, or zeros."""
-    record = heads[granule, WRITE]
-    if access.kind == READ or access.kind == STRONG_READ:
+def _note(races: Array, report: Array, index: int, offset: int, kind: int, records: Array, record: int) -> None:
+    race, report[RACES] = races[min(report[RACES], len(races) - 1)], min(report[RACES] + 1, len(races))
+    race[RACER], race[OFFSET], race[KIND] = index, offset, kind
+    for field in range(records.shape[1]):
+        race[RECORD + field] = records[record, field]
+
+
+@_compiled
+def _unordered(heads: Array, kind: int, records: Array, access: Access, known: Knowledge, thread: int) -> Any:
+    """The first record of this kind that the access races with."""
+    record = heads[kind]
+    if kind == WRITE and access.kind in (READ, STRONG_READ):
         # These all stored one value, so it is enough to come after any of them.
         while record and not _knows(known, thread, records, record, access.needs_fence):
             record = records[record, NEXT]
-        record = 0 if record else heads[granule, WRITE]
-    else:
-        record = _first_unknown(known, thread, records, record)
-    if record:
-        return record, WRITE
-    for kind in (READ, STRONG_READ, STRONG_WRITE):
-        if access.kind == WRITE or (kind, access.kind) in ((READ, STRONG_WRITE), (STRONG_WRITE, READ)):
-            record = _first_unknown(known, thread, records, heads[granule, kind])
-            if record:
-                return record, kind
-    return 0, 0
+        return 0 if record else heads[kind]
+    conflicts = WRITE in (kind, access.kind) or (kind, access.kind) in ((READ, STRONG_WRITE), (STRONG_WRITE, READ))
+    return _first_unknown(known, thread, records, record) if conflicts else 0
 
 
 @_compiled
@@ -161,16 +171,18 @@ def _access(
     columns: Array,
     known: Knowledge,
     report: Array,
+    races: Array,
 ) -> None:
     data, heads, records, pool = state
     kind, size = access.kind, values.shape[1]
-    is_write, width = kind == WRITE or kind == STRONG_WRITE, min(size, grain)
+    is_write = kind in (WRITE, STRONG_WRITE)
+    supersedes = kind != WRITE and not access.may_be_unused
     for index in range(offsets.size):
         thread = threads[index]
-        for start in range(0, size, width):
+        for start in range(0, size, grain):
             offset, is_same = offsets[index] + start, True
             granule = offset // grain
-            for byte in range(width):
+            for byte in range(grain):
                 if is_write:
                     is_same &= data[offset + byte] == values[index, start + byte]
                     data[offset + byte] = values[index, start + byte]
@@ -183,10 +195,15 @@ def _access(
 
             # A store of the value that is there already cannot be told from no store.
             if not (kind == WRITE and is_same and heads[granule, WRITE] and not heads[granule, STRONG_WRITE]):
-                record, other = _conflict(heads, granule, records, access, known, thread)
-                if record:
-                    report[RACER], report[OFFSET], report[RECORD], report[KIND] = index, offset, record, other
-                    return
+                for other in range(4):
+                    record = heads[granule, other] and _unordered(heads[granule], other, records, access, known, thread)
+                    while record:
+                        _note(races, report, index, offset, other, records, record)
+                        if kind == READ and access.stream == PLAIN:
+                            break
+                        if other != READ or records[record, STREAM] != PLAIN:
+                            return
+                        record = _first_unknown(known, thread, records, records[record, NEXT])
                 for each in range(4 if kind == WRITE else 0):
                     while heads[granule, each]:
                         _drop_head(heads, granule, each, records, pool)
@@ -198,7 +215,7 @@ def _access(
                     report[ORDER_MATTERS] = 1
 
             # Whatever races with an access that came before this one races with this one, or comes after both.
-            while kind != WRITE and heads[granule, kind] and _knows(known, thread, records, heads[granule, kind], False):
+            while supersedes and heads[granule, kind] and _knows(known, thread, records, heads[granule, kind], False):
                 _drop_head(heads, granule, kind, records, pool)
             record = _take(records, pool)
             records[record, NEXT], heads[granule, kind] = heads[granule, kind], record

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from harness.core.errors import CrashedError
 from harness.numerics import Array
 from harness.ptx.doubts import Doubts, FloatSums
 from harness.ptx.errors import UnmodelledError, malformed
@@ -75,6 +76,8 @@ class State:
         if not isinstance(operand, Address):
             raise malformed("an address")
         addresses = self.registers.each(operand.base, "s64") + np.uint64(operand.offset % 2**64).view(np.int64)
+        if space == "global" and (addresses >> 32 == SHARED >> 32).any():
+            raise CrashedError("illegal address: a global access to shared memory")
         if not space.startswith("shared") and operand.base not in self.setting.layout.shared:
             return np.asarray(addresses)
         addresses &= 2**32 - 1
@@ -86,6 +89,7 @@ class State:
         return self.memory.who(thread, does, self.position)
 
 
+@cache
 def space_of(op: Opcode) -> str:
     return next((each for each in op.modifiers if re.fullmatch(SPACES, each)), "")
 
@@ -154,6 +158,7 @@ def operation(
     return add
 
 
+@cache
 def operation_of(op: Opcode) -> Operation | None:
     for row in _TABLE.get(op.name, ()):
         has_modifiers = row.required <= op.modifiers and all(

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from harness.core.errors import CrashedError
 from harness.core.records import TensorMap
 from harness.numerics import Array
 from harness.ptx.errors import UnmodelledError
@@ -21,9 +22,9 @@ _RANK, _TYPE, _INTERLEAVE, _SWIZZLE, _NAN_FILL, _ROUNDS = 4, 7, 11, 13, 15, 16
 CHUNK = 16
 
 
-def swizzled(addresses: Array, span: int) -> Array:
+def swizzled(addresses: Array, span: int | Array) -> Array:
     """The bits that number a chunk within `span` bytes are flipped by those that number a row of 128."""
-    return addresses ^ (addresses >> 3 & span - CHUNK)
+    return np.asarray(addresses ^ (addresses >> 3 & span - CHUNK))
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,12 @@ class Tiling:
     def pieces(self, corners: Array, starts: Array) -> tuple[Array, Array, Array]:
         """For each box and piece: its global address, its shared one, and whether it lies inside the tensor."""
         if (corners[:, 0] * self.element_bytes % CHUNK).any():
-            raise UnmodelledError("a tensor copy starts at an address that is not aligned to 16 bytes")
+            raise CrashedError(
+                "illegal instruction: a tensor copy starts at an address that is not aligned to 16 bytes"
+            )
         places = corners[:, None] + self._steps
         in_shared = swizzled(starts[:, None] + np.arange(0, self.box_bytes, self.piece_bytes), self.span)
-        return self.address + places @ self.strides, in_shared, ((places >= 0) & (places < self.shape)).all(2)
+        return self.address + places @ self.strides, in_shared, np.all((places >= 0) & (places < self.shape), 2)
 
 
 def encode(plan: TensorMap, address: int) -> bytes:

@@ -33,7 +33,9 @@ def _teams(state: State, mask: Any) -> Array:
 
 
 def _write_pair(state: State, target: Any, values: Array, predicate: Array) -> None:
-    for register, each in zip(vector(target, 2) if isinstance(target, tuple) else [target], [values, predicate], strict=False):
+    for register, each in zip(
+        vector(target, 2) if isinstance(target, tuple) else [target], [values, predicate], strict=False
+    ):
         state.registers.write(register, each)
 
 

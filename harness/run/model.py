@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.core import Blobs, Buffer, Outcome, Program, Tensors
-from harness.core.buffers import byte_span
+from harness.core.buffers import POISONS, byte_span
 from harness.core.errors import CrashedError
 from harness.core.ptx_text import PtxText
 from harness.core.records import Argument, Packed, Pointer, Scalar
@@ -48,10 +48,12 @@ class _Runs:
 
     def __init__(self, program: Program, kernels: list[Kernel], arch: str) -> None:
         self._plan, self._kernels, self._sm = program.plan, kernels, sm_number(arch)
-        self.doubts, self.wrote_all = Doubts(0), False
+        self.doubts, self.wrote_all = Doubts(0, 0), False
+        self.shared_fills = {each: each for each in POISONS}
 
     def launch(self, memory: Array, offsets: list[int]) -> list[Array]:
         self.doubts.poison = int(memory[0])
+        self.doubts.shared_fill = self.shared_fills[self.doubts.poison]
         regions = _regions(self._plan.buffers, offsets)
         unwritten = [region for region, each in zip(regions, self._plan.buffers, strict=True) if each.role == "out"]
         for each in self._plan.launches:
@@ -61,17 +63,28 @@ class _Runs:
         self.wrote_all = not unwritten
         return []
 
-    def is_settled(self) -> bool:
+    def _is_settled(self) -> bool:
         doubts = self.doubts
         return self.wrote_all and not (doubts.met_junk or doubts.computed_junk or doubts.met_open_nan)
+
+    def observe(self, inputs: Tensors, results: Blobs) -> Outcome:
+        def twice() -> Outcome:
+            outcome = arena.observe(self._plan.buffers, inputs, self.launch, results, is_settled=self._is_settled)
+            return _resolved(outcome, self.doubts, results)
+
+        outcome = twice()
+        if self.doubts.blank_read:
+            # Zeros and NaNs show in a test for zero and in a product with zero, where the poisons do not.
+            self.shared_fills = dict(zip(POISONS, (0x00, 0xFF), strict=True))
+            if twice() != outcome:
+                raise self.doubts.blank_read
+        return outcome
 
 
 def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs, arch: str) -> Outcome:
     try:
         kernels = kernels_of(program, source)
-        runs = _Runs(program, kernels, arch)
-        outcome = arena.observe(program.plan.buffers, inputs, runs.launch, results, is_settled=runs.is_settled)
-        outcome = _resolved(outcome, runs.doubts, results)
+        outcome = _Runs(program, kernels, arch).observe(inputs, results)
     except UnmodelledError as reason:
         return Outcome("unchecked", f"it compiles, but cannot be simulated: {reason}")
     except HazardError as hazard:
@@ -95,7 +108,9 @@ def _resolved(outcome: Outcome, doubts: Doubts, results: Blobs) -> Outcome:
     # Junk that is stored whole looks just like an element that was never written.
     if outcome.kind in ("unstable", "unwritten") and doubts.blank_read:
         raise doubts.blank_read
-    if (outcome.kind == "unstable" and not doubts.met_blank_buffer) or (outcome.kind != "bits" and doubts.computed_junk):
+    if (outcome.kind == "unstable" and not doubts.met_blank_buffer) or (
+        outcome.kind != "bits" and doubts.computed_junk
+    ):
         raise UnmodelledError("its result rests on values that PTX leaves undefined")
     return replace(outcome, inexact=doubts.inexact) if outcome.bits else outcome
 
