@@ -1,6 +1,7 @@
 """Turns the line directives of PTX into notes that quote the source, for the simulator's messages."""
 
 import linecache
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Generated:
 
 def with_notes(ptx: str, generated: Mapping[str, Generated]) -> str:
     """`generated` is by the file's name. Other files are read from disk, and named in the note."""
-    paths = {number: Path(path) for number, path in _FILE.findall(ptx)}
+    paths = {number: _unescaped(path) for number, path in _FILE.findall(ptx)}
     callers, quotes, last = _Callers(), dict[Place, str](), ""
     for path in paths.values():
         linecache.checkcache(str(path))
@@ -69,6 +70,11 @@ class _Callers:
         self._chain.add(place)
         self._known.setdefault(place, {}).update(dict.fromkeys(self._current))
         return self._current
+
+
+def _unescaped(path: str) -> Path:
+    """LLVM writes the bytes beyond ASCII in octal."""
+    return Path(os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda found: bytes([int(found[1], 8)]), os.fsencode(path))))
 
 
 def _quote(path: Path, number: int, generated: Mapping[str, Generated]) -> str:
