@@ -3,9 +3,13 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from conftest import Project
+from harness.core import Blobs, Outcome
+from harness.run import bundle
+from harness.run.runner import result_of
 
 TORCH = (
     '@case(dsl="torch", archs=["cpu"], inputs=counting, reference=lambda a: a + 1)\ndef {}(): return lambda a: a + 1\n'
@@ -52,33 +56,52 @@ def test_a_lost_job_fails_a_requirement(empty):
     assert empty.pytest(*judge, "--golden-backend=torch", arch=None).status == 4
 
 
+@pytest.fixture
+def timed(project, tmp_path):
+    """A kernel that reads the clock, which no simulator can, with the record that a GPU would give."""
+    project.cases("""
+    @case(inputs=counting, reference=lambda a: a, backends="tilelang-cuda")
+    def timed():
+        import tilelang.language as T
+
+        @T.prim_func
+        def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
+            with T.Kernel(16, threads=1) as i:
+                C[i] = T.if_then_else(T.call_extern("int64", "clock64") == 0, -1, A[i])
+
+        return main
+    """)
+    project.golden("build", "--arch=sm_90", "-o", "bundle")
+    (task,), blobs = bundle.read_bundle(project.root / "bundle"), Blobs(tmp_path / "blobs")
+    outcome = Outcome("bits", bits=blobs.put_tensors({"out0": np.arange(16, dtype=np.int32)}))
+    bundle.write_results(project.root / "results", [result_of(task, "ran", {"default": outcome})], blobs)
+    assert project.update("--golden-results=results", arch=None).status == 0
+    return project
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("T.gemm(a, weights, c,", "T.gemm(weights, a, c,", "its code changed"),
-        ('"float16", -3, 3),', '"float16", -3, 2),', "its inputs changed"),
-        (
-            "            T.copy(c, C)\n",
-            "            T.copy(c, C)\n            T.pdl_sync()\n",
-            "it has no launch plan any more",
-        ),
+        ("== 0, -1,", "== 0, -2,", "its code changed"),
+        ("inputs=counting", "inputs=lambda: [counting()[0] + 1]", "its inputs changed"),
+        ("C[i] =", "T.pdl_sync(); C[i] =", "it has no launch plan any more"),
     ],
     ids=["code", "inputs", "plan"],
 )
-def test_a_change_that_gets_no_values_fails(corpus, old, new, words):
-    corpus.edit("cases/kernels.py", old, new)
-    before = corpus.stored()
-    run = corpus.update("cases/kernels.py", "-k", "int4_gemm", "--golden-backend=tilelang-cuda", arch="sm_90")
+def test_a_change_that_gets_no_values_fails(timed, old, new, words):
+    timed.edit("cases/demo.py", old, new)
+    before = timed.stored()
+    run = timed.update(arch="sm_90")
     (row,) = run.rows.values()
     assert (run.status, row["verdict"]) == (1, "changed") and row["summary"].startswith(words), run
-    assert corpus.stored() == before
+    assert timed.stored() == before
 
 
-def test_other_code_from_the_same_source_is_no_change(corpus):
+def test_other_code_from_the_same_source_is_no_change(timed):
     """The record is made to say that nvcc gave other instructions then, as it may in another batch."""
-    path = corpus.root / "snapshots/kernels/int4_gemm/tilelang-cuda.sm_90.evidence"
+    path = timed.root / "snapshots/demo/timed/tilelang-cuda.sm_90.evidence"
     path.write_text(re.sub(r'\["[0-9a-f]{16}\.', '["0000000000000000.', path.read_text()))
-    run = corpus.pytest("cases/kernels.py", "-k", "int4_gemm", "--golden-backend=tilelang-cuda", arch="sm_90")
+    run = timed.pytest(arch="sm_90")
     assert list(run.verdicts.values()) == ["unchecked"], run
 
 
@@ -119,20 +142,20 @@ def test_a_cases_own_error_shows_with_no_gpu(project, arch):
     project.cases("""
     GPU = {"archs": ["gpu"], "inputs": counting}
 
-    def shared():
+    def timed():
         import tilelang.language as T
 
         @T.prim_func
         def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
             with T.Kernel(1, threads=16):
-                T.atomic_add(C[0], A[T.get_thread_binding()])
+                C[T.get_thread_binding()] = T.call_extern("int32", "clock")
         return main
 
     @case(**GPU, backends="tilelang-cuda", reference=lambda a: 1 / 0)
-    def reference(): return shared()
+    def reference(): return timed()
 
     @case(**GPU, backends="tilelang-cuda", variants={"n": [1, 0]})
-    def builder(n): return 1 / n and shared()
+    def builder(n): return 1 / n and timed()
 
     @case(**GPU, dsl="torch")
     def torch_builder(): return no_such_name

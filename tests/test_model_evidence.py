@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from harness.core import Blobs, Outcome
 from harness.run import bundle
 
-CUDA = "--golden-backend=tilelang-cuda"
 RIGHT = np.arange(16, dtype=np.float32)
 RIGHT[0] = np.nan
 OTHER_NAN = (RIGHT.view(np.uint32) + (np.arange(16) == 0)).astype(np.uint32).view(np.float32)

@@ -21,12 +21,12 @@ def test_it_passes_untouched(released):
     before = released.stored()
     run = released.pytest(arch="cpu,sm_80,sm_90")
     assert run.status == 0 and released.stored() == before, run
-    assert {name: each for name, each in run.verdicts.items() if each not in ("pass", "known")} == {
-        "refused": "refused",
-        # Their barriers are in static shared memory, whose size these records do not cover.
-        "pipelined_gemm[float16-tilelang-cuda:sm_90]": "unchecked",
-        "pipelined_gemm[float8_e4m3fn-tilelang-cuda:sm_90]": "unchecked",
-        "flash_attention[tilelang-cuda:sm_90]": "unchecked",
+    assert {name for name, each in run.verdicts.items() if each not in ("pass", "known")} == {"refused"}
+    # Their barriers are in static shared memory, whose size these records do not cover.
+    assert {name for name, row in run.rows.items() if row["evidence"] == "model"} == {
+        "pipelined_gemm[float16-tilelang-cuda:sm_90]",
+        "pipelined_gemm[float8_e4m3fn-tilelang-cuda:sm_90]",
+        "flash_attention[tilelang-cuda:sm_90]",
     }
     assert {row["evidence"] for name, row in run.rows.items() if "sm_80" in name} == {"same-code"}
     assert released.update().status == released.pytest().status == 0 and before.keys() <= released.stored().keys()

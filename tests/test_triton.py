@@ -132,9 +132,24 @@ def launch(way): return way
 
 
 def test_the_simulator_gives_the_bits_that_triton_gave_on_hardware(corpus, site):
-    run = corpus.pytest("cases/founding.py", "--golden-backend=triton", arch="sm_90", PYTHONPATH=str(site))
+    # The last cell's NaNs have other payloads than the hardware's.
+    cells = ["cases/founding.py", "cases/specials.py::decode[float16-float64-triton:sm_90]"]
+    run = corpus.pytest(*cells, "--golden-backend=triton", "--golden-model", arch="sm_90", PYTHONPATH=str(site))
     assert run.status == 0 and {row["evidence"] for row in run.rows.values()} == {"model"}, run
 
-    # Only one variant can be evaluated, and its NaNs have other payloads than the hardware's.
-    cell = "cases/specials.py::decode[float16-float64-triton:sm_90]"
-    assert list(corpus.pytest(cell, arch="sm_90", PYTHONPATH=str(site)).verdicts.values()) == ["unchecked"]
+
+@pytest.mark.slow
+def test_a_race_quotes_the_python_line_wherever_an_edit_moves_it(project, site):
+    line = "tl.store(c + i, tl.load(a + i) + tl.program_id(0))"
+    source = f"""{KERNELS}
+@triton.jit
+def overlap(a, c):
+    i = tl.arange(0, 16)
+    {line}
+
+@case(dsl="triton", inputs=counting, reference=lambda a: a)
+def racy(): return lambda a, c: overlap[(2,)](a, c)
+"""
+    for padding in ("", "\n\n"):
+        number = project.cases(f"import os{padding}{source}").read_text().splitlines().index(f"    {line}") + 1
+        assert f"demo.py line {number}: {line}" in project.pytest(arch="sm_90", PYTHONPATH=str(site)).text

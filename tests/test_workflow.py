@@ -23,7 +23,15 @@ def test_its_steps_play_on_the_host_target(project):
     project.update()
     project.edit("cases/demo.py", "x + n", "x + n + (n == 3)")
     steps = dict(re.findall(r"- name: (\w+)\n(?: +if: .*\n)? +run: (.*)", WORKFLOW.read_text()))
-    played = [("Build", "1"), ("Build", "2"), ("Simulate", "1"), ("Simulate", "2"), ("Run", ""), ("Judge", ""), ("Report", "")]
+    played = [
+        ("Build", "1"),
+        ("Build", "2"),
+        ("Simulate", "1"),
+        ("Simulate", "2"),
+        ("Run", ""),
+        ("Judge", ""),
+        ("Report", ""),
+    ]
     runs = [
         project.run(
             "bash",
