@@ -10,10 +10,12 @@ endif
 
 .PHONY: golden test test-all lint venv
 
-# The second run needs no GPU: it proves the founding cases' GPU code unchanged, or else evaluates it.
+# A choice of cells that takes two minutes, cold and on two cores. Plain `pytest` checks them all.
+# With no GPU, the second run proves their code unchanged or else simulates it. The third always simulates.
 golden: $(READY)
-	$(BIN)/pytest -q
-	$(BIN)/pytest -q cases/founding.py --golden-arch sm_90
+	$(BIN)/pytest -q --golden-arch cpu
+	$(BIN)/pytest -q cases/founding.py cases/kernels.py --golden-arch sm_90 --golden-backend tilelang-cuda,cute
+	$(BIN)/pytest -q cases/kernels.py -k "not host_wrapper" --golden-arch sm_90 --golden-model --golden-require model
 
 test: $(READY)
 	$(BIN)/pytest -q tests -n auto --dist worksteal -m "not slow"
