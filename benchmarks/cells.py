@@ -1,6 +1,5 @@
-"""The steady cost of one cell, timed in this process: an exhaustive sweep, and an evaluation of PTX."""
+"""The steady cost of an exhaustive cell, timed in this process."""
 
-import contextlib
 import statistics
 import time
 
@@ -9,7 +8,6 @@ from scratch import REPOSITORY, Scratch, report
 from harness.cli.common import current_project
 from harness.core.records import Result
 from harness.core.targets import hardware
-from harness.run import model
 from harness.session.checking import check
 from harness.session.context import Context
 from harness.session.selection import Selection
@@ -68,22 +66,3 @@ def exhaustive(folder):
             stock,
             "stock: bfloat16 against torch on the device",
         )
-
-
-def evaluation(folder):
-    context, tasks = built(
-        folder, "(specials and (encode or decode) and float16-) or (integer_arithmetic and int8)", "sm_90"
-    )
-    times = []
-    for cell, task in tasks:
-        if cell.inputs.values[0].size == 65536:
-            start = time.perf_counter()
-            for program in task.variants.values():
-                with contextlib.suppress(AttributeError):  # A refusal has no code.
-                    model.observe(program, cell.inputs.tensors, context.blobs, context.blobs)
-            times.append(time.perf_counter() - start)
-    report(
-        f"median of {len(times)} cells of 65,536 elements and 4 variants, evaluated",
-        statistics.median(times),
-        note=f"slowest {max(times[1:]):.3g} s",
-    )

@@ -8,6 +8,7 @@ import cells
 import click
 import real_kernels
 import releases
+import simulation
 import storage
 from scratch import REPOSITORY, Scratch, report
 
@@ -32,7 +33,7 @@ OTHERS = {
     "huge-golden": storage.huge,
     "skipped": storage.skipped,
     "exhaustive": cells.exhaustive,
-    "evaluation": cells.evaluation,
+    "simulation": simulation.run,
     "real-kernels": real_kernels.run,
     "bisect": releases.bisect,
 }

@@ -1,112 +1,172 @@
-"""The evaluator never guesses."""
+"""The simulator gives the hardware's bits, and never guesses."""
 
+import json
+import os
 import random
 import re
-import struct
 
-import numpy as np
 import pytest
+from ptx_programs import PROGRAMS, RECORD, fingerprint, program_of, tensors_of, text_of
 
-from harness.core.errors import CrashedError
-from harness.ptx.checks import check
-from harness.ptx.machine import Machine
-from harness.ptx.memory import GLOBAL
-from harness.ptx.parser import UnmodelledError, parse
+from harness.core import Blobs
+from harness.run import model
 
-FRAME = """
-.const .align 4 .b8 table[8] = {7, 0, 0, 0, 9};
-.visible .entry k(.param .u64 data) .maxntid 4, 1, 1 {
-    .local .align 4 .b8 depot[16];
-    .reg .pred %p<3>; .reg .b16 %h<3>; .reg .b32 %r<9>; .reg .b64 %rd<5>;
-    ld.param.u64 %rd0, [data];
-    mov.u32 %r0, %tid.x;
-    mad.wide.u32 %rd1, %r0, 4, %rd0;
-    ld.global.b32 %r1, [%rd1];
-    BODY
-    st.global.b32 [%rd1], %r2;
-    ret;
-}
-"""
+ONE = "0f3F800000"
+
+
+@pytest.fixture
+def blobs(tmp_path):
+    return Blobs(tmp_path)
+
+
+def simulated(blobs, text, given=(), arch="sm_90", **plan):
+    return model.observe(program_of(text, blobs, **plan), tensors_of(*given), blobs, blobs, arch)
+
+
+def first_output(blobs, body, *given, **plan):
+    outcome = simulated(blobs, text_of(body), given, **plan)
+    assert (outcome.kind, outcome.inexact) == ("bits", None), outcome
+    return next(iter(blobs.get_tensors(outcome.bits).values()))[:, 0]
+
+
+def test_what_is_exact_has_the_bits_of_an_h100(blobs):
+    recorded, outcomes = json.loads(RECORD.read_text()), {}
+    for name, (text, given, plan) in PROGRAMS.items():
+        outcomes[name] = simulated(blobs, text, given, **plan)
+    assert {name: each for name, each in outcomes.items() if each.kind != "bits"} == {}
+    exact = {name: fingerprint(blobs.get_tensors(each.bits)) for name, each in outcomes.items() if not each.inexact}
+    assert exact == {name: recorded[name] for name in exact}
+    assert all(name.startswith("contraction") for name in PROGRAMS.keys() - exact)
+    assert sum(name.startswith("contraction") for name in exact) >= 15
+
+
+def test_each_arch_has_its_own_tensor_cores(blobs):
+    """1 + 3 * 2^-25 + 2^-25 reaches the next float32 only if 25 bits of each term are kept."""
+    body = """
+    and.b32 t0, lane, 3; setp.eq.u32 p0, t0, 0; selp.b32 t1, 0x08000e00, 0, p0; selp.b32 t2, 0x0c000c00, 0, p0; mov.b32 t3, 0x3f800000;
+    mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {o0, o1, o2, o3}, {t1, t1}, {t2}, {t3, t3, t3, t3};
+    """
+    results = {
+        arch: set(first_output(blobs, body, arch=arch).tolist()) for arch in ("sm_80", "sm_89", "sm_90", "sm_120")
+    }
+    assert results == {"sm_80": {0x3F800000}, "sm_89": {0x3F800000}, "sm_90": {0x3F800001}, "sm_120": {0x3F800001}}
+    assert "sm_107 are not known" in simulated(blobs, text_of(body), arch="sm_107").detail
+
+
 LOOP = """
-    mov.u32 %r2, 0;
+    and.b32 t1, tid, 7;
 AGAIN:
-    setp.eq.u32 %p0, %r1, 0;
-    @%p0 bra DONE;
-    { .reg .b32 %r2; mov.u32 %r2, 99; }
-    add.u32 %r2, %r2, %r1;
-    sub.u32 %r1, %r1, 1;
+    setp.eq.u32 p0, t1, 0;
+    @p0 bra DONE;
+    { .reg .b32 o0; mov.u32 o0, 99; }
+    add.u32 o0, o0, t1;
+    sub.u32 t1, t1, 1;
     bra AGAIN;
 DONE:
 """
-MEMORY = "and.b32 %r3, %r1, 1; mov.u64 %rd2, table; mad.wide.u32 %rd2, %r3, 4, %rd2; ld.const.u32 %r3, [%rd2]; st.local.u32 [depot+4], %r3; ld.local.s8 %r2, [depot+4];"
+MEMORY = """{ .const .align 4 .b8 table[8] = {7, 0, 0, 0, 9}; .local .align 4 .b8 depot[16];
+and.b32 t3, tid, 1; mov.u64 d2, table; mad.wide.u32 d2, t3, 4, d2; ld.const.u32 t3, [d2]; st.local.u32 [depot+4], t3; ld.local.s8 o0, [depot+4]; }"""
 
 
-def evaluate(text, values=(0, 1, 4, 10)):
-    kernel = parse(text)
-    check(kernel)
-    memory = np.uint32(values).view(np.uint8).copy()
-    Machine(kernel, memory, [GLOBAL.to_bytes(8, "little")], (1, 1, 1), (4, 1, 1)).run()
-    return memory.view(np.uint32).tolist()
+def test_divergent_loops_scopes_and_memory_spaces(blobs):
+    assert first_output(blobs, LOOP)[:9].tolist() == [0, 1, 3, 6, 10, 15, 21, 28, 0]
+    assert first_output(blobs, MEMORY)[:3].tolist() == [7, 9, 7]
 
 
-def bits(value):
-    return struct.unpack("<I", struct.pack("<f", value))[0]
-
-
-def test_divergent_loops_scopes_and_memory_spaces():
-    assert evaluate(FRAME.replace("BODY", LOOP)) == [0, 1, 10, 55]
-    assert evaluate(FRAME.replace("BODY", MEMORY)) == [7, 9, 7, 7]
-
-
-def test_fma_rounds_once():
+def test_fma_rounds_once(blobs):
     """The product lies exactly on a tie, and only the tiny addend breaks it."""
-    body = f"fma.rn.f32 %r2, 0f{bits(1 + 2**-12):08X}, 0f{bits(1 + 2**-12):08X}, %r1;"
-    results = evaluate(FRAME.replace("BODY", body), [bits(each) for each in (0, 2**-100, -(2**-100), -1)])
-    assert results == [bits(1 + 2**-11), bits(1 + 2**-11 + 2**-23), bits(1 + 2**-11), bits(2**-11 + 2**-24)]
+    results = [
+        first_output(blobs, f"fma.rn.f32 o0, 0f3F800800, 0f3F800800, {each};")[0]
+        for each in ("0f00000000", "0f0D800000", "0f8D800000")
+    ]
+    assert results == [0x3F801000, 0x3F801001, 0x3F801000]
 
 
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("ex2.approx.f32 %r2, %r1;", "approximate"),
-        ("div.full.f32 %r2, %r1, %r1;", "approximate"),
-        ("add.sat.s32 %r2, %r1, %r1;", "add.sat.s32 is not modelled"),
-        ("cvt.rs.f16x2.f32 %r2, %r1, %r1, %r1;", "is not modelled"),
-        (".shared .b32 tile[4];", "shared memory"),
-        ("shfl.sync.bfly.b32 %r2, %r1, 1, 31, -1;", "shuffles"),
-        ("atom.global.add.u32 %r2, [%rd0], 1;", "atomics"),
-        ("mul.f32 %r3, %r1, %r1; neg.f32 %r4, %r3; add.f32 %r2, %r4, %r1;", "contract"),
-        ("ld.global.b32 %r2, [%rd0];", "communicate"),
-        ("mov.u32 %r2, %clock;", "reads %clock"),
+        ("cvt.rs.f16x2.f32 o0, r1, r1, r1;", "cvt.rs.f16x2.f32 is not modelled"),
+        ("tcgen05.fence::before_thread_sync;", "does not parse|not modelled"),
+        ("mov.u32 o0, %clock;", "reads %clock"),
         ("FOREVER: bra FOREVER;", "step limit"),
+        ("div.u32 o0, r0, 0;", "undefined"),
+        ("shfl.sync.idx.b32 o0, r0, 0, 31, 1;", "a mask that leaves it out"),
+        ("{ .local .align 4 .b8 depot[32]; st.local.v2.b32 [depot], {r0, r1}; }", "aligned to 8 bytes"),
+        ("neg.s32 t0, r0; max.s32 t1, r0, t0; max.s32 o0, t1, r1;", "ptxas is known to miscompile"),
     ],
 )
-def test_what_it_cannot_know_is_unchecked(body, reason):
-    with pytest.raises(UnmodelledError, match=reason):
-        evaluate(FRAME.replace("BODY", body))
+def test_what_it_cannot_know_is_unchecked(blobs, monkeypatch, body, reason):
+    monkeypatch.setattr("harness.ptx.machine.MAX_STEPS", 1000)
+    outcome = simulated(blobs, text_of(body))
+    assert outcome.kind == "unchecked" and re.search(reason, outcome.detail), outcome
 
 
-@pytest.mark.parametrize("offset", [4, -4, 1])
-def test_accesses_are_checked(offset):
-    with pytest.raises(CrashedError):
-        evaluate(FRAME.replace("BODY", f"ld.global.b32 %r2, [%rd1+{offset}];"))
+def test_variables_are_aligned_as_they_ask(blobs):
+    body = "{ .local .align 1 .b8 a[3]; .local .align 64 .b8 b[4]; mov.u32 o0, b; and.b32 o0, o0, 63; }"
+    assert not first_output(blobs, body).any()
 
 
-def test_mutated_ptx_gives_clear_errors_only(monkeypatch):
-    monkeypatch.setattr("harness.ptx.machine.MAX_STEPS", 300)
-    generator, outcomes = random.Random(7), set()
-    more = "cvt.rn.f16x2.f32 %r4, %r1, %r1; mov.b32 {%h0, %h1}, %r4; setp.lt.f16x2 %p1|%p2, %r4, %r4; selp.b32 %r5, 1, %r4, %p1; div.s32 %r5, %r5, %r1;"
-    words = re.findall(r"\.?[%\w]+|\s+|.", FRAME.replace("BODY", LOOP + MEMORY + more))
-    for _ in range(1500):
-        mutated = list(words)
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("mul.f32 t0, r0, r1; neg.f32 t1, t0; add.f32 o0, t1, r2;", "contract"),
+        ("div.full.f32 t0, r0, r1; add.f32 o0, t0, r2;", "contract"),
+        ("mul.f32 t0, r0, 0f40000000; neg.f32 t1, t0; add.f32 o0, t1, r2;", None),
+        ("mov.f32 t0, 0f40400000; rcp.approx.ftz.f32 o0, t0;", "of a constant"),
+        (f"neg.f32 t0, 0f7FFFFFFF; copysign.f32 o0, t0, {ONE};", "sign or the payload of a NaN"),
+        (f"mov.b16 h0, 0xffc1; cvt.f32.bf16 t0, h0; copysign.f32 o0, t0, {ONE};", "sign or the payload of a NaN"),
+        ("neg.f32 o0, 0f7FFFFFFF;", None),
+        ("atom.global.add.u32 t0, [extra], 1; cvt.rn.f32.u32 o0, t0;", "order of its atomic"),
+        ("atom.global.exch.b32 t0, [extra], tid;", "order of its atomic"),
+        ("red.global.add.u32 [extra], 1; red.global.max.u32 [extra], tid;", "order of its atomic"),
+        ("atom.global.add.u32 t0, [extra], tid;", None),
+        ("red.global.add.f32 [extra], r0;", "order of its floating-point atomics"),
+        ("st.shared.b32 [base], 0; bar.sync 0; cvt.rn.f32.u32 t0, tid; red.shared.add.f32 [base], t0;", None),
+        ("st.shared.b32 [base], 0; bar.sync 0; setp.lt.u32 p0, tid, 2; @p0 red.shared.add.f32 [base], r0;", None),
+        (
+            "st.shared.b32 [base], 0f3F9D70A4; bar.sync 0; setp.lt.u32 p0, tid, 2; @p0 red.shared.add.f32 [base], r0;",
+            "order",
+        ),
+    ],
+)
+def test_a_result_is_inexact_only_where_the_hardware_has_a_choice(blobs, body, reason):
+    outcome = simulated(blobs, text_of(body), ("float32", 1), result="float32")
+    assert outcome.kind == "bits" and (reason in outcome.inexact if reason else outcome.inexact is None), outcome
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "ld.global.b32 o0, [in+1];",
+        "ld.global.b32 o0, [in+-999996];",
+        "trap;",
+        "cvt.u64.u32 d0, own; cvta.shared.u64 d0, d0; st.global.b32 [d0], 1;",
+    ],
+)
+def test_what_would_stop_a_gpu_crashes(blobs, body):
+    assert simulated(blobs, text_of(body)).kind == "crashed"
+
+
+def test_mutated_ptx_gives_outcomes_only(blobs, monkeypatch):
+    monkeypatch.setattr("harness.ptx.machine.MAX_STEPS", 400)
+    generator, kinds = random.Random(7), set()
+    chosen = "integers warps matrix_moves integer_atomics call mma-m16n8k8.f32.f16-1 wgmma-swizzle2-turns01 tensor_copies-swizzle1 cluster short_copies contraction-2"
+    for name in chosen.split() * int(os.environ.get("FUZZ_ROUNDS", 25)):
+        text, given, plan = PROGRAMS[name]
+        # Most of a kernel is its frame, which every one has.
+        text = re.sub(
+            r"(?m)^(ld\.global.*o([4-9]|\d\d), 0;|st\.global.*o([4-9]|\d\d);|st\.shared\.b32 \[own\+\d{4,}.*)\n",
+            "",
+            text,
+        )
+        words = re.findall(r"\.?[%\w]+|\s+|.", text)
         for _ in range(generator.randint(1, 2)):
-            place = generator.randrange(len(mutated))
-            mutated[place : place + generator.randint(0, 1)] = generator.choices(
-                [*words, "0x", "{", "}", "é", "99999999999999999999"], k=generator.randint(0, 1)
-            )
-        try:
-            evaluate("".join(mutated))
-            outcomes.add("ran")
-        except (UnmodelledError, CrashedError) as error:
-            outcomes.add(type(error))
-    assert outcomes == {"ran", UnmodelledError, CrashedError}
+            place = generator.randrange(len(words))
+            others = [
+                each
+                for each in words
+                if each[0].isalnum() == words[place][0].isalnum() and (each[0] == ".") == (words[place][0] == ".")
+            ]
+            words[place] = generator.choice([*generator.choices(others, k=8), "0x", "{", "é", "9" * 20, " "])
+        kinds.add(simulated(blobs, "".join(words), given, **plan).kind)
+    assert kinds >= {"unwritten", "unchecked", "crashed", "out-of-bounds"} and "error" not in kinds

@@ -116,6 +116,13 @@ fault(
     gives=lambda stops: np.array([trace_of(range(stop)) for stop in stops]),
 )
 fault(
+    "exchange",
+    "a while loop gets no barrier between a read of shared memory and the next round's write",
+    params={"rounds": 3},
+    variants={"under": "while"},
+    outcome="raced",
+)
+fault(
     "pipeline",
     "a pipelined loop whose body is under a guard loses its barriers",
     params={"guarded": True, "steps": [3, 8]},

@@ -296,6 +296,8 @@ def _is_harmless(change: _Change) -> bool:
     """Only what asks for a new name sees it. Generated code may ask a compiler's modules for any."""
     if change.old is not _ABSENT:
         return bool(_HARMLESS.match(change.path))
+    if change.key == "__slotnames__":  # Python notes it in a class when an instance is first copied.
+        return True
     if change.package.is_projects:
         return isinstance(change.owner, ModuleType) or (isinstance(change.key, str) and callable(change.new))
     return isinstance(change.owner, ModuleType) and not _is_foreign(change.new)

@@ -15,6 +15,8 @@ from harness.ptx.parser import Instruction, Kernel, Number, Register
 _CARRIERS = ("mov", "neg", "abs", "selp", "prmt", "xor", "and", "or", "shl", "shr", "ld", "st")
 # One of these needs the rounded product, which is then kept for its sums too.
 _KEEPS_PRODUCT = ("max", "min", "shfl", "fma", "div", "ex2", "lg2", "rcp", "sqrt", "rsqrt")
+_ACROSS_LANES = ("shfl", "vote", "elect", "redux", "match", "activemask", "bar", "barrier")
+_WITH_EFFECTS = ("st", "atom", "red", "shfl", "mma", "wgmma", "stmatrix")
 _EXTREMES = ("min.s32", "max.s32", "min.u32", "max.u32", "min.relu.s32", "max.relu.s32")
 
 
@@ -36,7 +38,7 @@ class Flow:
     """Which instructions write and read each register. A `stretch` has no label or branch inside."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.instructions = kernel.instructions
+        self.instructions, self._labels = kernel.instructions, kernel.labels
         self.ops = [split(each.opcode) for each in self.instructions]
         self.writers: dict[str, list[int]] = defaultdict(list)
         self.readers: dict[str, list[int]] = defaultdict(list)
@@ -52,27 +54,35 @@ class Flow:
         writers = self.writers[operand.name] if isinstance(operand, Register) else []
         return writers[0] if len(writers) == 1 and self.instructions[writers[0]].guard is None else None
 
-    def literal(self, operand: Any) -> Number | None:
-        for _ in range(8):
-            writer = self.only_writer(operand)
-            if writer is not None and self.ops[writer].name == "mov":
-                operand = self.instructions[writer].operands[-1]
+    def _writer_before(self, operand: Any, position: int) -> int | None:
+        """The one instruction whose result is read there, if that is plain to see."""
+        writers = self.writers[operand.name] if isinstance(operand, Register) else []
+        last = max((each for each in writers if each < position), default=None)
+        if last is None or self.instructions[last].guard or self.stretches[last] != self.stretches[position]:
+            return self.only_writer(operand)
+        return last
+
+    def literal(self, operand: Any, position: int) -> Number | None:
+        while (writer := self._writer_before(operand, position)) is not None and writer < position:
+            if self.ops[writer].name != "mov":
+                break
+            operand, position = self.instructions[writer].operands[-1], writer
         return operand if isinstance(operand, Number) else None
 
-    @cached_property
-    def _constants(self) -> set[str]:
-        known: set[str] = set()
-        for position, each in enumerate(self.instructions):
-            is_pure = self.ops[position].name not in ("shfl", "vote", "elect", "redux", "match", "activemask")
-            sources = [
-                part for operand in each.operands[1:] for part in (operand if type(operand) is tuple else [operand])
-            ]
-            if is_pure and all(isinstance(part, Number) or getattr(part, "name", None) in known for part in sources):
-                known.update(name for name in each.writes if len(self.writers[name]) == 1)
-        return known
-
-    def is_constant(self, operand: Any) -> bool:
-        return isinstance(operand, Number) or getattr(operand, "name", None) in self._constants
+    def is_constant(self, operand: Any, position: int) -> bool:
+        """Whether it is computed from literals alone."""
+        wanted, seen = [(operand, position)], set()
+        while wanted:
+            operand, position = wanted.pop()
+            if isinstance(operand, tuple):
+                wanted += [(each, position) for each in operand]
+            elif not isinstance(operand, Number):
+                writer = self._writer_before(operand, position)
+                if writer is None or self.ops[writer].name in _ACROSS_LANES:
+                    return False
+                wanted += [] if writer in seen else [(self.instructions[writer].operands[1:], writer)]
+                seen.add(writer)
+        return True
 
     @cached_property
     def _stores_before(self) -> dict[int, list[int]]:
@@ -101,18 +111,39 @@ class Flow:
                 op, reads = self.ops[position], self.instructions[position].reads
                 if op.name == "ld":
                     wanted += self._stores_before.get(position, ())
-                elif op.name in _CARRIERS:
+                elif op.name in _CARRIERS or self._is_copy(position):
                     wanted += [each for name in reads for each in self.writers[name]]
                 elif _is_fusable(op, "mul", "div") and not self._is_kept(position):
                     products.add(position)
         return products
 
+    @cached_property
+    def _loops(self) -> list[range]:
+        branches = [(at, each) for at, each in enumerate(self.instructions) if self.ops[at].name == "bra"]
+        targets = [(self._labels.get(each.operands[0], at) if each.operands else at, at) for at, each in branches]
+        return [range(start, stop) for start, stop in targets if start < stop]
+
+    def _later_readers(self, position: int) -> list[int]:
+        """Of its result, in its stretch."""
+        readers = {each for name in self.instructions[position].writes for each in self.readers[name]}
+        return [each for each in readers if each > position and self.stretches[each] == self.stretches[position]]
+
+    def _stays(self, position: int) -> bool:
+        """Unrolling a loop leaves out whatever only its last turn needs."""
+        if not any(position in loop for loop in self._loops):
+            return True
+        wanted, seen = [position], set[int]()
+        while wanted and self.ops[wanted[-1]].name not in _WITH_EFFECTS:
+            later = set(self._later_readers(wanted.pop())) - seen
+            wanted, seen = [*wanted, *later], seen | later
+        return bool(wanted)
+
     def _is_kept(self, position: int) -> bool:
-        readers = [each for name in self.instructions[position].writes for each in self.readers[name]]
-        near = [
-            self.ops[each] for each in readers if each > position and self.stretches[each] == self.stretches[position]
-        ]
-        return self.ops[position].name == "mul" and any(op.name in _KEEPS_PRODUCT for op in near)
+        keepers = [each for each in self._later_readers(position) if self.ops[each].name in _KEEPS_PRODUCT]
+        return self.ops[position].name == "mul" and any(self._stays(x) and not self._is_copy(x) for x in keepers)
+
+    def _is_copy(self, position: int) -> bool:
+        return self.ops[position].name in ("min", "max") and len(set(self.instructions[position].operands[1:])) == 1
 
     def _lone_product(self, operand: Any, position: int) -> Instruction | None:
         """The multiplication, in the same stretch, that nothing but this sum uses."""
@@ -121,7 +152,7 @@ class Flow:
             return None
         product = self.instructions[writer]
         factors = product.operands[1:]
-        is_plain = len(factors) == 2 and all(map(_is_number, factors)) and not all(map(self.is_constant, factors))
+        is_plain = len(factors) == 2 and all(map(_is_number, factors)) and not self.is_constant(factors, writer)
         is_alike = (
             product.opcode == f"mul{self.ops[position].text[3:]}" and self.stretches[writer] == self.stretches[position]
         )
@@ -131,35 +162,37 @@ class Flow:
     def fused(self, position: int) -> Instruction:
         """A sum takes in its first operand that is a lone product."""
         each, op = self.instructions[position], self.ops[position]
-        is_sum = _is_fusable(op, "add", "sub") and op.type.name in ("f32", "f64") and op.modifiers <= {"ftz"}
+        is_sum = _is_fusable(op, "add", "sub") and op.type.name in ("f16", "f32", "f64") and op.modifiers <= {"ftz"}
         if not is_sum or each.guard or len(each.operands) != 3 or not all(map(_is_number, each.operands)):
             return each
         target, first, second = each.operands
         if product := self._lone_product(first, position):
             sources = *product.operands[1:], _negated(second) if op.name == "sub" else second
-        elif (product := self._lone_product(second, position)) and self._stands_back(first):
+        elif (product := self._lone_product(second, position)) and self._stands_back(first, position):
             a, b = product.operands[1:]
             sources = _negated(a) if op.name == "sub" else a, b, first
         else:
             return each
         return replace(each, opcode=f"fma.rn{op.text[3:]}", operands=(target, *sources))
 
-    def _stands_back(self, operand: Any) -> bool:
+    def _stands_back(self, operand: Any, position: int) -> bool:
         """Whether it is sure to be no lone product."""
         if isinstance(operand, Number) or not self.products_behind([operand.name]):
             return True
         writer = self.only_writer(operand)
-        return writer is not None and self.ops[writer].name == "mul" and len(set(self.readers[operand.name])) > 1
+        if writer is None or self.ops[writer].name != "mul":
+            return False
+        return any(self._stays(each) for each in self._later_readers(writer) if each != position)
 
     def by_reciprocal(self, position: int) -> Instruction:
         """An approximate division by a literal is a multiplication by its rounded reciprocal."""
         each, op = self.instructions[position], self.ops[position]
-        divisor = self.literal(each.operands[-1]) if len(each.operands) == 3 and is_approximate(op) else None
+        divisor = self.literal(each.operands[-1], position) if len(each.operands) == 3 and is_approximate(op) else None
         if (
             divisor is None
             or divisor.bits == 64
             or not 1 < divisor.value >> 23 & 0xFF < 253
-            or self.is_constant(each.operands[1])
+            or self.is_constant(each.operands[1], position)
         ):
             return each
         (value,) = struct.unpack("<f", struct.pack("<I", divisor.value % 2**32))
@@ -188,7 +221,7 @@ def folded(kernel: Kernel) -> set[int]:
     """The positions of approximate instructions that the assembler may work out itself, and more exactly."""
     flow = kernel.fact(Flow)
     places = [position for position, op in enumerate(flow.ops) if is_approximate(op)]
-    return {each for each in places if flow.is_constant(flow.instructions[each].operands[-1])}
+    return {each for each in places if flow.is_constant(flow.instructions[each].operands[-1:], each)}
 
 
 def drops_a_negation(kernel: Kernel) -> bool:

@@ -55,7 +55,7 @@ class _Barriers:
                     self._open_up(divmod(key, _BARRIERS))
 
     def settle(self) -> None:
-        """No barrier waits for threads that have ended."""
+        """A thread that has ended counts as having arrived."""
         batch, is_early = self._state.batch, self.early[0] >= 0
         threads = np.flatnonzero(is_early & (batch.lanes_among(batch.all, is_early) == batch.live_lanes))
         numbers, counts = self.early[:, threads]
@@ -64,6 +64,8 @@ class _Barriers:
         live_warps = np.bincount(batch.block, (batch.lane == 0) & (batch.live_lanes != 0))
         for key, arrivals in list(self._open.items()):
             if arrivals.waiting and arrivals.warps >= live_warps[key[0]]:
+                threads = batch.all[key[0] * batch.grid.block_threads :][: batch.grid.block_threads]
+                arrivals.clock = self._state.order.release(threads[~batch.is_live[threads]], arrivals.clock)
                 self._open_up(key)
 
     def _open_up(self, key: tuple[int, int]) -> None:

@@ -85,6 +85,11 @@ def _chunks(state: State, amount: Any, *starts: Array) -> list[Array]:
     return [owners, *(each[owners] + steps for each in starts)]
 
 
+def _piece_bytes(op: Opcode, tiling: Tiling) -> int:
+    """A load stops where a row of the tensor ends. A store goes on to the end of that chunk."""
+    return tiling.element_bytes if tiling.is_ragged and "bulk_group" not in op else CHUNK
+
+
 def _boxes(state: State, op: Opcode, tensor: Any, starts: Array) -> tuple[Tiling, Array, Array, Array, Array]:
     """The tiling, and for each piece: which active thread moves it, both addresses, and whether it is inside."""
     if not isinstance(tensor, Address) or not tensor.coordinates:
@@ -99,7 +104,7 @@ def _boxes(state: State, op: Opcode, tensor: Any, starts: Array) -> tuple[Tiling
     corners = np.stack([state.registers.each(each, "s32") for each in tensor.coordinates], 1)
     if "bulk_group" in op and (corners < 0).any():
         raise CrashedError("illegal instruction")
-    in_global, in_shared, is_inside = tiling.pieces(corners, starts)
+    in_global, in_shared, is_inside = tiling.pieces(corners, starts, _piece_bytes(op, tiling))
     owners = np.repeat(np.arange(starts.size), is_inside.shape[1])
     return tiling, owners, in_global.reshape(-1), in_shared.reshape(-1), is_inside.reshape(-1)
 
@@ -144,7 +149,7 @@ def _tensor_load(state: State, op: Opcode, target: Any, tensor: Any, signal: Any
     tiling, owners, sources, targets, is_inside = _boxes(state, op, tensor, state.addresses(target, _spaces(op)[0]))
     if tiling.fills_with_nan and not is_inside.all():
         raise UnmodelledError("a tensor copy fills with NaN")
-    read, threads, size = Access(READ, state.position, SIGNALLED), state.active[owners], tiling.piece_bytes
+    read, threads, size = Access(READ, state.position, SIGNALLED), state.active[owners], _piece_bytes(op, tiling)
 
     def fetch(pieces: Array, columns: Array) -> Array:
         values, wanted = np.zeros((owners.size, size), np.uint8), pieces & is_inside
@@ -178,7 +183,7 @@ def _bulk_store(state: State, op: Opcode, target: Any, source: Any, amount: Any,
 def _tensor_store(state: State, op: Opcode, tensor: Any, source: Any, policy: Any = None) -> None:
     tiling, owners, targets, sources, inside = _boxes(state, op, tensor, state.addresses(source, "shared"))
     typed = split(f"{op.text}.{tiling.type}")
-    _send(state, typed, owners[inside], targets[inside], sources[inside], tiling.piece_bytes)
+    _send(state, typed, owners[inside], targets[inside], sources[inside], CHUNK)
 
 
 @operation(f"st.async.{_SIGNALS}", "weak|shared::cluster|v[24]", "[bsuf](32|64)")

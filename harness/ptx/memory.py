@@ -20,7 +20,7 @@ from harness.ptx.shadow import READ, STRONG_READ, WRITE, Access, Shadow
 
 # Each space is a window of the generic addresses. A cooperative launch gets a workspace from the driver.
 LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL = 1 << 28, 2 << 28, 3 << 28, 1 << 32, 1 << 40
-_WINDOWS = np.array([LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL])
+_WINDOWS = np.array([LOCAL, CONSTANT, WORKSPACE, SHARED, 2 * SHARED, GLOBAL])
 # A shared address holds the rank of its block in the cluster. The driver keeps the first bytes for itself.
 RANK_SHIFT, _FIRST_SHARED = 24, 1024
 _IN_FLIGHT = {COPY: "cp.async", WGMMA: "wgmma", SIGNALLED: "an async copy"}
@@ -183,7 +183,7 @@ class Memory:
             return
         else:
             memory = self.layout.block if base == GLOBAL else self.layout.workspace
-            if high - base + size > memory.data.size or not is_aligned:
+            if base == 2 * SHARED or high - base + size > memory.data.size or not is_aligned:
                 raise CrashedError("illegal address" if is_aligned else "misaligned address")
         around = [
             each for each in self.layout.buffers if each.start <= low - GLOBAL <= high - GLOBAL <= each.stop - size

@@ -237,7 +237,11 @@ class _Reader:
         space = next((_SPACES[each] for each in directives if each in _SPACES), None)
         for name, extent, initial in (each.children for each in variables):
             unique = f"{name}#{serial}"
-            if ".reg" in directives:
+            if ".reg" in directives and (size := next((each for each in directives if each in (".v2", ".v4")), "")):
+                bits = _bits([each for each in directives if each != size])
+                parts = {f"{name}.{letter}": Register(f"{unique}.{letter}", bits) for letter in "xyzw"[: int(size[2])]}
+                self._scopes[-1] |= {**parts, name: tuple(parts.values())}
+            elif ".reg" in directives:
                 self._scopes[-1][f"{name}<>" if extent else name] = Register(unique, _bits(directives))
             elif space is None:
                 raise UnmodelledError(f"its PTX declares {' '.join(directives)} {name}")

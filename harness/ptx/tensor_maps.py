@@ -3,7 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -48,24 +48,22 @@ class Tiling:
         return math.prod(self.box) * self.element_bytes
 
     @property
-    def piece_bytes(self) -> int:
-        """The most that lies wholly inside or outside the tensor."""
-        return self.element_bytes if self.shape[0] * self.element_bytes % CHUNK else CHUNK
+    def is_ragged(self) -> bool:
+        """Whether its rows end inside a chunk."""
+        return bool(self.shape[0] * self.element_bytes % CHUNK)
 
-    @cached_property
-    def _steps(self) -> Array:
-        places = np.arange(0, math.prod(self.box), self.piece_bytes // self.element_bytes)
-        return np.stack(np.unravel_index(places, self.box, order="F"), 1)
-
-    def pieces(self, corners: Array, starts: Array) -> tuple[Array, Array, Array]:
-        """For each box and piece: its global address, its shared one, and whether it lies inside the tensor."""
+    def pieces(self, corners: Array, starts: Array, size: int) -> tuple[Array, Array, Array]:
+        """For each box and piece: its global address, its shared one, and whether it starts inside the tensor."""
         if (corners[:, 0] * self.element_bytes % CHUNK).any():
-            raise CrashedError(
-                "illegal instruction: a tensor copy starts at an address that is not aligned to 16 bytes"
-            )
-        places = corners[:, None] + self._steps
-        in_shared = swizzled(starts[:, None] + np.arange(0, self.box_bytes, self.piece_bytes), self.span)
+            raise CrashedError("illegal instruction: a tensor copy does not start at a multiple of 16 bytes")
+        places = corners[:, None] + _steps(self.box, size // self.element_bytes)
+        in_shared = swizzled(starts[:, None] + np.arange(0, self.box_bytes, size), self.span)
         return self.address + places @ self.strides, in_shared, np.all((places >= 0) & (places < self.shape), 2)
+
+
+@lru_cache(64)
+def _steps(box: tuple[int, ...], every: int) -> Array:
+    return np.stack(np.unravel_index(np.arange(0, math.prod(box), every), box, order="F"), 1)
 
 
 def encode(plan: TensorMap, address: int) -> bytes:

@@ -40,7 +40,10 @@ def _module(name: str, source: Blobs) -> PtxText:
 def kernels_of(program: Program, source: Blobs) -> list[Kernel]:
     if program.code.ptx is None:
         raise UnmodelledError("its PTX was not kept")
-    return [parse(_module(program.code.ptx, source).standalone(entry)) for entry in program.code.entries]
+    module = _module(program.code.ptx, source)
+    if not module.entries.keys() >= set(program.code.entries):
+        raise UnmodelledError("its PTX lacks one of its kernels")
+    return [parse(module.standalone(entry)) for entry in program.code.entries]
 
 
 class _Runs:

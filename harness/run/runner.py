@@ -49,7 +49,7 @@ def run_program(run: Run, results: Blobs, timeout: float) -> Outcome:
     if run.evidence == "model":
         from harness.run import model
 
-        return model.observe(program, _inputs(run.inputs, source), source, results)
+        return model.observe(program, _inputs(run.inputs, source), source, results, run.target.arch)
     if not run.target.is_gpu:
         launch = host.launcher(program, source)
     else:

@@ -299,7 +299,12 @@ def _trace_jit(jit: Any, bound: Any, request: Request) -> Any:
 
     # The kernel remembers its traces by arguments alone, though a trace may depend on the target.
     getattr(jit.func, "p1_cache", {}).clear()
-    return jit.get_tir(*map(passed, bound.args), **{name: passed(value) for name, value in kwargs.items()})
+    try:
+        return jit.get_tir(*map(passed, bound.args), **{name: passed(value) for name, value in kwargs.items()})
+    except TypeError as error:
+        if str(error).startswith("missing a required argument"):
+            raise GoldenError(f"bind() is {error}. An eager kernel's tensors come first: name the others") from None
+        raise
 
 
 def listed(flags: Any) -> list[str]:
