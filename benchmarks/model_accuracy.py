@@ -64,7 +64,7 @@ def main(selection, cells, confirm):
     for group, count in sorted(counts.items()):
         share = 1 - count["not simulated"] / count.total()
         print(
-            f"{group:18}{share:7.1%} of {count.total():5,} cells that compile are simulated: {dict(count.most_common())}"
+            f"{group:18}{share:7.1%} of {count.total():5,} compiling cells are simulated: {dict(count.most_common())}"
         )
     if confirm:
         opcodes |= set(model.CONFIRMED.read_text().split())

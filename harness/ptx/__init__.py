@@ -1,1 +1,1 @@
-"""Reads PTX, and evaluates it on the CPU for kernels whose threads do not communicate."""
+"""Reads PTX, and simulates it on the CPU. docs/simulator.md says what it knows, and machine.py is the way in."""

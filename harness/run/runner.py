@@ -44,7 +44,7 @@ def start_cuda() -> None:
 
 
 def run_program(run: Run, results: Blobs, timeout: float) -> Outcome:
-    # The evaluator and the driver's bindings are slow to import.
+    # The simulator and the driver's bindings are slow to import.
     program, source = run.program, run.source
     if run.evidence == "model":
         from harness.run import model
