@@ -73,7 +73,7 @@ def explain_change(old: Entry, new: Entry, outputs: Outputs, total: int | None =
             headline, *lines = (cause + where + (f": {reason}" if reason else "")).splitlines()
             parts = [Explanation(headline, cause, lines)]
         found += parts
-    if names := new.other_reasons(old):
+    if names := [name for name in new.other_reasons(old) if old.outcomes[name][0] == "refused"]:
         headline = f"refused for another reason{wording.in_variants(names, count)}: {new.reasons[names[0]]}"
         found.append(Explanation(headline, "refused for another reason", [f"before: {old.reasons[names[0]]}"]))
     for cause, names in (("variants are gone", _only_in(old, new)), ("variants were added", _only_in(new, old))):
