@@ -117,6 +117,12 @@ def test_variables_are_aligned_as_they_ask(blobs):
         (f"mov.b16 h0, 0xffc1; cvt.f32.bf16 t0, h0; copysign.f32 o0, t0, {ONE};", "sign or the payload of a NaN"),
         ("neg.f32 o0, 0f7FFFFFFF;", None),
         ("atom.global.add.u32 t0, [extra], 1; cvt.rn.f32.u32 o0, t0;", "order of its atomic"),
+        ("atom.acq_rel.gpu.global.add.u32 t0, [extra], 1; cvt.rn.f32.u32 o0, t0;", "order of its atomic"),
+        (
+            "setp.eq.u32 p0, tid, 0; @p0 st.volatile.global.b32 [extra], 0; red.global.add.u32 [extra], 1;",
+            "order of its",
+        ),
+        ("st.volatile.global.b32 [extra], 1;", None),
         ("atom.global.exch.b32 t0, [extra], tid;", "order of its atomic"),
         ("red.global.add.u32 [extra], 1; red.global.max.u32 [extra], tid;", "order of its atomic"),
         ("atom.global.add.u32 t0, [extra], tid;", None),

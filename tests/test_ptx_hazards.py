@@ -55,10 +55,28 @@ KERNELS = {
     "blocks": f"""mad.wide.u32 d0, tid, 4, extra; setp.eq.u32 p0, block, 0; @p0 bra READER; st.global.b32 [d0+4], r0; <<raced bar.sync 0;>>
         setp.ne.u32 p1, tid, 0; @p1 bra END; <<raced membar.gl;>> <<deadlocked st.volatile.global.b32 [extra], 77;>> bra END;
         READER: <<raced {SPIN}>> ld.global.b32 o0, [d0+4]; END:""",
+    "another thread's fence": f"""setp.eq.u32 p0, block, 0; @p0 bra READER; setp.eq.u32 p2, tid, 64; @p2 st.global.b32 [extra+4], r0; <<raced @p2 membar.gl;>>
+        bar.sync 0; setp.eq.u32 p1, tid, 0; @p1 st.volatile.global.b32 [extra], 77; bra END; READER: {SPIN} ld.global.b32 o0, [extra+4]; END:""",
     "cluster": """st.shared.b32 [own], r0; <<deadlocked barrier.cluster.arrive;>> <<raced barrier.cluster.wait;>>
-        xor.b32 t1, block, 1; mapa.shared::cluster.u32 t2, own, t1; ld.shared::cluster.b32 o0, [t2];""",
+        xor.b32 t1, block, 1; mapa.shared::cluster.u32 t2, own, t1; ld.shared::cluster.b32 o0, [t2];
+        barrier.cluster.arrive; <<raced barrier.cluster.wait;>>""",
+    "arrival and end": f"{OTHER} setp.lt.u32 p0, tid, 32; setp.ge.u32 p1, tid, 64; @p1 bra END; @p0 st.shared.b32 [own], r0; @p0 bar.arrive 1, 64; @p0 bra END; <<raced bar.sync 1, 64;>> ld.shared.b32 o0, [t0]; END:",
+    "one barrier for two teams": "mov.b32 t0, 1; <<raced shr.u32 t0, tid, 6;>> bar.sync t0, 64;",
+    "too large a barrier": "mov.b32 t0, 256; <<deadlocked mov.b32 t0, 128;>> bar.sync 1, t0;",
+    "too many arrivals": "mov.b32 t0, 96; <<raced mov.b32 t0, 128;>> setp.eq.u32 p0, tid, 0; @p0 mbarrier.init.shared.b64 [signal], t0; bar.sync 0; mbarrier.arrive.shared.b64 _, [signal];",
+    "a single look": f"{INIT} bar.sync 0; {EXPECT} {load(0)} A: mbarrier.test_wait.parity.shared.b64 p1, [signal], 0; <<raced @!p1 bra A;>> ld.shared.b32 o0, [own];",
+    "overwritten mbarrier": f"{INIT} bar.sync 0; mov.u32 t0, signal; <<uninitialised mov.u32 t0, base;>> @p0 st.shared.b32 [t0], 0; bar.sync 0; {EXPECT}",
+    "one value after a read": "setp.eq.u32 p0, tid, 0; @p0 st.shared.b32 [base], 5; @p0 ld.shared.b32 o0, [base]; <<raced bar.sync 0;>> st.shared.b32 [base], 0;",
+    "unused after a shuffle": """and.b32 t0, tid, 31; mad.wide.u32 d0, t0, 4, extra; ld.global.b32 t1, [d0]; shfl.sync.bfly.b32 t2, t1, 1, 31, -1;
+        bar.warp.sync -1; mov.b32 o0, t2; <<raced mov.b32 o0, 0;>> setp.lt.u32 p0, tid, 32; @p0 st.global.b32 [d0], t2;""",
+    "last ticket": """setp.eq.u32 p0, tid, 0; @p0 st.shared.b32 [base+512], 0; bar.sync 0; st.shared.b32 [own], r0; atom.acq_rel.cta.shared.add.u32 t0, [base+512], 1;
+        mov.b32 t1, 5; <<raced mov.b32 t1, 127;>> setp.eq.u32 p1, t0, t1; @p1 ld.shared.b32 o0, [base+400];""",
 }  # fmt: skip
-PLANS = {"blocks": {"blocks": 2}, "cluster": {"blocks": 2, "cluster": (2, 1, 1)}}
+PLANS = {
+    "blocks": {"blocks": 2},
+    "another thread's fence": {"blocks": 2},
+    "cluster": {"blocks": 2, "cluster": (2, 1, 1)},
+}
 PART = re.compile(r"<<(\S+) (.*?)>>", re.S)
 
 
@@ -71,7 +89,7 @@ def simulated(folder, body, **plan):
 def test_each_missing_part_is_found(tmp_path, name):
     body, plan = KERNELS[name], PLANS.get(name, {})
     sound = simulated(tmp_path, body, **plan)
-    assert sound.kind == "bits", sound
+    assert sound.kind == "bits" and (sound.inexact is None or name == "last ticket"), sound
     parts = list(PART.finditer(body))
     found = [(part[2], simulated(tmp_path, body[: part.start()] + body[part.end() :], **plan).kind) for part in parts]
     assert parts and found == [(part[2], part[1]) for part in parts]

@@ -11,12 +11,29 @@ from harness.ptx.memory import CONSTANT, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORK
 from harness.ptx.opcodes import Opcode, split
 from harness.ptx.order import PLAIN
 from harness.ptx.parser import Kernel, registers_in
-from harness.ptx.shadow import READ, STRONG_READ, STRONG_WRITE, WRITE, Access
+from harness.ptx.shadow import READ, SPIN, STORE, STRONG_READ, STRONG_WRITE, WRITE, Access
 from harness.ptx.state import ANY_TYPE, SCOPES, SPACES, State, operation, space_of, vector, vector_length
 
 CACHE_HINTS = r"L[12]::\w+"
 _ACCESS = rf"{SPACES}|{SCOPES}|{CACHE_HINTS}|v[248]|weak|volatile|relaxed|nc|ca|cg|cs|lu|cv|wb|wt"
 _STRONG = {"volatile", "relaxed", "acquire", "release"}
+_IDLE = (
+    "ld",
+    "setp",
+    "and",
+    "or",
+    "xor",
+    "not",
+    "sub",
+    "add",
+    "mov",
+    "cvt",
+    "cvta",
+    "shr",
+    "bra",
+    "nanosleep",
+    "fence",
+)
 _FENCES = ("fence", "membar")
 
 
@@ -28,7 +45,31 @@ def releases_to_other_blocks(kernel: Kernel) -> bool:
     opcodes = list(map(split, {each.opcode for each in kernel.instructions}))
     writes = [op for op in opcodes if op.name in ("atom", "red") or (op.name == "st" and op.modifiers & _STRONG)]
     releases = [op for op in writes if op.modifiers & {"release", "acq_rel"}] + list(filter(_is_fence, opcodes))
-    return bool(writes) and any(not op.modifiers & {"cta", "cluster"} for op in releases)
+    return bool(writes) and kernel.fact(_reads_flags) and any(not op.modifiers & {"cta", "cluster"} for op in releases)
+
+
+def _reads_flags(kernel: Kernel) -> bool:
+    flow = kernel.fact(Flow)
+    readers = [
+        at for at, op in enumerate(flow.ops) if op.name == "atom" or (op.name == "ld" and op.modifiers & _STRONG)
+    ]
+    return any(flow.readers[name] for at in readers for name in kernel.instructions[at].writes)
+
+
+def _spins(kernel: Kernel) -> set[int]:
+    """The loads in loops that only wait: a turn has no effect and hands nothing on, and the value steers no more."""
+    flow, found = kernel.fact(Flow), set()
+    for loop in flow.loops:
+        written = {name: at for at in reversed(loop) for name in kernel.instructions[at].writes}
+        is_idle = all(flow.ops[at].name in _IDLE for at in loop)
+        is_fresh = all(written.get(name, -1) < at for at in loop for name in kernel.instructions[at].reads)
+        if is_idle and is_fresh:
+            found |= {
+                at
+                for at in loop
+                if not any(each > loop.stop for name in kernel.instructions[at].writes for each in flow.readers[name])
+            }
+    return found
 
 
 def _guesses(kernel: Kernel) -> set[int]:
@@ -59,22 +100,34 @@ class Flags:
             for number, within in grouped(threads[members] // domain)
         ]
 
-    def release(self, op: Opcode, addresses: Array) -> None:
+    def exchange(self, op: Opcode, addresses: Array, *, acquires: bool, releases: bool) -> None:
+        """Threads take their turns by number. One acquires also without a fence, as its code waits for the value."""
         order, active = self._state.order, self._state.active
+        self._state.has_polled[active] |= acquires
         is_release = bool(op.modifiers & {"release", "acq_rel"})
-        chosen = (self.fenced[active] > 0) | is_release
-        for key, threads in self._by_place(addresses[chosen], active[chosen]):
-            clock = order.release(threads, self._clocks.get(key))
-            # A fence does not cover the stores that came after it.
-            late = threads[:0] if is_release else threads[self.stored[threads] > self.fenced[threads]]
-            clock[order.columns(PLAIN)[late]] = self.fenced[late]
-            self._clocks[key] = clock
+        gives = releases and (is_release or bool(self.fenced.any()))
+        if not self._state.setting.kernel.fact(_reads_flags) or not (self._clocks or gives):
+            return
+        for key, team in self._by_place(addresses, active):
+            for threads in team[:, None] if acquires and gives else [team]:
+                if acquires:
+                    order.acquire(threads, self._clocks.get(key))
+                if gives:
+                    clock = order.release(threads) if is_release else self._behind_fences(threads)
+                    self._clocks[key] = np.maximum(clock, order.widened(self._clocks.get(key)))
+                    order.check_room(len(self._clocks), clock.size)
 
-    def acquire(self, addresses: Array) -> None:
-        """Also without a fence: code that depends on the value cannot run ahead of it."""
-        self._state.has_polled[self._state.active] = True
-        for key, threads in self._by_place(addresses, self._state.active) if self._clocks else ():
-            self._state.order.acquire(threads, self._clocks.get(key))
+    def _behind_fences(self, threads: Array) -> Array:
+        """What a write that is no release publishes: all that a fence of its own or of another thread has covered."""
+        order, domain = self._state.order, self._state.setting.domain
+        start, own = threads[0] - threads[0] % domain, threads[self.fenced[threads] > 0]
+        clock = order.release(own)
+        late = own[self.stored[own] > self.fenced[own]]
+        clock[order.columns(PLAIN)[late]] = 0
+        clock[:domain] = np.maximum(
+            clock[:domain], np.minimum(order.release(threads)[:domain], self.fenced[start:][:domain])
+        )
+        return clock
 
 
 @operation("ld ldu", f"{_ACCESS}|acquire", ANY_TYPE)
@@ -84,10 +137,12 @@ def _load(state: State, op: Opcode, target: Any, address: Any, policy: Any = Non
     threads = state.active
     if CONSTANT <= addresses[0] < WORKSPACE and (addresses == addresses[0]).all():
         addresses, threads = addresses[:1], threads[:1]
-    access = Access(STRONG_READ if is_strong else READ, state.position)
-    if is_strong and addresses.size == state.active.size:
-        state.part(Flags).acquire(addresses)
-    values = state.memory.load(access, addresses, op.type.bits // 8 * len(targets), threads)
+    access, size = Access(STRONG_READ if is_strong else READ, state.position), op.type.bits // 8 * len(targets)
+    if is_strong and state.position in state.setting.kernel.fact(_spins):
+        access = access._replace(reduction=SPIN)
+    values = state.memory.load(access, addresses, size, threads)
+    if is_strong and threads is state.active:
+        state.part(Flags).exchange(op, addresses, acquires=True, releases=False)
     state.registers.write_columns(targets, values.view(f"{'i' if op.type.name[0] == 's' else 'u'}{op.type.bits // 8}"))
 
 
@@ -95,9 +150,10 @@ def _load(state: State, op: Opcode, target: Any, address: Any, policy: Any = Non
 def _store(state: State, op: Opcode, address: Any, source: Any, policy: Any = None) -> None:
     values = state.registers.columns(vector(source, vector_length(op)), op.type)
     addresses, is_strong = state.addresses(address, space_of(op)), bool(op.modifiers & _STRONG)
-    state.memory.store(Access(STRONG_WRITE if is_strong else WRITE, state.position), addresses, values, state.active)
+    access = Access(STRONG_WRITE if is_strong else WRITE, state.position, reduction=STORE)
+    state.memory.store(access, addresses, values, state.active)
     if is_strong:
-        state.part(Flags).release(op, addresses)
+        state.part(Flags).exchange(op, addresses, acquires=False, releases=True)
     elif Flags in state.parts:
         state.part(Flags).stored[state.active[addresses >= SHARED]] = state.order.now
 

@@ -17,6 +17,7 @@ _CARRIERS = ("mov", "neg", "abs", "selp", "prmt", "xor", "and", "or", "shl", "sh
 _KEEPS_PRODUCT = ("max", "min", "shfl", "fma", "div", "ex2", "lg2", "rcp", "sqrt", "rsqrt")
 _ACROSS_LANES = ("shfl", "vote", "elect", "redux", "match", "activemask", "bar", "barrier")
 _WITH_EFFECTS = ("st", "atom", "red", "shfl", "mma", "wgmma", "stmatrix")
+_ONES = (0x3F800000, 0x3FF0 << 48)
 _EXTREMES = ("min.s32", "max.s32", "min.u32", "max.u32", "min.relu.s32", "max.relu.s32")
 
 
@@ -118,7 +119,7 @@ class Flow:
         return products
 
     @cached_property
-    def _loops(self) -> list[range]:
+    def loops(self) -> list[range]:
         branches = [(at, each) for at, each in enumerate(self.instructions) if self.ops[at].name == "bra"]
         targets = [(self._labels.get(each.operands[0], at) if each.operands else at, at) for at, each in branches]
         return [range(start, stop) for start, stop in targets if start < stop]
@@ -130,8 +131,10 @@ class Flow:
 
     def _stays(self, position: int) -> bool:
         """Unrolling a loop leaves out whatever only its last turn needs."""
-        if not any(position in loop for loop in self._loops):
-            return True
+        if not any(position in loop for loop in self.loops):
+            return self.ops[position].name in _WITH_EFFECTS or any(
+                map(self.readers.get, self.instructions[position].writes)
+            )
         wanted, seen = [position], set[int]()
         while wanted and self.ops[wanted[-1]].name not in _WITH_EFFECTS:
             later = set(self._later_readers(wanted.pop())) - seen
@@ -143,7 +146,12 @@ class Flow:
         return self.ops[position].name == "mul" and any(self._stays(x) and not self._is_copy(x) for x in keepers)
 
     def _is_copy(self, position: int) -> bool:
-        return self.ops[position].name in ("min", "max") and len(set(self.instructions[position].operands[1:])) == 1
+        """The assembler leaves these out."""
+        op, sources = self.ops[position], self.instructions[position].operands[1:]
+        if op.name == "mul":
+            factors = [self.literal(each, position) for each in sources]
+            return any(each and each.value & ~(1 << max(each.bits, 1) - 1) in _ONES for each in factors)
+        return len(set(op.types)) == 1 if op.name == "cvt" else op.name in ("min", "max") and len(set(sources)) == 1
 
     def _lone_product(self, operand: Any, position: int) -> Instruction | None:
         """The multiplication, in the same stretch, that nothing but this sum uses."""
@@ -157,7 +165,7 @@ class Flow:
             product.opcode == f"mul{self.ops[position].text[3:]}" and self.stretches[writer] == self.stretches[position]
         )
         stands = not any(writer <= each < position for name in product.reads for each in self.writers[name])
-        return product if is_plain and is_alike and stands else None
+        return product if is_plain and is_alike and stands and not self._is_copy(writer) else None
 
     def fused(self, position: int) -> Instruction:
         """A sum takes in its first operand that is a lone product."""
@@ -180,7 +188,7 @@ class Flow:
         if isinstance(operand, Number) or not self.products_behind([operand.name]):
             return True
         writer = self.only_writer(operand)
-        if writer is None or self.ops[writer].name != "mul":
+        if writer is None or self.ops[writer].name != "mul" or self._is_copy(writer):
             return False
         return any(self._stays(each) for each in self._later_readers(writer) if each != position)
 

@@ -101,10 +101,6 @@ def _atomic(state: State, op: Opcode, target: Any, address: Any, source: Any, *r
     if int(np.bitwise_or.reduce(addresses)) % given[0].nbytes:
         state.memory.peek(state.position, addresses, given[0].nbytes, state.active)
     is_blind = not any(state.setting.kernel.fact(Flow).readers[name] for name in registers_in(target))
-    flags = state.part(Flags)
-    flags.release(op, addresses)
-    if not is_blind:
-        flags.acquire(addresses)
     before = reduce(
         state,
         op,
@@ -114,6 +110,7 @@ def _atomic(state: State, op: Opcode, target: Any, address: Any, source: Any, *r
         other=registers.columns(rest[:1], op.type)[:, 0] if "cas" in op else None,
         is_blind=is_blind,
     )
+    state.part(Flags).exchange(op, addresses, acquires=not is_blind, releases=True)
     if target is not None:
         registers.write_columns(vector(target, count), before.view(whole.dtype).reshape(whole.shape))
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from harness.core.errors import CrashedError
 from harness.numerics import Array
-from harness.ptx.errors import malformed
+from harness.ptx.errors import HazardError, malformed
 from harness.ptx.grid import WARP, grouped
 from harness.ptx.opcodes import Opcode
+from harness.ptx.order import PLAIN
 from harness.ptx.parser import Number
 from harness.ptx.state import State, operation, uniform
 
@@ -18,10 +19,12 @@ _BARRIERS = 16
 
 @dataclass
 class _Arrivals:
-    """`count` is in threads, with each warp as whole. 0 stands for all."""
+    """`count` is in threads, with each warp as whole. 0 stands for all. `warps` holds the first thread of each."""
 
     count: int
-    warps: int = 0
+    position: int
+    warps: list[int] = field(default_factory=list)
+    stamps: list[tuple[Array, int]] = field(default_factory=list)
     clock: Array | None = None
     waiting: list[Array] = field(default_factory=list)
 
@@ -29,6 +32,7 @@ class _Arrivals:
 class _Barriers:
     def __init__(self, state: State) -> None:
         self._state, self._open = state, dict[tuple[int, int], _Arrivals]()
+        self._last: dict[tuple[int, int], _Arrivals] = {}
         self.has_arrived, self.may_pass, self.vote = np.zeros((3, state.batch.count), bool)
         self.ayes, self.voters = np.zeros((2, state.batch.count), np.int64)
         # The barrier and its size, of threads that wait for the rest of their warp.
@@ -36,7 +40,7 @@ class _Barriers:
 
     def arrive(self, threads: Array, numbers: Array, counts: Array, *, waits: bool) -> None:
         """With all the live threads of each warp."""
-        batch = self._state.batch
+        batch, order = self._state.batch, self._state.order
         if (numbers >= _BARRIERS).any() or (counts % WARP).any():
             raise CrashedError("illegal instruction")
         for key, members in grouped(batch.block[threads] * _BARRIERS + numbers):
@@ -44,15 +48,30 @@ class _Barriers:
             coming = threads[members]
             starts = np.flatnonzero(np.diff(coming - batch.lane[coming], prepend=-1))
             while starts.size:
-                arrivals = self._open.setdefault(divmod(key, _BARRIERS), _Arrivals(count))
-                room = max(1, count // WARP - arrivals.warps) if count else starts.size
+                arrivals = self._open.setdefault(
+                    barrier := divmod(key, _BARRIERS), _Arrivals(count, self._state.position)
+                )
+                room = max(1, count // WARP - len(arrivals.warps)) if count else starts.size
                 part = coming[starts[0] : starts[room] if room < starts.size else None]
-                arrivals.warps += min(room, starts.size)
-                arrivals.clock = self._state.order.release(part, arrivals.clock)
+                self._check_turn(barrier, part)
+                arrivals.warps += (coming - batch.lane[coming])[starts[:room]].tolist()
+                arrivals.stamps.append((order.columns(PLAIN)[part], order.now))
+                arrivals.clock = order.release(part, arrivals.clock)
                 arrivals.waiting += [part] if waits else []
                 starts = starts[room:]
-                if count and arrivals.warps * WARP >= count:
-                    self._open_up(divmod(key, _BARRIERS))
+                if count and len(arrivals.warps) * WARP >= count:
+                    self._open_up(barrier)
+
+    def _check_turn(self, barrier: tuple[int, int], threads: Array) -> None:
+        """Threads that need not come after the last ones could have been counted with them."""
+        state, last = self._state, self._last.get(barrier)
+        if last and last.count and (early := state.order.first_unaware(threads, last.stamps)) is not None:
+            raise HazardError(
+                "raced",
+                f"more threads can meet at barrier {barrier[1]} than the {last.count} that it counts",
+                state.memory.who(last.warps[0], "arrives", last.position),
+                state.who(early, "arrives"),
+            )
 
     def settle(self) -> None:
         """A thread that has ended counts as having arrived."""
@@ -61,23 +80,21 @@ class _Barriers:
         numbers, counts = self.early[:, threads]
         self.early[:, threads] = -1
         self.arrive(threads, numbers, counts, waits=True)
-        live_warps = np.bincount(batch.block, (batch.lane == 0) & (batch.live_lanes != 0))
         for key, arrivals in list(self._open.items()):
-            if arrivals.waiting and arrivals.warps >= live_warps[key[0]]:
-                threads = batch.all[key[0] * batch.grid.block_threads :][: batch.grid.block_threads]
+            threads = batch.of_block(key[0])
+            absent = list(set(threads[::WARP].tolist()) - set(arrivals.warps))
+            fills = (len(arrivals.warps) + len(absent)) * WARP >= arrivals.count
+            if arrivals.waiting and fills and not batch.live_lanes[absent].any():
                 arrivals.clock = self._state.order.release(threads[~batch.is_live[threads]], arrivals.clock)
                 self._open_up(key)
 
     def _open_up(self, key: tuple[int, int]) -> None:
-        arrivals = self._open.pop(key)
+        arrivals = self._last[key] = self._open.pop(key)
         if arrivals.waiting:
             threads = np.concatenate(arrivals.waiting)
             self._state.order.acquire(threads, arrivals.clock)
-            self.may_pass[threads], self.ayes[threads], self.voters[threads] = (
-                True,
-                self.vote[threads].sum(),
-                threads.size,
-            )
+            self.may_pass[threads] = True
+            self.ayes[threads], self.voters[threads] = self.vote[threads].sum(), threads.size
 
 
 def _whole_warps(state: State, op: Opcode, *operands: Any) -> Array:

@@ -85,6 +85,9 @@ class Batch:
         self.rank = self.block % grid.cluster_blocks
         self.is_live = np.ones(count, bool)
 
+    def of_block(self, block: int) -> Array:
+        return self.all[block * self.grid.block_threads :][: self.grid.block_threads]
+
     def end(self, threads: Array) -> None:
         self.is_live[threads] = False
         vars(self).pop("live_lanes", None)

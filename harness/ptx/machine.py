@@ -14,7 +14,7 @@ from harness.ptx.errors import HazardError, UnmodelledError, malformed
 from harness.ptx.grid import Batch, Grid
 from harness.ptx.memory import Layout, Region
 from harness.ptx.opcodes import TYPES, Opcode, semantics_of, split
-from harness.ptx.parser import Instruction, Kernel, registers_in
+from harness.ptx.parser import Instruction, Kernel
 from harness.ptx.racy_reads import RacyReads, Taint, with_more
 from harness.ptx.state import Setting, State, operation_of
 
@@ -144,6 +144,7 @@ class _Scheduler:
                 has_moved = True
             else:
                 has_moved |= self._step(position, threads)
+        state.memory.check_visits()
         return work
 
     def _step(self, position: int, threads: Array) -> bool:
@@ -155,11 +156,13 @@ class _Scheduler:
             holds = np.broadcast_to(holds, threads.shape)
             registers.active, skipping = threads[holds], threads[~holds] if holds.any() else threads
         if self._taint:
-            self._follow(self._taint, threads, position)
+            self._taint.forbid(self._taint.of(each.guard, threads))
         if gate and state.active.size and not (passes := gate(state, op, *each.operands)).all():
             registers.active, held = state.active[passes], state.active[~passes] if passes.any() else state.active
             self._park(self._held, position, held)
         if state.active.size and function:
+            if self._taint:
+                self._follow(self._taint, each, op)
             if (accumulators := state.parts.get(matrices.Accumulators)) and accumulators.in_flight:
                 accumulators.check(each)
             function(state, op, *each.operands)
@@ -172,19 +175,18 @@ class _Scheduler:
             self._park(self._ready, position + 1, state.active if function else threads[:0])
         return held.size < threads.size
 
-    def _follow(self, taint: Taint, threads: Array, position: int) -> None:
-        """A value is used once it steers a thread, or leaves its registers."""
-        (each, op, *_), active = self._steps[position], self._state.active
-        taint.forbid(taint.of(list(registers_in(each.guard)), threads), threads)
-        if not active.size:
-            return
-        sources = taint.of(each.reads, active)
-        if op.name == "selp" and len(each.operands) == 4:
-            first, second, chooser = (taint.of(list(registers_in(part)), active) for part in each.operands[1:])
-            sources = np.maximum(chooser, np.where(self._state.registers.each(each.operands[3], "pred"), first, second))
-        if op.name != "mov" and operation_of(op):
-            taint.forbid(sources, active)
-        taint.write(each.writes, active, sources, position)
+    def _follow(self, taint: Taint, each: Instruction, op: Opcode) -> None:
+        """A value is used once it steers a thread, or leaves the registers."""
+        state, active, given = self._state, self._state.active, each.operands[bool(each.writes) :]
+        sources = taint.of(given, active)
+        if op.name == "selp" and len(given) == 3:
+            first, second, chooser = (taint.of(part, active) for part in given)
+            sources = np.maximum(chooser, np.where(state.registers.each(given[2], "pred"), first, second))
+        elif op.name in ("shfl", "redux", "vote") and given:
+            sources = np.maximum(taint.of(given[1:], active), warps.reach(state, op, each.operands, sources))
+        elif op.name != "mov" and operation_of(op):
+            taint.forbid(sources)
+        taint.write(each.writes, active, sources, state.position)
 
     def _steer(self, position: int, each: Instruction) -> None:
         state, threads = self._state, self._state.active

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NoReturn
 
 import numpy as np
@@ -128,6 +129,7 @@ class Memory:
         self._local = np.full(batch.count * layout.frame_bytes, doubts.poison, np.uint8)
         # How often memory has changed, and whether reductions met in an open order since the flag was cleared.
         self.changes, self.has_commuted = 0, False
+        self._visits: dict[tuple[int, int], tuple[int, int, int]] = {}
 
     def symbol(self, name: str) -> Array | None:
         """A variable's address in its own space."""
@@ -197,6 +199,8 @@ class Memory:
         access = access._replace(may_be_unused=access.position in self.layout.followed)
         columns = self._order.columns(access.stream)[threads] if columns is None else columns
         report, races = memory.access(access, offsets, values, threads, columns, self._order.knowledge)
+        if base == SHARED and self._batch.grid.cluster_blocks > 1:
+            self._note_visits(access, offsets // self.layout.shared_bytes, threads, columns)
         self.changes += int(report[shadow.CHANGED])
         self.has_commuted |= bool(report[shadow.COMMUTED])
         if len(races):
@@ -210,6 +214,30 @@ class Memory:
                 who = self.who(int(threads[blank]), "reads it", access.position)
                 place = self._place(memory, int(offsets[blank]))
                 self._doubts.blank_read = HazardError("uninitialised", f"nothing has written {place}", who)
+
+    def _note_visits(self, access: Access, blocks: Array, threads: Array, columns: Array) -> None:
+        """The latest access of each agent to another block's shared memory."""
+        is_away = blocks != self._batch.block[threads]
+        _, rows = np.unique((blocks << 32 | columns)[is_away], return_index=True)
+        for block, column, thread in zip(
+            *(each[is_away][rows].tolist() for each in (blocks, columns, threads)), strict=True
+        ):
+            self._visits[block, column] = self._order.now, thread, access.position
+
+    def check_visits(self) -> None:
+        """A block's shared memory goes when the block ends."""
+        size, last_clock = (
+            self._batch.grid.block_threads,
+            cache(lambda block: self._order.release(self._batch.of_block(block))),
+        )
+        for (block, column), (time, thread, position) in self._visits.items():
+            if last_clock(block)[column] <= time:
+                owner = self._batch.grid.describe(self._batch.first + block * size).partition(" of ")[2]
+                cause = f"nothing keeps {owner} from ending before another is done with its shared memory"
+                raise HazardError("raced", cause, self.who(thread, "reaches it", position))
+
+    def shared_word(self, offset: int) -> int:
+        return int.from_bytes(self._shared.data[offset : offset + 8].tobytes(), "little")
 
     def _move_private(
         self, access: Access, base: int, offsets: Array, values: Array, threads: Array, is_aligned: bool
@@ -260,7 +288,7 @@ class Memory:
         records, first = races[:, shadow.RECORD :], self._batch.first
         if (access.kind, access.stream) == (READ, PLAIN):
             readers = np.stack([np.full(len(races), access.position), first + threads], 1)
-        elif (races[-1, shadow.KIND], records[-1, shadow.STREAM]) == (READ, PLAIN) and len(races) < shadow.MAX_RACES:
+        elif (records[-1, shadow.KIND], records[-1, shadow.STREAM]) == (READ, PLAIN) and len(races) < shadow.MAX_RACES:
             readers = records[:, [shadow.POSITION, shadow.THREAD]]
         else:
             raise self._race(access, memory, races[-1], int(threads[-1]))()
@@ -271,7 +299,7 @@ class Memory:
 
     def _race(self, access: Access, memory: Shadow, race: Array, thread: int) -> Callable[[], Exception]:
         """The words are put together only if they are needed."""
-        offset, kind, *record = race[shadow.OFFSET :].tolist()
+        offset, *record = race[shadow.OFFSET :].tolist()
         other, domain = record[shadow.THREAD] - self._batch.first, self._order.knowledge.domain
         is_near = other // domain == thread // domain
         is_unfenced = access.needs_fence and is_near and record[shadow.STREAM] == PLAIN
@@ -284,7 +312,7 @@ class Memory:
             return HazardError(
                 "raced",
                 f"{missing} orders two accesses to {self._place(memory, offset)}",
-                self.who(other, _does(kind, record[shadow.STREAM]), record[shadow.POSITION]),
+                self.who(other, _does(record[shadow.KIND], record[shadow.STREAM]), record[shadow.POSITION]),
                 self.who(thread, _does(access.kind, access.stream), access.position),
             )
 

@@ -12,7 +12,7 @@ from numba import njit
 
 from harness.numerics import Array
 from harness.ptx.errors import UnmodelledError
-from harness.ptx.grid import Batch
+from harness.ptx.grid import WARP, Batch, grouped
 
 # FENCED is PLAIN as the async proxy sees it. The agents of SIGNALLED are mbarriers.
 PLAIN, FENCED, MATRIX_LOAD, COPY, BULK_READ, BULK_WRITE, WGMMA, SIGNALLED = range(8)
@@ -58,9 +58,13 @@ class Order:
             self._resize(len(self._rows), self._width + 16)
         return self._width - count
 
-    def _resize(self, height: int, width: int) -> None:
+    @staticmethod
+    def check_room(height: int, width: int) -> None:
         if height * width > _MAX_CLOCK_ENTRIES:
             raise UnmodelledError("its threads synchronise in more ways than the simulator can keep apart")
+
+    def _resize(self, height: int, width: int) -> None:
+        self.check_room(height, width)
         rows = np.zeros((height, width), np.int32)
         rows[: self._row_count, : self._rows.shape[1]] = self._rows[: self._row_count]
         self._rows = rows
@@ -122,6 +126,17 @@ class Order:
     def knows(self, threads: Array, other: int, time: int) -> Array:
         """Whether each has heard of what another thread of its domain did at that step."""
         return np.asarray((threads == other) | (self._rows[self._views[threads], self._columns[PLAIN, other]] > time))
+
+    def first_unaware(self, threads: Array, stamps: list[tuple[Array, int]]) -> int | None:
+        """One that has not heard of all these: the columns of some agents, and a step. A warp knows of itself."""
+        columns = np.concatenate([each for each, _ in stamps])
+        times = np.concatenate([np.full(each.size, time) for each, time in stamps])
+        for view, members in grouped(self._views[threads]):
+            if (unknown := columns[self._rows[view, columns] <= times]).size:
+                starts = self._columns[PLAIN, threads[members]] - self._batch.lane[threads[members]]
+                if (is_unaware := (unknown.min() < starts) | (unknown.max() >= starts + WARP)).any():
+                    return int(threads[members][np.argmax(is_unaware)])
+        return None
 
     def views(self, threads: Array) -> Array:
         """Threads of one view know the same of all others."""

@@ -11,20 +11,23 @@ from harness.ptx.order import FENCED, PLAIN, Knowledge
 
 # Strong accesses are the atomic and volatile ones, which do not race with each other.
 READ, WRITE, STRONG_READ, STRONG_WRITE = range(4)
-# The fields of a record. Those of one kind and one granule make a list, the newest first.
-NEXT, TIME, COLUMN, THREAD, POSITION, STREAM, REDUCTION = range(7)
+# A granule has a list of records for each kind, the newest first, and one of those that the latest write replaced.
+_PAST = 4
+NEXT, TIME, COLUMN, THREAD, POSITION, STREAM, KIND, REDUCTION, _FIELDS = range(9)
+# In place of a reduction: an atomic that does not commute, a strong store, and a strong load that only waits.
+FETCH, STORE, SPIN = 0, -1, -2
 # What `access` reports: the first access to bytes that nothing wrote, three flags, and how many races it met.
 BLANK, CHANGED, ORDER_MATTERS, COMMUTED, RACES = range(5)
-# Of a race: which access it was, its offset, the kind of the earlier one, and then that one's record.
-RACER, OFFSET, KIND, RECORD = range(4)
+# Of a race: which access it was, its offset, and then the record of the earlier one.
+RACER, OFFSET, RECORD = range(3)
 _FREE, _USED = range(2)
 _MAX_RECORDS, MAX_RACES = 1 << 27, 1 << 20
 
-_RACES = np.empty((MAX_RACES, RECORD + 7), np.int64)
+_RACES = np.empty((MAX_RACES, RECORD + _FIELDS), np.int64)
 
 
 class Access(NamedTuple):
-    """`position` is the instruction's. Strong writes of one `reduction` commute, unless that is 0.
+    """`position` is the instruction's. Strong writes of one `reduction` commute, if that is positive.
 
     With `needs_fence` it goes through the async proxy, which sees a plain write only after a proxy fence.
     A read that `may_be_unused` cannot stand for earlier ones.
@@ -33,7 +36,7 @@ class Access(NamedTuple):
     kind: int
     position: int
     stream: int = PLAIN
-    reduction: int = 0
+    reduction: int = FETCH
     needs_fence: bool = False
     may_be_unused: bool = False
 
@@ -43,8 +46,8 @@ class Shadow:
 
     def __init__(self, data: Array) -> None:
         self.data, self._grain = data, 16
-        self._heads = np.zeros((data.size // self._grain + 1, 4), np.int32)
-        self._records, self._pool = np.zeros((1024, 7), np.int32), np.array([0, 1])
+        self._heads = np.zeros((data.size // self._grain + 1, _PAST + 1), np.int32)
+        self._records, self._pool = np.zeros((1024, _FIELDS), np.int32), np.array([0, 1])
 
     def access(
         self, access: Access, offsets: Array, values: Array, threads: Array, columns: Array, knowledge: Knowledge
@@ -57,7 +60,7 @@ class Shadow:
         if size < self._grain:
             factor, self._grain = self._grain // size, size
             self._reserve(int(self._pool[_USED]) * (factor - 1))
-            finer = np.zeros((len(self._heads) * factor, 4), np.int32)
+            finer = np.zeros((len(self._heads) * factor, _PAST + 1), np.int32)
             _split(self._heads, finer, self._records, self._pool)
             self._heads = finer
         self._reserve(offsets.size * size // self._grain)
@@ -75,7 +78,7 @@ class Shadow:
         if used + count > _MAX_RECORDS:
             raise UnmodelledError("it makes more accesses than the simulator can keep apart")
         if used + count > len(self._records):
-            records = np.zeros((2 * (used + count), 7), np.int32)
+            records = np.zeros((2 * (used + count), _FIELDS), np.int32)
             records[:used] = self._records[:used]
             self._records = records
 
@@ -96,27 +99,29 @@ def _take(records: Array, pool: Array) -> Any:
 
 
 @_compiled
-def _drop_head(heads: Array, granule: int, kind: int, records: Array, pool: Array) -> None:
-    record = heads[granule, kind]
-    heads[granule, kind], records[record, NEXT] = records[record, NEXT], pool[_FREE]
-    pool[_FREE] = record
+def _pop(heads: Array, kind: int, records: Array, onto: Array, place: int) -> None:
+    """From one list to the front of another, which starts at `onto[place]`."""
+    record = heads[kind]
+    heads[kind], records[record, NEXT] = records[record, NEXT], onto[place]
+    onto[place] = record
 
 
 @_compiled
 def _split(heads: Array, finer: Array, records: Array, pool: Array) -> None:
     factor = len(finer) // len(heads)
     for granule in range(len(heads)):
-        for kind in range(4):
-            for part in range(granule * factor, (granule + 1) * factor if heads[granule, kind] else 0):
-                record = heads[granule, kind]
-                if part == granule * factor:
-                    finer[part, kind], record = record, 0
+        for kind in range(heads.shape[1]):
+            for part in range(factor if heads[granule, kind] else 0):
+                record, last = heads[granule, kind], 0
                 while record:
-                    copy = _take(records, pool)
-                    for field in range(records.shape[1]):
+                    copy = _take(records, pool) if part else record
+                    for field in range(_FIELDS):
                         records[copy, field] = records[record, field]
-                    records[copy, NEXT], finer[part, kind] = finer[part, kind], copy
-                    record = records[record, NEXT]
+                    if last:
+                        records[last, NEXT] = copy
+                    else:
+                        finer[granule * factor + part, kind] = copy
+                    record, last = records[record, NEXT], copy
 
 
 @_compiled
@@ -140,10 +145,10 @@ def _first_unknown(known: Knowledge, thread: int, records: Array, record: int) -
 
 
 @_compiled
-def _note(races: Array, report: Array, index: int, offset: int, kind: int, records: Array, record: int) -> None:
+def _note(races: Array, report: Array, index: int, offset: int, records: Array, record: int) -> None:
     race, report[RACES] = races[min(report[RACES], len(races) - 1)], min(report[RACES] + 1, len(races))
-    race[RACER], race[OFFSET], race[KIND] = index, offset, kind
-    for field in range(records.shape[1]):
+    race[RACER], race[OFFSET] = index, offset
+    for field in range(_FIELDS):
         race[RECORD + field] = records[record, field]
 
 
@@ -161,6 +166,41 @@ def _unordered(heads: Array, kind: int, records: Array, access: Access, known: K
 
 
 @_compiled
+def _retire(heads: Array, records: Array, pool: Array, first_kind: int, known: Knowledge, thread: int) -> None:
+    """What the thread knows of, from this kind on, becomes the past."""
+    while heads[_PAST]:
+        _pop(heads, _PAST, records, pool, _FREE)
+    for kind in range(first_kind, _PAST):
+        while heads[kind] and (first_kind == READ or _knows(known, thread, records, heads[kind], False)):
+            _pop(heads, kind, records, heads, _PAST)
+
+
+@_compiled
+def _weigh_order(
+    heads: Array,
+    records: Array,
+    pool: Array,
+    access: Access,
+    is_same: bool,
+    known: Knowledge,
+    thread: int,
+    report: Array,
+) -> None:
+    """Of a strong access: whether it could have come before an earlier one, and to another effect."""
+    latest, is_write = heads[STRONG_WRITE], access.kind == STRONG_WRITE
+    commutes = access.reduction > 0 or (access.reduction == STORE and is_same)
+    if is_write and latest and commutes and records[latest, REDUCTION] == access.reduction:
+        report[COMMUTED] |= _first_unknown(known, thread, records, latest) != 0
+        report[ORDER_MATTERS] |= _first_unknown(known, thread, records, heads[_PAST]) != 0
+    else:
+        report[ORDER_MATTERS] |= _first_unknown(known, thread, records, latest) != 0
+        if is_write:
+            _retire(heads, records, pool, STRONG_WRITE, known, thread)
+    if is_write:
+        report[ORDER_MATTERS] |= _first_unknown(known, thread, records, heads[STRONG_READ]) != 0
+
+
+@_compiled
 def _access(
     state: Any,
     grain: int,
@@ -173,7 +213,7 @@ def _access(
     report: Array,
     races: Array,
 ) -> None:
-    data, heads, records, pool = state
+    data, all_heads, records, pool = state
     kind, size = access.kind, values.shape[1]
     is_write = kind in (WRITE, STRONG_WRITE)
     supersedes = kind != WRITE and not access.may_be_unused
@@ -181,7 +221,7 @@ def _access(
         thread = threads[index]
         for start in range(0, size, grain):
             offset, is_same = offsets[index] + start, True
-            granule = offset // grain
+            heads = all_heads[offset // grain]
             for byte in range(grain):
                 if is_write:
                     is_same &= data[offset + byte] == values[index, start + byte]
@@ -189,36 +229,34 @@ def _access(
                 else:
                     values[index, start + byte] = data[offset + byte]
             report[CHANGED] |= not is_same
-            is_blank = not (heads[granule, WRITE] or heads[granule, STRONG_WRITE])
-            if is_blank and kind != WRITE and report[BLANK] < 0:
+            is_blank = not (heads[WRITE] or heads[STRONG_WRITE])
+            if is_blank and kind != WRITE and access.reduction != STORE and report[BLANK] < 0:
                 report[BLANK] = index
 
-            # A store of the value that is there already cannot be told from no store.
-            if not (kind == WRITE and is_same and heads[granule, WRITE] and not heads[granule, STRONG_WRITE]):
-                for other in range(4):
-                    record = heads[granule, other] and _unordered(heads[granule], other, records, access, known, thread)
-                    while record:
-                        _note(races, report, index, offset, other, records, record)
-                        if kind == READ and access.stream == PLAIN:
-                            break
-                        if other != READ or records[record, STREAM] != PLAIN:
-                            return
-                        record = _first_unknown(known, thread, records, records[record, NEXT])
-                for each in range(4 if kind == WRITE else 0):
-                    while heads[granule, each]:
-                        _drop_head(heads, granule, each, records, pool)
+            # A store of the value that is there already must only come after what the first such store came after.
+            is_repeat = kind == WRITE and is_same and heads[WRITE] != 0 and heads[STRONG_WRITE] == 0
+            for other in range(_PAST if is_repeat else 0, _PAST + is_repeat):
+                record = heads[other] and _unordered(heads, other, records, access, known, thread)
+                while record:
+                    _note(races, report, index, offset, records, record)
+                    if kind == READ and access.stream == PLAIN:
+                        break
+                    if records[record, KIND] != READ or records[record, STREAM] != PLAIN:
+                        return
+                    record = _first_unknown(known, thread, records, records[record, NEXT])
+            if kind == WRITE and not is_repeat:
+                _retire(heads, records, pool, READ, known, thread)
+            if access.reduction == SPIN:
+                continue
             if kind >= STRONG_READ:
-                record = _first_unknown(known, thread, records, heads[granule, STRONG_WRITE])
-                if record and access.reduction and records[record, REDUCTION] == access.reduction:
-                    report[COMMUTED] = 1
-                elif record or (is_write and _first_unknown(known, thread, records, heads[granule, STRONG_READ])):
-                    report[ORDER_MATTERS] = 1
+                _weigh_order(heads, records, pool, access, is_same, known, thread, report)
 
             # Whatever races with an access that came before this one races with this one, or comes after both.
-            while supersedes and heads[granule, kind] and _knows(known, thread, records, heads[granule, kind], False):
-                _drop_head(heads, granule, kind, records, pool)
+            while supersedes and heads[kind] and _knows(known, thread, records, heads[kind], False):
+                _pop(heads, kind, records, pool, _FREE)
             record = _take(records, pool)
-            records[record, NEXT], heads[granule, kind] = heads[granule, kind], record
+            records[record, NEXT], heads[kind] = heads[kind], record
             records[record, TIME], records[record, COLUMN] = known.now, columns[index]
             records[record, THREAD], records[record, POSITION] = known.first + thread, access.position
             records[record, STREAM], records[record, REDUCTION] = access.stream, access.reduction
+            records[record, KIND] = kind

@@ -39,8 +39,8 @@ def _write_pair(state: State, target: Any, values: Array, predicate: Array) -> N
         state.registers.write(register, each)
 
 
-@operation("shfl.sync.up shfl.sync.down shfl.sync.bfly shfl.sync.idx", types="b32", gate=members_are_here)
-def _shuffle(state: State, op: Opcode, target: Any, source: Any, offset: Any, bounds: Any, mask: Any) -> None:
+def _partners(state: State, op: Opcode, offset: Any, bounds: Any) -> tuple[Array, Array]:
+    """The lane that each thread of a shuffle reads, and whether that is the one it asked for."""
     registers, lane = state.registers, state.batch.lane[state.active]
     step, packed = registers.each(offset, "u32") & 31, registers.each(bounds, "u32")
     segment = packed >> 8 & 31
@@ -50,10 +50,28 @@ def _shuffle(state: State, op: Opcode, target: Any, source: Any, offset: Any, bo
     else:
         other = lane + step if "down" in op else lane ^ step if "bfly" in op else lane & segment | step & ~segment
     is_inside = other >= limit if "up" in op else other <= limit
-    other = np.where(is_inside, other, lane)
-    everyone = np.zeros(state.batch.count + WARP, np.uint32)
-    everyone[state.active] = registers.bits(source, op.type)
-    values = everyone[state.active - lane + other]
+    return np.where(is_inside, other, lane), is_inside
+
+
+def _from_lanes(state: State, values: Array, lanes: Array) -> Array:
+    everyone = np.zeros(state.batch.count + WARP, values.dtype)
+    everyone[state.active] = values
+    return np.asarray(everyone[state.active - state.batch.lane[state.active] + lanes])
+
+
+def reach(state: State, op: Opcode, operands: tuple[Any, ...], marks: Array) -> Array:
+    """For each thread of a shuffle or a reduction, the highest mark among the threads whose value it gets."""
+    if op.name == "shfl":
+        return _from_lanes(state, marks + 1, _partners(state, op, *operands[2:4])[0]) - 1
+    teams, highest = _teams(state, operands[-1]), np.full(state.batch.count, -1)
+    np.maximum.at(highest, teams, marks)
+    return np.asarray(highest[teams])
+
+
+@operation("shfl.sync.up shfl.sync.down shfl.sync.bfly shfl.sync.idx", types="b32", gate=members_are_here)
+def _shuffle(state: State, op: Opcode, target: Any, source: Any, offset: Any, bounds: Any, mask: Any) -> None:
+    other, is_inside = _partners(state, op, offset, bounds)
+    values = _from_lanes(state, state.registers.bits(source, op.type), other)
     if (is_absent := _members(state, mask) >> other & 1 == 0).any():
         values[is_absent], state.doubts.computed_junk = state.doubts.junk(np.uint32), True
     _write_pair(state, target, values, is_inside)

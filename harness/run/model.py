@@ -72,8 +72,7 @@ class _Runs:
 
     def observe(self, inputs: Tensors, results: Blobs) -> Outcome:
         def twice() -> Outcome:
-            outcome = arena.observe(self._plan.buffers, inputs, self.launch, results, is_settled=self._is_settled)
-            return _resolved(outcome, self.doubts, results)
+            return arena.observe(self._plan.buffers, inputs, self.launch, results, is_settled=self._is_settled)
 
         outcome = twice()
         if self.doubts.blank_read:
@@ -81,7 +80,7 @@ class _Runs:
             self.shared_fills = dict(zip(POISONS, (0x00, 0xFF), strict=True))
             if twice() != outcome:
                 raise self.doubts.blank_read
-        return outcome
+        return _resolved(outcome, self.doubts, results)
 
 
 def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs, arch: str) -> Outcome:
@@ -109,8 +108,6 @@ def _resolved(outcome: Outcome, doubts: Doubts, results: Blobs) -> Outcome:
         elif not (doubts.met_junk or doubts.computed_junk):
             return Outcome("bits", bits=outcome.bits, inexact="it uses the sign or the payload of a NaN")
     # Junk that is stored whole looks just like an element that was never written.
-    if outcome.kind in ("unstable", "unwritten") and doubts.blank_read:
-        raise doubts.blank_read
     if (outcome.kind == "unstable" and not doubts.met_blank_buffer) or (
         outcome.kind != "bits" and doubts.computed_junk
     ):
