@@ -6,15 +6,15 @@ import click
 
 from harness.cli.common import selecting, session_for
 from harness.core.errors import AbridgedError
-from harness.core.records import Program
+from harness.core.records import Native, Program
 from harness.core.tolerance import differs
 from harness.run import model
 
 
-def comparison(outcome, recorded, outputs, blobs):
+def comparison(built, outcome, recorded, outputs, blobs):
     """`outputs` loads a golden's."""
     kind, bits = recorded
-    if outcome.kind in ("unchecked", "error"):
+    if isinstance(built, Native) or outcome.kind in ("unchecked", "error"):
         return "not simulated"
     if outcome.kind in ("raced", "uninitialised", "out-of-bounds", "deadlocked"):
         return "hazard"
@@ -44,6 +44,7 @@ def main(selection, cells, confirm):
     for cell, task, result in zip(cells, tasks, session.run(tasks, cells), strict=True):
         found = {
             name: comparison(
+                task.variants[name],
                 outcome,
                 goldens[cell.id].entry.outcomes[name],
                 lambda bits, cell=cell: stores[cell.id].outputs(cell.point.name, bits),

@@ -84,7 +84,7 @@ def timed(project, tmp_path):
     [
         ("== 0, -1,", "== 0, -2,", "its code changed"),
         ("inputs=counting", "inputs=lambda: [counting()[0] + 1]", "its inputs changed"),
-        ("C[i] =", "T.pdl_sync(); C[i] =", "it has no launch plan any more"),
+        ("return main", 'return main.with_attr("my.hint", 1)', "it has no launch plan any more"),
     ],
     ids=["code", "inputs", "plan"],
 )

@@ -48,7 +48,11 @@ def test_the_launch_family_has_plans_only_where_they_hold(corpus):
         "launcher_host_loop[cuda:sm_90]",
         "launcher_host_branch[0-cuda:sm_90]",
         "launcher_host_branch[9-cuda:sm_90]",
+        "launcher_host_branch[9-cutedsl:sm_90]",
         "launcher_cooperative[cuda:sm_90]",
+        "launcher_cooperative[cutedsl:sm_90]",
+        "launcher_dependent[cuda:sm_90]",
+        "launcher_dependent[cutedsl:sm_90]",
         "launcher_cluster[cuda:sm_90]",
     }
     assert all(isinstance(values[name], Native) and name.startswith("launcher_") for name in values.keys() - planned)
@@ -58,6 +62,8 @@ def test_the_launch_family_has_plans_only_where_they_hold(corpus):
     )
     assert [(cluster.gridDimX, cluster.blockDimX, each.value.clusterDim.x) for each in cluster.attrs] == [(4, 64, 2)]
     assert [each.value.cooperative for each in cooperative.attrs] == [1]
+    first, second = map(cuda._config, values["launcher_dependent[cuda:sm_90]"].plan.launches)
+    assert not first.attrs and [each.value.programmaticStreamSerializationAllowed for each in second.attrs] == [1]
 
 
 def test_cute_kernels_with_shared_memory_tensor_maps_and_clusters_have_plans(project, tmp_path):

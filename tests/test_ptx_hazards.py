@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 from ptx_programs import FILLED, program_of, tensors_of, text_of, wgmma
 
 from harness.core import Blobs
@@ -108,3 +109,12 @@ def test_blocks_race_also_if_they_do_not_run_side_by_side(tmp_path, monkeypatch)
     monkeypatch.setattr("harness.ptx.machine._BATCH_THREADS", 128)
     outcome = simulated(tmp_path, "mad.wide.u32 d0, tid, 4, extra; st.global.b32 [d0], r0;", blocks=2)
     assert outcome.kind == "raced" and "byte 0 of buffer 2" in outcome.detail and "of block 1" in outcome.detail
+
+
+@pytest.mark.parametrize(("waits", "is_dependent", "kind"), [(1, True, "bits"), (0, True, "raced"), (0, False, "bits")])
+def test_a_launch_that_may_start_early_must_wait(tmp_path, waits, is_dependent, kind):
+    blobs, wait = Blobs(tmp_path), "setp.eq.u32 p0, tid, 0; @p0 griddepcontrol.wait; bar.sync 0;"
+    program = program_of(text_of(wait if waits else ""), blobs)
+    (launch,) = program.plan.launches
+    twice = replace(program.plan, launches=(launch, replace(launch, is_dependent=is_dependent)))
+    assert model.observe(replace(program, plan=twice), tensors_of(), blobs, blobs, "sm_90").kind == kind

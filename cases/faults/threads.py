@@ -120,6 +120,8 @@ fault(
     "a while loop gets no barrier between a read of shared memory and the next round's write",
     params={"rounds": 3},
     variants={"under": "while"},
+    # No GPU has given a wrong value yet, so none is excused.
+    where=lambda a, _: np.zeros(a.shape, bool),
     outcome="raced",
 )
 fault(

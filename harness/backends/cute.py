@@ -156,9 +156,6 @@ class Cute(Backend):
 
         from harness.backends import torch_bridge
 
-        if torch.version.cuda:
-            # In a forked worker, torch dies as it starts CUDA if a compile has started the driver before it.
-            torch.cuda.init()
         function, buffers, arguments, fakes = self._build(request)
         with compiling(self._toolchain.paths):
             compiled = cute.compile(function, *fakes, options=f"--gpu-arch {request.target.compiled_arch}")

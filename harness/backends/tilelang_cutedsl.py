@@ -109,8 +109,8 @@ def _check_host_code(host: HostCode) -> None:
     """TileLang's launcher runs each call site once, and finds kernels and tensor maps by their names."""
     if not host.is_straight or len(host.plan.launches) != len(host.kernels):
         raise NoPlanError("its host code does more than launch each kernel once")
-    if any(each.cluster or each.is_cooperative for each in host.plan.launches):
-        raise NoPlanError("its own launcher makes a cluster or a cooperative launch")
+    if any(each.cluster for each in host.plan.launches):
+        raise NoPlanError("its own launcher makes a cluster launch")
     maps = {
         (name, each)
         for names, launch in zip(host.passed, host.plan.launches, strict=True)

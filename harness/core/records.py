@@ -96,7 +96,10 @@ Argument = Pointer | Scalar | TensorMap | Packed
 
 
 class Launch(Record, frozen=True):
-    """One kernel call. `entry` indexes `Code.entries`, so that a plan holds no names."""
+    """One kernel call. `entry` indexes `Code.entries`, so that a plan holds no names.
+
+    One that `is_dependent` may start before the launch ahead of it has ended.
+    """
 
     entry: int
     arguments: tuple[Argument, ...]
@@ -105,6 +108,7 @@ class Launch(Record, frozen=True):
     shared_bytes: int = 0
     cluster: tuple[int, ...] | None = None
     is_cooperative: bool = False
+    is_dependent: bool = False
 
 
 class Plan(Record, frozen=True):

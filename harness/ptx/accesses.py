@@ -7,7 +7,7 @@ import numpy as np
 from harness.numerics import Array
 from harness.ptx.assembler import Flow
 from harness.ptx.grid import grouped
-from harness.ptx.memory import CONSTANT, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORKSPACE
+from harness.ptx.memory import CONSTANT, EARLIER_LAUNCHES, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORKSPACE
 from harness.ptx.opcodes import Opcode, split
 from harness.ptx.order import PLAIN
 from harness.ptx.parser import Kernel, registers_in
@@ -168,6 +168,11 @@ def _fence(state: State, op: Opcode) -> None:
 def _proxy_fence(state: State, op: Opcode) -> None:
     if "global" not in op:
         state.order.fence_proxy(state.active)
+
+
+@operation("griddepcontrol.wait")
+def _wait_for_earlier_launches(state: State, op: Opcode) -> None:
+    state.order.hear(state.active, EARLIER_LAUNCHES)
 
 
 @operation("cvta", f"to|{SPACES}", "u64")

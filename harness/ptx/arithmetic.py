@@ -110,7 +110,7 @@ def _with_carry(state: State, op: Opcode, target: Any, first: Any, second: Any, 
 
 @operation("prefetch prefetchu cp.async.bulk.prefetch", r"global|local|const|param|tensormap|tensor|\dd|tile|L[12].*")
 @operation("setmaxnreg nanosleep", "inc|dec|sync|aligned", "u32")
-@operation("wgmma.fence griddepcontrol", "sync|aligned|wait|launch_dependents")
+@operation("wgmma.fence griddepcontrol", "sync|aligned|launch_dependents")
 @operation("fence.mbarrier_init", f"release|{SCOPES}")
 def _hint(state: State, op: Opcode, *operands: Any) -> None:
     """They bear on speed, or order what is in order here anyway."""

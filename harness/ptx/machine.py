@@ -16,6 +16,7 @@ from harness.ptx.memory import Layout, Region
 from harness.ptx.opcodes import TYPES, Opcode, semantics_of, split
 from harness.ptx.parser import Instruction, Kernel
 from harness.ptx.racy_reads import RacyReads, Taint, with_more
+from harness.ptx.shadow import Shadow
 from harness.ptx.state import Setting, State, operation_of
 
 MAX_THREADS = 1 << 26
@@ -61,13 +62,14 @@ def simulate(
     buffers: Sequence[Region],
     sm: int,
     doubts: Doubts,
+    unfinished: Sequence[Shadow] = (),
 ) -> Layout:
     """`block` is the global memory. Raises HazardError, CrashedError or UnmodelledError if there is no result."""
     kernel, before = kernel.fact(assembler.as_assembled), block.copy()
     followed: RacyReads = {}
     while True:
         layout = Layout(kernel, block, buffers, parameters, launch.shared_bytes)
-        layout.followed = followed
+        layout.followed, layout.unfinished = followed, unfinished
         try:
             _run(kernel, launch, layout, sm, doubts)
         except (HazardError, CrashedError, UnmodelledError):

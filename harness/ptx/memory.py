@@ -24,6 +24,7 @@ LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL = 1 << 28, 2 << 28, 3 << 28, 1 << 32,
 _WINDOWS = np.array([LOCAL, CONSTANT, WORKSPACE, SHARED, 2 * SHARED, GLOBAL])
 # A shared address holds the rank of its block in the cluster. The driver keeps the first bytes for itself.
 RANK_SHIFT, _FIRST_SHARED = 24, 1024
+EARLIER_LAUNCHES = "earlier launches"
 _IN_FLIGHT = {COPY: "cp.async", WGMMA: "wgmma", SIGNALLED: "an async copy"}
 
 
@@ -86,6 +87,8 @@ class Layout:
         # What this run notes, and what earlier ones have.
         self.racy_reads: RacyReads = {}
         self.followed: RacyReads = {}
+        # The global memory of the launches that may still be running when this one starts.
+        self.unfinished: Sequence[Shadow] = ()
         self.buffers, self.block, self.workspace = buffers, Shadow(block), Shadow(np.zeros(16, np.uint8))
 
 
@@ -194,6 +197,8 @@ class Memory:
         if access.kind < 0 or (access.kind in (READ, STRONG_READ) and is_given and any(x.is_input for x in around)):
             values[:] = _rows(memory.data, size)[offsets // size].view(np.uint8).reshape(values.shape)
             return
+        if base == GLOBAL and self.layout.unfinished:
+            self._check_has_waited(access, offsets, size, threads)
         if access.needs_fence:
             self._order.columns(FENCED)
         access = access._replace(may_be_unused=access.position in self.layout.followed)
@@ -214,6 +219,15 @@ class Memory:
                 who = self.who(int(threads[blank]), "reads it", access.position)
                 place = self._place(memory, int(offsets[blank]))
                 self._doubts.blank_read = HazardError("uninitialised", f"nothing has written {place}", who)
+
+    def _check_has_waited(self, access: Access, offsets: Array, size: int, threads: Array) -> None:
+        is_early = ~self._order.has_heard(threads, EARLIER_LAUNCHES)
+        for earlier in self.layout.unfinished:
+            is_write = access.kind not in (READ, STRONG_READ)
+            if (races := np.flatnonzero(is_early & earlier.conflicts(offsets, size, is_write=is_write))).size:
+                place = _place(self.layout.buffers, int(offsets[races[0]]))
+                who = self.who(int(threads[races[0]]), _does(access.kind, access.stream), access.position)
+                raise HazardError("raced", f"nothing waits for an earlier launch to be done with {place}", who)
 
     def _note_visits(self, access: Access, blocks: Array, threads: Array, columns: Array) -> None:
         """The latest access of each agent to another block's shared memory."""

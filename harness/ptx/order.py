@@ -127,6 +127,14 @@ class Order:
         """Whether each has heard of what another thread of its domain did at that step."""
         return np.asarray((threads == other) | (self._rows[self._views[threads], self._columns[PLAIN, other]] > time))
 
+    def hear(self, threads: Array, news: str) -> None:
+        column = self.named_column(news)
+        self._own_rows(threads)[:, column] = 1
+
+    def has_heard(self, threads: Array, news: str) -> Array:
+        column = self.named_column(news)
+        return np.asarray(self._rows[self._views[threads], column] > 0)
+
     def first_unaware(self, threads: Array, stamps: list[tuple[Array, int]]) -> int | None:
         """One that has not heard of all these: the columns of some agents, and a step. A warp knows of itself."""
         columns = np.concatenate([each for each, _ in stamps])

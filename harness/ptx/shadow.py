@@ -69,6 +69,11 @@ class Shadow:
         _access(state, self._grain, access, offsets, values, threads, columns, knowledge, report, races)
         return report, races[: report[RACES]]
 
+    def conflicts(self, offsets: Array, size: int, *, is_write: bool) -> Array:
+        """Which of these accesses would race with all that is recorded, if nothing ordered them."""
+        heads = self._heads[(offsets[:, None] + np.arange(0, size, self._grain)) // self._grain]
+        return np.asarray((heads if is_write else heads[..., [WRITE, STRONG_WRITE]]).any((1, 2)))
+
     def is_written(self, start: int, stop: int) -> bool:
         heads = self._heads[start // self._grain : -(-stop // self._grain)]
         return bool((heads[:, WRITE] | heads[:, STRONG_WRITE]).all())

@@ -124,7 +124,7 @@ def launch(kernel: Any, plan: Launch, addresses: list[int]) -> None:
     if plan.cluster:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         checked(driver.cuFuncSetAttribute(kernel, attribute, 1), by_kernel=True)
-    if plan.cluster or plan.is_cooperative:
+    if plan.cluster or plan.is_cooperative or plan.is_dependent:
         status = driver.cuLaunchKernelEx(_config(plan), kernel, ctypes.addressof(parameters), 0)
     else:
         status = driver.cuLaunchKernel(
@@ -144,6 +144,10 @@ def _config(plan: Launch) -> Any:
     if plan.is_cooperative:
         attributes.append(cooperative := driver.CUlaunchAttribute())
         cooperative.id, cooperative.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    if plan.is_dependent:
+        attributes.append(dependent := driver.CUlaunchAttribute())
+        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
     config.sharedMemBytes, config.attrs, config.numAttrs = plan.shared_bytes, attributes, len(attributes)
     return config
 

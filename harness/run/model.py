@@ -21,6 +21,7 @@ from harness.ptx.errors import HazardError, UnmodelledError
 from harness.ptx.machine import simulate
 from harness.ptx.memory import GLOBAL, Region
 from harness.ptx.parser import Kernel, parse
+from harness.ptx.shadow import Shadow
 from harness.run import arena
 
 # The opcodes of kernels whose simulation gave the bits of a real GPU. benchmarks/model_accuracy.py writes it.
@@ -59,9 +60,13 @@ class _Runs:
         self.doubts.shared_fill = self.shared_fills[self.doubts.poison]
         regions = _regions(self._plan.buffers, offsets)
         unwritten = [region for region, each in zip(regions, self._plan.buffers, strict=True) if each.role == "out"]
+        running: list[Shadow] = []
         for each in self._plan.launches:
+            running = running if each.is_dependent else []
             parameters = [_parameter(argument, offsets) for argument in each.arguments]
-            block = simulate(self._kernels[each.entry], each, parameters, memory, regions, self._sm, self.doubts).block
+            kernel = self._kernels[each.entry]
+            block = simulate(kernel, each, parameters, memory, regions, self._sm, self.doubts, running).block
+            running = [*running, block]
             unwritten = [region for region in unwritten if not block.is_written(region.start, region.stop)]
         self.wrote_all = not unwritten
         return []

@@ -47,7 +47,7 @@ SETTINGS = _one_of(r"""
 # Of the lowered host function and of its kernels.
 ATTRIBUTES = _one_of(r"""
     calling_conv dyn_shared_memory_buf global_symbol target thread_extent tma_descriptor_args tl_tiled_ws_applied
-    cluster_dims use_cooperative_groups
+    cluster_dims use_cooperative_groups has_cuda_pdl_(sync|trigger)
     tilelang_(callee_allocated_outputs|compile_flags|out_idx|pass_configs)
     tirx?\.(is_entry_func|is_global_func|kernel_launch_params|noalias)
     tl\.(cpu_had_atomics|has_tma|local_var_init|min_blocks_per_sm)

@@ -4,6 +4,8 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from harness.backends.base import Slot, scalar
 from harness.backends.tilelang_shared import allowed
 from harness.backends.tilelang_shared.signature import Signature, tir
@@ -125,8 +127,10 @@ class _Reader:
                 self._local[node.loop_var] = index
                 self.run(node.body)
         elif kind == "IfThenElse":
-            self.is_straight = False
-            if (branch := node.then_case if self._value(node.condition) else node.else_case) is not None:
+            is_taken = self._value(node.condition)
+            # Then a launcher that ignores the branch does the same.
+            self.is_straight &= bool(is_taken) and node.else_case is None
+            if (branch := node.then_case if is_taken else node.else_case) is not None:
                 self.run(branch)
         else:
             self._step(kind, node)
@@ -192,11 +196,13 @@ class _Reader:
         self.passed.append([getattr(each, "name", None) for each in arguments[: len(kernel.params)]])
         passed, shared_bytes = tuple(map(_argument, kernel.params, values)), settings[shared[0]] if shared else 0
         cluster = tuple(max(1, settings[tag]) for tag in clustered) or None
-        # TileLang lets a cluster start before the launch ahead of it has ended, and never makes one cooperative.
-        if "cluster_dims" in kernel.attrs and (self.launches or is_cooperative or not cluster):
-            raise NoPlanError("its cluster launch follows another, is cooperative, or has an unknown form")
-        entry = list(self.kernels).index(name)
-        self.launches.append(Launch(entry, passed, extents[:3], extents[3:], shared_bytes, cluster, is_cooperative))
+        # TileLang lets a cluster start before the launch ahead of it has ended, and makes no such launch cooperative.
+        may_start_early = "cluster_dims" in kernel.attrs or "has_cuda_pdl_sync" in kernel.attrs
+        if (may_start_early and is_cooperative) or ("cluster_dims" in kernel.attrs and not cluster):
+            raise NoPlanError("its cluster or dependent launch is cooperative too, or has an unknown form")
+        launch = Launch(list(self.kernels).index(name), passed, extents[:3], extents[3:], shared_bytes, cluster)
+        is_dependent = may_start_early and bool(self.launches)
+        self.launches.append(replace(launch, is_cooperative=is_cooperative, is_dependent=is_dependent))
 
 
 def _argument(parameter: Any, value: Any) -> Argument:
