@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from harness.numerics import Array
-from harness.ptx.assembler import Flow
+from harness.ptx.flow import Flow
 from harness.ptx.grid import grouped
-from harness.ptx.memory import CONSTANT, EARLIER_LAUNCHES, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORKSPACE
+from harness.ptx.layout import CONSTANT, GLOBAL, LOCAL, RANK_SHIFT, SHARED, WORKSPACE
+from harness.ptx.memory import EARLIER_LAUNCHES
 from harness.ptx.opcodes import Opcode, split
 from harness.ptx.order import PLAIN
 from harness.ptx.parser import Kernel, registers_in

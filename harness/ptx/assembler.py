@@ -9,14 +9,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from harness.ptx.opcodes import ROUNDINGS, Opcode, split
+from harness.ptx.flow import Flow
+from harness.ptx.opcodes import ROUNDINGS, Opcode
 from harness.ptx.parser import Instruction, Kernel, Number, Register
 
 _CARRIERS = ("mov", "neg", "abs", "selp", "prmt", "xor", "and", "or", "shl", "shr", "ld", "st")
 # One of these needs the rounded product, which is then kept for its sums too.
 _KEEPS_PRODUCT = ("max", "min", "shfl", "fma", "div", "ex2", "lg2", "rcp", "sqrt", "rsqrt")
-_ACROSS_LANES = ("shfl", "vote", "elect", "redux", "match", "activemask", "bar", "barrier")
-_WITH_EFFECTS = ("st", "atom", "red", "shfl", "mma", "wgmma", "stmatrix")
 _ONES = (0x3F800000, 0x3FF0 << 48)
 _EXTREMES = ("min.s32", "max.s32", "min.u32", "max.u32", "min.relu.s32", "max.relu.s32")
 
@@ -35,56 +34,7 @@ def _negated(operand: Any) -> Any:
     return replace(operand, negated=True)
 
 
-class Flow:
-    """Which instructions write and read each register. A `stretch` has no label or branch inside."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.instructions, self._labels = kernel.instructions, kernel.labels
-        self.ops = [split(each.opcode) for each in self.instructions]
-        self.writers: dict[str, list[int]] = defaultdict(list)
-        self.readers: dict[str, list[int]] = defaultdict(list)
-        self.stretches, stretch, labels = list[int](), 0, set(kernel.labels.values())
-        for position, each in enumerate(self.instructions):
-            self.stretches.append(stretch := stretch + (position in labels))
-            stretch += self.ops[position].name in ("bra", "ret", "exit")
-            for table, names in ((self.writers, each.writes), (self.readers, each.reads)):
-                for name in names:
-                    table[name].append(position)
-
-    def only_writer(self, operand: Any) -> int | None:
-        writers = self.writers[operand.name] if isinstance(operand, Register) else []
-        return writers[0] if len(writers) == 1 and self.instructions[writers[0]].guard is None else None
-
-    def _writer_before(self, operand: Any, position: int) -> int | None:
-        """The one instruction whose result is read there, if that is plain to see."""
-        writers = self.writers[operand.name] if isinstance(operand, Register) else []
-        last = max((each for each in writers if each < position), default=None)
-        if last is None or self.instructions[last].guard or self.stretches[last] != self.stretches[position]:
-            return self.only_writer(operand)
-        return last
-
-    def literal(self, operand: Any, position: int) -> Number | None:
-        while (writer := self._writer_before(operand, position)) is not None and writer < position:
-            if self.ops[writer].name != "mov":
-                break
-            operand, position = self.instructions[writer].operands[-1], writer
-        return operand if isinstance(operand, Number) else None
-
-    def is_constant(self, operand: Any, position: int) -> bool:
-        """Whether it is computed from literals alone."""
-        wanted, seen = [(operand, position)], set()
-        while wanted:
-            operand, position = wanted.pop()
-            if isinstance(operand, tuple):
-                wanted += [(each, position) for each in operand]
-            elif not isinstance(operand, Number):
-                writer = self._writer_before(operand, position)
-                if writer is None or self.ops[writer].name in _ACROSS_LANES:
-                    return False
-                wanted += [] if writer in seen else [(self.instructions[writer].operands[1:], writer)]
-                seen.add(writer)
-        return True
-
+class _Products(Flow):
     @cached_property
     def _stores_before(self) -> dict[int, list[int]]:
         """For each load, the stores whose value the assembler might hand to it."""
@@ -118,32 +68,9 @@ class Flow:
                     products.add(position)
         return products
 
-    @cached_property
-    def loops(self) -> list[range]:
-        branches = [(at, each) for at, each in enumerate(self.instructions) if self.ops[at].name == "bra"]
-        targets = [(self._labels.get(each.operands[0], at) if each.operands else at, at) for at, each in branches]
-        return [range(start, stop) for start, stop in targets if start < stop]
-
-    def _later_readers(self, position: int) -> list[int]:
-        """Of its result, in its stretch."""
-        readers = {each for name in self.instructions[position].writes for each in self.readers[name]}
-        return [each for each in readers if each > position and self.stretches[each] == self.stretches[position]]
-
-    def _stays(self, position: int) -> bool:
-        """Unrolling a loop leaves out whatever only its last turn needs."""
-        if not any(position in loop for loop in self.loops):
-            return self.ops[position].name in _WITH_EFFECTS or any(
-                map(self.readers.get, self.instructions[position].writes)
-            )
-        wanted, seen = [position], set[int]()
-        while wanted and self.ops[wanted[-1]].name not in _WITH_EFFECTS:
-            later = set(self._later_readers(wanted.pop())) - seen
-            wanted, seen = [*wanted, *later], seen | later
-        return bool(wanted)
-
     def _is_kept(self, position: int) -> bool:
-        keepers = [each for each in self._later_readers(position) if self.ops[each].name in _KEEPS_PRODUCT]
-        return self.ops[position].name == "mul" and any(self._stays(x) and not self._is_copy(x) for x in keepers)
+        keepers = [each for each in self.later_readers(position) if self.ops[each].name in _KEEPS_PRODUCT]
+        return self.ops[position].name == "mul" and any(self.stays(x) and not self._is_copy(x) for x in keepers)
 
     def _is_copy(self, position: int) -> bool:
         """The assembler leaves these out."""
@@ -190,7 +117,7 @@ class Flow:
         writer = self.only_writer(operand)
         if writer is None or self.ops[writer].name != "mul" or self._is_copy(writer):
             return False
-        return any(self._stays(each) for each in self._later_readers(writer) if each != position)
+        return any(self.stays(each) for each in self.later_readers(writer) if each != position)
 
     def by_reciprocal(self, position: int) -> Instruction:
         """An approximate division by a literal is a multiplication by its rounded reciprocal."""
@@ -213,14 +140,14 @@ def _is_number(operand: Any) -> bool:
 
 
 def as_assembled(kernel: Kernel) -> Kernel:
-    flow = Flow(kernel)
+    flow = _Products(kernel)
     rewritten = [flow.by_reciprocal(at) if op.name == "div" else flow.fused(at) for at, op in enumerate(flow.ops)]
     return replace(kernel, instructions=rewritten, facts={})
 
 
 def loose_products(kernel: Kernel) -> set[int]:
     """The positions of those that may or may not be fused."""
-    flow = kernel.fact(Flow)
+    flow = _Products(kernel)
     sums = [each for each, op in zip(flow.instructions, flow.ops, strict=True) if _is_fusable(op, "add", "sub")]
     return flow.products_behind([name for each in sums for name in each.reads])
 

@@ -7,10 +7,10 @@ from numba import njit
 
 from harness.numerics import FORMATS, Array, codes, convert, widen
 from harness.ptx.accesses import CACHE_HINTS, Flags
-from harness.ptx.assembler import Flow
 from harness.ptx.errors import malformed
 from harness.ptx.floats import finished
-from harness.ptx.memory import GLOBAL
+from harness.ptx.flow import Flow
+from harness.ptx.layout import GLOBAL
 from harness.ptx.opcodes import Opcode
 from harness.ptx.order import PLAIN
 from harness.ptx.parser import registers_in

@@ -10,8 +10,8 @@ from harness.numerics import Array
 from harness.ptx import atomics
 from harness.ptx.accesses import CACHE_HINTS
 from harness.ptx.errors import UnmodelledError, malformed
+from harness.ptx.layout import RANK_SHIFT
 from harness.ptx.mbarriers import Mbarriers
-from harness.ptx.memory import RANK_SHIFT
 from harness.ptx.opcodes import Opcode, split
 from harness.ptx.order import BULK_READ, BULK_WRITE, COPY, SIGNALLED
 from harness.ptx.parser import Address, Register

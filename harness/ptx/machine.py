@@ -12,7 +12,7 @@ from harness.ptx import accesses, arithmetic, assembler, atomics, barriers, copi
 from harness.ptx.doubts import Doubts
 from harness.ptx.errors import HazardError, UnmodelledError, malformed
 from harness.ptx.grid import Batch, Grid
-from harness.ptx.memory import Layout, Region
+from harness.ptx.layout import Layout, Region
 from harness.ptx.opcodes import TYPES, Opcode, semantics_of, split
 from harness.ptx.parser import Instruction, Kernel
 from harness.ptx.racy_reads import RacyReads, Taint, with_more

@@ -9,7 +9,7 @@ import numpy as np
 from harness.numerics import FORMATS, Array, codes, from_codes
 from harness.ptx.errors import HazardError, UnmodelledError, malformed
 from harness.ptx.grid import WARP
-from harness.ptx.memory import RANK_SHIFT, SHARED
+from harness.ptx.layout import RANK_SHIFT, SHARED
 from harness.ptx.opcodes import TYPES, Opcode
 from harness.ptx.order import MATRIX_LOAD, WGMMA
 from harness.ptx.parser import Instruction, registers_in

@@ -1,8 +1,6 @@
-"""The memory of a launch: where each variable lies, and what an address may reach."""
+"""Loads and stores of one batch of threads: what an address may reach, and the words for a hazard."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NoReturn
 
@@ -14,112 +12,28 @@ from harness.ptx import shadow
 from harness.ptx.doubts import Doubts
 from harness.ptx.errors import HazardError, UnmodelledError
 from harness.ptx.grid import Batch, grouped
+from harness.ptx.layout import (
+    CONSTANT,
+    GLOBAL,
+    LOCAL,
+    RANK_SHIFT,
+    SHARED,
+    WORKSPACE,
+    Layout,
+    Region,
+    outside,
+    place_among,
+    region_at,
+)
 from harness.ptx.order import COPY, FENCED, PLAIN, SIGNALLED, WGMMA, Order
-from harness.ptx.parser import Kernel, Variable
-from harness.ptx.racy_reads import RacyReads
+from harness.ptx.parser import Kernel
 from harness.ptx.shadow import READ, STRONG_READ, WRITE, Access, Shadow
 
-# Each space is a window of the generic addresses. A cooperative launch gets a workspace from the driver.
-LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL = 1 << 28, 2 << 28, 3 << 28, 1 << 32, 1 << 40
 _WINDOWS = np.array([LOCAL, CONSTANT, WORKSPACE, SHARED, 2 * SHARED, GLOBAL])
-# A shared address holds the rank of its block in the cluster. The driver keeps the first bytes for itself.
-RANK_SHIFT, _FIRST_SHARED = 24, 1024
 EARLIER_LAUNCHES = "earlier launches"
 _IN_FLIGHT = {COPY: "cp.async", WGMMA: "wgmma", SIGNALLED: "an async copy"}
-
-
-@dataclass(frozen=True)
-class Region:
-    """`is_given` says that all its bytes hold values from the start, and `is_input` that nothing may change them."""
-
-    name: str
-    start: int
-    size: int
-    alignment: int = 1024
-    is_given: bool = False
-    is_input: bool = False
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.size
-
-
-def _plain_name(symbol: str) -> str:
-    name = symbol.partition("#")[0]
-    return re.sub(r"^_ZZ.*E\d+(?=[A-Za-z_])|_[0-9a-f]{16}$", "", name)
-
-
-def _placed(variables: Iterable[tuple[str, Variable]], start: int) -> dict[str, Region]:
-    """Each has just the alignment that it asks for and a gap behind it, so that no luck hides a stray access."""
-    regions = {}
-    for name, each in variables:
-        step = each.alignment
-        start += (step - start) % (2 * step)
-        regions[name] = Region(_plain_name(name), start, each.size or 0, step)
-        start = regions[name].stop + 16
-    return regions
-
-
-def _end(regions: Mapping[str, Region]) -> int:
-    return max((-(-each.stop // 16) * 16 for each in regions.values()), default=0)
-
-
-class Layout:
-    """What all batches of a launch have in common. `block` is the global memory, and is changed in place."""
-
-    def __init__(
-        self, kernel: Kernel, block: Array, buffers: Sequence[Region], parameters: Sequence[bytes], dynamic_bytes: int
-    ) -> None:
-        if [each.size for each in kernel.parameters.values()] != [len(each) for each in parameters]:
-            raise UnmodelledError("its parameters differ from those of its launch plan")
-        spaces = {
-            space: {name: each for name, each in kernel.variables.items() if each.space == space}
-            for space in ("local", "const", "shared")
-        }
-        self.local = _placed(spaces["local"].items(), 0)
-        self.constant = _placed((spaces["const"] | kernel.parameters).items(), 0)
-        self.shared = _shared_regions(spaces["shared"], dynamic_bytes)
-        self.frame_bytes, self.shared_bytes = _end(self.local), _end(self.shared)
-        self.constants = np.zeros(_end(self.constant), np.uint8)
-        contents = {name: each.content for name, each in spaces["const"].items()}
-        for name, content in (contents | dict(zip(kernel.parameters, parameters, strict=True))).items():
-            self.constants[self.constant[name].start :][: len(content)] = np.frombuffer(content, np.uint8)
-        # What this run notes, and what earlier ones have.
-        self.racy_reads: RacyReads = {}
-        self.followed: RacyReads = {}
-        # The global memory of the launches that may still be running when this one starts.
-        self.unfinished: Sequence[Shadow] = ()
-        self.buffers, self.block, self.workspace = buffers, Shadow(block), Shadow(np.zeros(16, np.uint8))
-
-
-def _shared_regions(variables: dict[str, Variable], dynamic_bytes: int) -> dict[str, Region]:
-    static = {name: each for name, each in variables.items() if each.size is not None}
-    dynamic = [name for name in variables if name not in static]
-    parts = list(static.items())
-    if dynamic:
-        alignment = max(16, *(variables[name].alignment for name in dynamic))
-        parts.append((dynamic[0], Variable("shared", dynamic_bytes, alignment)))
-    if len(parts) == 1:  # Kernels count on it that the only one comes first.
-        parts = [(name, Variable("shared", each.size, _FIRST_SHARED)) for name, each in parts]
-    regions = _placed(parts, _FIRST_SHARED)
-    return regions | dict.fromkeys(dynamic, regions[dynamic[0]]) if dynamic else regions
-
-
-def _region_at(regions: Iterable[Region], offset: int) -> Region | None:
-    """The nearest one."""
-    return min(regions, key=lambda each: max(each.start - offset, offset + 1 - each.stop), default=None)
-
-
-def _place(regions: Iterable[Region], offset: int) -> str:
-    region = _region_at(regions, offset)
-    return f"byte {offset - region.start:,} of {region.name}" if region else f"address {offset:#x}"
-
-
-def _outside(regions: Iterable[Region], offsets: Array, size: int) -> Array:
-    inside = np.zeros(offsets.shape, bool)
-    for each in regions:
-        inside |= (each.start <= offsets) & (offsets <= each.stop - size)
-    return np.flatnonzero(~inside)
+# A kind of access that leaves no record.
+_PEEK = -1
 
 
 class Memory:
@@ -159,7 +73,7 @@ class Memory:
 
     def peek(self, position: int, addresses: Array, size: int, threads: Array) -> Array:
         """Leaves no record, for an access that a store will stand for."""
-        return self.load(Access(-1, position), addresses, size, threads)
+        return self.load(Access(_PEEK, position), addresses, size, threads)
 
     def identities(self, addresses: Array, threads: Array) -> Array:
         """Equal where they are the same place, in any batch."""
@@ -190,11 +104,12 @@ class Memory:
             memory = self.layout.block if base == GLOBAL else self.layout.workspace
             if base == 2 * SHARED or high - base + size > memory.data.size or not is_aligned:
                 raise CrashedError("illegal address" if is_aligned else "misaligned address")
-        around = [
-            each for each in self.layout.buffers if each.start <= low - GLOBAL <= high - GLOBAL <= each.stop - size
-        ]
+        start, stop = low - GLOBAL, high - GLOBAL + size
+        around = [each for each in self.layout.buffers if each.start <= start and stop <= each.stop]
         is_given = base == WORKSPACE or any(each.is_given for each in around)
-        if access.kind < 0 or (access.kind in (READ, STRONG_READ) and is_given and any(x.is_input for x in around)):
+        if access.kind == _PEEK or (
+            access.kind in (READ, STRONG_READ) and is_given and any(x.is_input for x in around)
+        ):
             values[:] = _rows(memory.data, size)[offsets // size].view(np.uint8).reshape(values.shape)
             return
         if base == GLOBAL and self.layout.unfinished:
@@ -225,7 +140,7 @@ class Memory:
         for earlier in self.layout.unfinished:
             is_write = access.kind not in (READ, STRONG_READ)
             if (races := np.flatnonzero(is_early & earlier.conflicts(offsets, size, is_write=is_write))).size:
-                place = _place(self.layout.buffers, int(offsets[races[0]]))
+                place = place_among(self.layout.buffers, int(offsets[races[0]]))
                 who = self.who(int(threads[races[0]]), _does(access.kind, access.stream), access.position)
                 raise HazardError("raced", f"nothing waits for an earlier launch to be done with {place}", who)
 
@@ -257,15 +172,17 @@ class Memory:
         self, access: Access, base: int, offsets: Array, values: Array, threads: Array, is_aligned: bool
     ) -> None:
         size, regions = values.shape[1], self.layout.local if base == LOCAL else self.layout.constant
-        if (stray := _outside(regions.values(), offsets, size)).size:
+        if (stray := outside(regions.values(), offsets, size)).size:
             if 0 <= offsets[stray[0]] < 1 << 16:
-                raise UnmodelledError(f"it reaches {_place(regions.values(), int(offsets[stray[0]]))}, past its bounds")
+                raise UnmodelledError(
+                    f"it reaches {place_among(regions.values(), int(offsets[stray[0]]))}, past its bounds"
+                )
             raise CrashedError("illegal address")
         if not is_aligned:
             _raise_misaligned(regions.values(), offsets, size)
         data = self._local if base == LOCAL else self.layout.constants
         places = (offsets + threads * self.layout.frame_bytes if base == LOCAL else offsets) // size
-        if access.kind in (-1, READ, STRONG_READ):
+        if access.kind in (_PEEK, READ, STRONG_READ):
             values[:] = _rows(data, size)[places].view(np.uint8).reshape(values.shape)
             self._doubts.met_junk |= base == LOCAL and bool((values == self._doubts.poison).any())
         elif base == LOCAL:
@@ -279,11 +196,11 @@ class Memory:
         regions, batch = self.layout.shared.values(), self._batch
         ranks, offsets = np.divmod(addresses - SHARED, 1 << RANK_SHIFT)
         is_in_cluster = (ranks >= 0) & (ranks < batch.grid.cluster_blocks)
-        if (stray := _outside(regions, np.where(is_in_cluster, offsets, -1), size)).size:
+        if (stray := outside(regions, np.where(is_in_cluster, offsets, -1), size)).size:
             offset = int(offsets[stray[0]] if is_in_cluster[stray[0]] else np.int32(addresses[stray[0]]))
-            extent = f", which has {region.size:,}" if (region := _region_at(regions, offset)) else ""
+            extent = f", which has {region.size:,}" if (region := region_at(regions, offset)) else ""
             who = self.who(int(threads[stray[0]]), "reaches it", position)
-            raise HazardError("out-of-bounds", f"{_place(regions, offset)} in shared memory{extent}", who)
+            raise HazardError("out-of-bounds", f"{place_among(regions, offset)} in shared memory{extent}", who)
         if int(np.bitwise_or.reduce(offsets)) % size:
             _raise_misaligned(regions, offsets, size)
         return np.asarray((batch.block[threads] - batch.rank[threads] + ranks) * self.layout.shared_bytes + offsets)
@@ -292,10 +209,10 @@ class Memory:
         return f"{self._batch.grid.describe(self._batch.first + thread)} {does} at {self._kernel.quote(position)}"
 
     def shared_place(self, offset: int) -> str:
-        return f"{_place(self.layout.shared.values(), offset % self.layout.shared_bytes)} in shared memory"
+        return f"{place_among(self.layout.shared.values(), offset % self.layout.shared_bytes)} in shared memory"
 
     def _place(self, memory: Shadow, offset: int) -> str:
-        return self.shared_place(offset) if memory is self._shared else _place(self.layout.buffers, offset)
+        return self.shared_place(offset) if memory is self._shared else place_among(self.layout.buffers, offset)
 
     def _note_races(self, access: Access, memory: Shadow, races: Array, threads: Array) -> None:
         """Raises, unless each has a plain read in it, whose value may turn out to be unused."""
@@ -343,7 +260,7 @@ def _rows(data: Array, size: int) -> Array:
 
 
 def _raise_misaligned(regions: Iterable[Region], offsets: Array, size: int) -> NoReturn:
-    region = _region_at(regions, int(offsets[np.argmax(offsets % size)]))
+    region = region_at(regions, int(offsets[np.argmax(offsets % size)]))
     if region and region.alignment < size:
         raise UnmodelledError(f"it needs {region.name} aligned to {size} bytes, which the assembler may or may not do")
     raise CrashedError("misaligned address")

@@ -15,7 +15,8 @@ from harness.numerics import Array
 from harness.ptx.doubts import Doubts, FloatSums
 from harness.ptx.errors import UnmodelledError, malformed
 from harness.ptx.grid import Batch
-from harness.ptx.memory import RANK_SHIFT, SHARED, WORKSPACE, Layout, Memory
+from harness.ptx.layout import RANK_SHIFT, SHARED, WORKSPACE, Layout
+from harness.ptx.memory import Memory
 from harness.ptx.opcodes import TYPES, Opcode
 from harness.ptx.order import Order
 from harness.ptx.parser import Address, Kernel, Number

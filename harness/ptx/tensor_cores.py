@@ -1,4 +1,4 @@
-"""The arithmetic of tensor cores. docs/simulator.md gives the rule, and its sources."""
+"""The arithmetic of tensor cores. docs/simulator.md gives the rule."""
 
 import math
 from typing import Any, NamedTuple

@@ -18,8 +18,8 @@ from harness.numerics import Array, format_of
 from harness.ptx import tensor_maps
 from harness.ptx.doubts import Doubts
 from harness.ptx.errors import HazardError, UnmodelledError
+from harness.ptx.layout import GLOBAL, Region
 from harness.ptx.machine import simulate
-from harness.ptx.memory import GLOBAL, Region
 from harness.ptx.parser import Kernel, parse
 from harness.ptx.shadow import Shadow
 from harness.run import arena
