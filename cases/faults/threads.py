@@ -10,7 +10,7 @@ from harness import fault, numerics
 # Which elements it misses is the assembler's choice, so no value is stated.
 fault(
     ["reduce_dtype", "reduce_into"],
-    "integer absmax misses a negative extremum, though the CUDA source is right",
+    "integer absmax misses a negative extremum, though its PTX is right",
     backends="tilelang-cuda",
     params={"op": "absmax", "dtype": ["int8", "int16", "int32"]},
     where=lambda a, *_: a[:, 0] < 0,
