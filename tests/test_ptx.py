@@ -101,6 +101,12 @@ def test_what_it_cannot_know_is_unchecked(blobs, monkeypatch, body, reason):
     assert outcome.kind == "unchecked" and re.search(reason, outcome.detail), outcome
 
 
+def test_a_symmetric_clamp_keeps_the_sign(blobs):
+    given = tensors_of("float32", 1)["in0"].view("float32")[: 128 * 32 : 32]
+    clamped = first_output(blobs, "min.NaN.xorsign.abs.f32 o0, r0, 0f3F000000;", "float32", 1, result="float32")
+    assert clamped.tolist() == given.clip(-0.5, 0.5).tolist()
+
+
 def test_variables_are_aligned_as_they_ask(blobs):
     body = "{ .local .align 1 .b8 a[3]; .local .align 64 .b8 b[4]; mov.u32 o0, b; and.b32 o0, o0, 63; }"
     assert not first_output(blobs, body).any()

@@ -27,7 +27,7 @@ def compute(state: State, op: Opcode, target: Any, *sources: Any) -> None:
     result = semantics.function(op, *values)
     if isinstance(result, Inexact):
         if result.mask.any():
-            doubts.doubt(f"no table gives {op.text} of its values")
+            doubts.doubt(f"the bits of {op.text} are not known for its values")
         result = result.values
     if isinstance(result, np.ma.MaskedArray):
         doubts.computed_junk |= bool(result.mask.any())

@@ -11,7 +11,7 @@ from harness.numerics import FORMATS, Array, codes, convert, format_of, from_cod
 from harness.numerics import ROUNDINGS as WHOLE
 from harness.ptx.errors import UnmodelledError
 from harness.ptx.integers import BITS, INTEGERS
-from harness.ptx.opcodes import ROUNDINGS, TYPES, Opcode, instruction
+from harness.ptx.opcodes import ROUNDINGS, TYPES, Inexact, Opcode, instruction
 
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
 _ROUNDED = "rn rz rm rp"
@@ -138,6 +138,18 @@ def _extreme(op: Opcode, a: Array, b: Array) -> Array:
     is_less = (x < y) | ((x == y) & np.signbit(x))
     takes_a = np.where(is_nan(x) | is_nan(y), is_nan(x) == ("NaN" in op), is_less == (op.name == "min"))
     return finished(op, np.where(takes_a, a, b))
+
+
+@instruction("min max", "tt", "f16 f16x2 bf16 bf16x2 f32", "ftz NaN xorsign abs")
+def _extreme_magnitude(op: Opcode, a: Array, b: Array) -> Inexact:
+    if not op.modifiers >= {"xorsign", "abs"}:
+        raise op.unknown()
+    sign = _sign(a)
+    magnitude = _extreme(op, *((codes(each) & ~sign).view(a.dtype) for each in (a, b)))
+    # The sign of a NaN that is passed over still counts, and the assembler may have changed it.
+    is_open = (is_nan(a) | is_nan(b)) & ~is_nan(magnitude)
+    signed = np.where(is_nan(magnitude), codes(magnitude), codes(magnitude) | (codes(a) ^ codes(b)) & sign)
+    return Inexact(signed, is_open)
 
 
 @instruction("testp", "t", "f32 f64", "finite infinite number notanumber")
