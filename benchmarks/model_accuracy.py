@@ -6,7 +6,7 @@ import click
 
 from harness.cli.common import selecting, session_for
 from harness.core.errors import AbridgedError
-from harness.core.records import Native, Program
+from harness.core.records import HAZARDS, Native, Program
 from harness.core.tolerance import differs
 from harness.run import model
 
@@ -16,7 +16,7 @@ def comparison(built, outcome, recorded, outputs, blobs):
     kind, bits = recorded
     if isinstance(built, Native) or outcome.kind in ("unchecked", "error"):
         return "not simulated"
-    if outcome.kind in ("raced", "uninitialised", "out-of-bounds", "deadlocked"):
+    if outcome.kind in HAZARDS:
         return "hazard"
     if outcome.inexact or kind in ("varies", "unstable"):
         return "inexact"
@@ -37,7 +37,7 @@ def main(selection, cells, confirm):
     goldens = {
         cell.id: stores[cell.id].golden(str(cell.target), cell.point.name) for cell in cells if cell.id in stores
     }
-    cells = [cell for cell in cells if (golden := goldens.get(cell.id)) and golden.provenance.evidence == "ran"]
+    cells = [cell for cell in cells if (golden := goldens.get(cell.id)) and golden.evidence == "ran"]
     cells = [cell for cell in cells if any(kind != "refused" for kind, _ in goldens[cell.id].entry.outcomes.values())]
     counts, opcodes, session = defaultdict(Counter), set(), session_for(selection, simulates=True)
     tasks = session.build(cells)
