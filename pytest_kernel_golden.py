@@ -1,7 +1,7 @@
 """How pytest enters kernel-golden: options and a fixture.
 
 pytest loads this module in every project, and some have a `harness` of their own. So ours is imported only once a
-project sets `golden_cases` or a test asks for `tensor_snapshot`.
+project sets `golden_cases`, a run captures, or a test asks for `tensor_snapshot`.
 """
 
 import contextlib
@@ -25,7 +25,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("golden_snapshots", "the folder of goldens and ledgers", default="snapshots")
     parser.addini("golden_max_kb", "a larger golden is stored as digests and a sample", default="512")
     parser.addini("golden_timeout", "seconds that one kernel may run", default="60")
+    parser.addini("golden_capture", "make a cell of each kernel launch in ordinary tests", type="bool", default=False)
+    parser.addini("golden_capture_max_kb", "golden_max_kb for captured launches", default="16")
     add, evidence = parser.getgroup("kernel-golden").addoption, ("ran", "same-code", "jit", "model", "build")
+    add("--golden-capture", action="store_true", default=None, help="make a cell of each kernel launch in tests")
+    add("--no-golden-capture", action="store_true", default=None, help="do not, whatever else says so")
     add("--golden-backend", action="append", default=[], metavar="NAMES", help="backends, comma-separated, or all")
     add("--golden-arch", action="append", default=[], metavar="ARCHS", help="archs, comma-separated, or all")
     add("--golden-require", choices=evidence, help="fail cells with weaker evidence; build: that do not compile")
@@ -63,6 +67,13 @@ def _forget_earlier_run(option: Any, *, is_worker: bool) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _forget_earlier_run(early_config.known_args_namespace, is_worker="PYTEST_XDIST_WORKER" in os.environ)
+    option = early_config.known_args_namespace
+    if _captures(early_config, option) and not (option.help or option.version):
+        _ours("capture").install(early_config, option)
+
+
+def _captures(config: pytest.Config, option: Any) -> bool:
+    return bool(option.golden_capture or config.getini("golden_capture")) and not option.no_golden_capture
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -72,19 +83,24 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     given, joined = list(map(str, config.invocation_params.args)), list[str]()
     for argument in given:
         joined += [f"{joined.pop()}={argument}" if joined and joined[-1] in _PATH_OPTIONS else argument]
-    if joined == given or config.getini("golden_cases"):
+    if joined == given or config.getini("golden_cases") or config.pluginmanager.has_plugin("kernel-golden-capture"):
         return None
     quiet = "ignore:Module already imported:pytest.PytestAssertRewriteWarning"
     return pytest.main([*joined, "-W", quiet], list(config.invocation_params.plugins or ()))
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getini("golden_cases"):
+    captures = _captures(config, config.option) and not config.option.help
+    if captures and not config.pluginmanager.has_plugin("kernel-golden-capture"):
+        # A conftest.py has listed this plugin.
+        _ours("capture").install(config, config.option)
+    if config.getini("golden_cases") or captures:
         _ours("hooks").install(config)
         return
     for name, value in vars(config.option).items():
-        if name.startswith("golden_") and value:
-            raise pytest.UsageError(f"--{name.replace('_', '-')} needs the ini option golden_cases; see `golden init`")
+        if name.startswith("golden_") and value and not config.option.no_golden_capture:
+            remedy = "needs --golden-capture, or the ini option golden_cases; see `golden init`"
+            raise pytest.UsageError(f"--{name.replace('_', '-')} {remedy}")
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, Ti
 from harness.backends.tilelang_shared.host_plan import HostCode
 from harness.core import Blobs, Target, digest
 from harness.core.errors import NoPlanError, UncheckedError
+from harness.core.ptx_text import PtxText
 
 _DEVICE_FLAGS = "tl.device_compile_flags"
 
@@ -41,6 +42,7 @@ class TileLangCuda(TileLangBackend):
         self._host, host = backend.host_compiler()
         self._include_folders = [*filter(None, [TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR]), f"{CUDA_HOME}/include"]
         tools = [nvcc, *map(nvcc.resolve().with_name, ["ptxas", "cudafe++"]), nvcc.resolve().parents[1] / "nvvm"]
+        self._ptxas = nvcc.resolve().with_name("ptxas")
         self._version = re.findall(r"\bV([\d.]+)", banner)[0]
         versions = tilelang.versions | {"nvcc": self._version}
         return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])
@@ -84,3 +86,41 @@ class TileLangCuda(TileLangBackend):
             if len(sources) == 1
             or not any(module.ptx.reaches_module(each) or module.ptx.is_padded_by_others(each) for each in names)
         }
+
+    def taken_apart(
+        self, compiled: dict[str, Compiled], sources: dict[str, Source], target: Target, blobs: Blobs
+    ) -> dict[str, Compiled | None]:
+        """Each source of one batch as a module of its own, under its own names. None where that gives other code."""
+        from harness.backends.cubin import Module
+
+        if not compiled:
+            return {}
+        batch, found = (
+            PtxText(blobs.get(str(next(iter(compiled.values())).code.ptx)).decode()),
+            dict[str, Compiled | None](),
+        )
+        for key, each in compiled.items():
+            source, configs = sources[key], msgspec.json.decode(sources[key].options)
+            ptx = batch.noted if len(sources) == 1 else batch.module_of(each.code.entries)
+            for name, own in sorted(zip(each.code.entries, source.entries, strict=True), reverse=True):
+                ptx = ptx.replace(name, own)
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "kernel.ptx").write_text(ptx)
+                command = [self._ptxas, f"-arch={target.compiled_arch}", *_ptxas_options(configs), "kernel.ptx"]
+                is_made = subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode == 0
+                code = Module(Path(folder, "elf.o").read_bytes(), ptx, blobs).code(source.entries) if is_made else None
+            is_same = code is not None and code.digest == each.code.digest
+            found[key] = Compiled(replace(code, source=each.code.source), each.includes) if code and is_same else None
+        return found
+
+
+def _ptxas_options(configs: dict[str, Any]) -> list[str]:
+    """Those that nvcc is known to hand on."""
+    flags = " ".join(backend.listed(configs.get(_DEVICE_FLAGS)))
+    options = [
+        each for found in re.findall(r"(?:--ptxas-options|-Xptxas)[= ](\S+)", flags) for each in found.split(",")
+    ]
+    options += [f"--{name}={value}" for name, value in re.findall(r"-(fmad|maxrregcount)[= ](\w+)", flags)]
+    if (level := configs.get("tl.ptxas_register_usage_level")) is not None:
+        options.append(f"--register-usage-level={level}")
+    return ["--generate-line-info", *options]

@@ -1,7 +1,7 @@
 """Runs a function of torch tensors on guarded memory. Importing this module imports torch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,9 @@ class _Poisoned(TorchFunctionMode):  # type: ignore[misc]
 class _NativeAllocations(TorchDispatchMode):  # type: ignore[misc]
     """Reaches the outputs that a launcher allocates from native code: each gets one of `spare`, or else poison."""
 
-    def __init__(self, poison: int, spare: Sequence[Any] = ()) -> None:
+    def __init__(self, poison: int, spare: Sequence[Any] = (), *, keeps_bools: bool = False) -> None:
         super().__init__()
-        self._poison, self._spare = poison, list(spare)
+        self._poison, self._spare, self._keeps_bools = poison, list(spare), keeps_bools
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -70,8 +70,13 @@ class _NativeAllocations(TorchDispatchMode):  # type: ignore[misc]
         for index, each in enumerate(self._spare):
             if (each.shape, each.dtype, each.device) == (result.shape, result.dtype, result.device):
                 return self._spare.pop(index)
-        result.untyped_storage().fill_(self._poison)
+        result.untyped_storage().fill_(1 if result.dtype == torch.bool and self._keeps_bools else self._poison)
         return result
+
+
+def poisoned_allocations(poison: int, *, is_needed: bool) -> AbstractContextManager[object]:
+    """For host code that goes on to use them, and so must never see a bool other than 0 or 1."""
+    return _NativeAllocations(poison, keeps_bools=True) if is_needed else nullcontext()
 
 
 def launcher(

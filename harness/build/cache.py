@@ -24,17 +24,14 @@ def _blob_names(entry: Cached) -> list[str]:
 
 def load(key: str, blobs: Blobs) -> Cached | None:
     """On a hit, the entry's blobs are copied into `blobs`, out of reach of another run's clean-up."""
-    path = cache_folder() / "entries" / key
     try:
-        checksum, _, text = path.read_bytes().partition(b"\n")
-        if checksum != digest(text).encode():
+        if (text := load_bytes(key)) is None:
             return None
         entry: Cached = _DECODER.decode(text)
         for name in _blob_names(entry):
             if not blobs.path(name).exists():
                 blobs.put(_stored().get(name))
                 os.utime(_stored().path(name))
-        os.utime(path)
         includes = getattr(entry, "includes", None)
         return entry if includes is None or headers.are_unchanged(includes, blobs) else None
     except (FileNotFoundError, DamagedError, msgspec.DecodeError):
@@ -44,8 +41,21 @@ def load(key: str, blobs: Blobs) -> Cached | None:
 def save(key: str, entry: Cached, blobs: Blobs) -> None:
     for name in _blob_names(entry):
         _keep(name, blobs)
-    text = msgspec.json.encode(entry)
-    write_atomically(cache_folder() / "entries" / key, digest(text).encode() + b"\n" + text)
+    save_bytes(key, msgspec.json.encode(entry))
+
+
+def load_bytes(key: str) -> bytes | None:
+    path = cache_folder() / "entries" / key
+    try:
+        checksum, _, data = path.read_bytes().partition(b"\n")
+        os.utime(path)
+    except FileNotFoundError:
+        return None
+    return data if checksum == digest(data).encode() else None
+
+
+def save_bytes(key: str, data: bytes) -> None:
+    write_atomically(cache_folder() / "entries" / key, digest(data).encode() + b"\n" + data)
 
 
 def _stored() -> Blobs:

@@ -12,6 +12,10 @@ _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99,
 _SHARED_KIB |= dict.fromkeys((90, 100, 101, 103, 110), 227)
 
 
+def most_shared_bytes(arch: str) -> int:
+    return 1024 * _SHARED_KIB.get(sm_number(arch), 48)
+
+
 def breach(program: Program, arch: str) -> str | None:
     """Why the driver would not launch it on this arch."""
     for launch in program.plan.launches:
@@ -19,7 +23,7 @@ def breach(program: Program, arch: str) -> str | None:
         if program.code.resources:
             resources = program.code.resources[launch.entry]
             static_shared, most_threads = resources.static_shared_bytes, min(resources.most_threads, _MOST_THREADS)
-        shared_limit = 1024 * _SHARED_KIB.get(sm_number(arch), math.inf)
+        shared_limit = most_shared_bytes(arch) if sm_number(arch) in _SHARED_KIB else math.inf
         needs: list[tuple[str, int, float]] = [
             ("threads in a block", math.prod(launch.block), most_threads),
             ("bytes of shared memory", launch.shared_bytes + static_shared, shared_limit),

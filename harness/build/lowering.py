@@ -115,14 +115,18 @@ def _lower(traced: Traced, blobs: Blobs) -> Lowered | Native | Outcome:
 def _with_code(lowered: Lowered, identity: str, settings: dict[str, str], blobs: Blobs) -> Program | Pending | Outcome:
     if isinstance(lowered.unit, Compiled):
         return Program(lowered.unit.code, lowered.plan)
-    # A user's own headers may be named relative to the working folder.
-    key = digest(identity, lowered.unit, _reads_toolchain_only(lowered.unit) or str(Path.cwd()))
+    key = source_key(identity, lowered.unit)
     found = build_cache.load(key, blobs) if lowered.unit.cacheable else None
     if isinstance(found, Compiled):
         return Program(found.code, lowered.plan)
     if isinstance(found, Outcome):
         return found
     return Pending(lowered.plan, key, lowered.unit, tuple(sorted(settings.items())))
+
+
+def source_key(identity: str, source: Source) -> str:
+    # A user's own headers may be named relative to the working folder.
+    return digest(identity, source, _reads_toolchain_only(source) or str(Path.cwd()))
 
 
 @lru_cache(4)
@@ -143,10 +147,12 @@ def compile_batch(batch: Batch, blobs: Blobs) -> Attempt:
         for name in compiler_settings():
             del os.environ[name]
         os.environ.update(batch.settings)
-        return _compile(batch.target, batch.sources, blobs)
+        return compile_sources(batch, blobs)
 
 
-def _compile(target: Target, sources: dict[str, Source], blobs: Blobs) -> Attempt:
+def compile_sources(batch: Batch, blobs: Blobs) -> Attempt:
+    """Under the environment as it is."""
+    target, sources = batch.target, batch.sources
     try:
         compiled = backends.get(target.backend).compile(sources, target, blobs)
     except (RefusedError, CrashedError, GoldenError) as error:

@@ -23,7 +23,7 @@ from harness.session.session import Session
 keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cells as pytest -k does.")
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
 _SETUP = "golden.pytest_arguments"
-_BARE = "--disable-plugin-autoload --noconftest --assert=plain -s -p pytest_kernel_golden"
+_BARE = "--disable-plugin-autoload --noconftest --assert=plain -s -p pytest_kernel_golden --no-golden-capture"
 # A project's addopts may belong to plugins that are not loaded here.
 _NO_ADDOPTS = "-o addopts= -o required_plugins= -o strict=false -o strict_config=false"
 

@@ -8,6 +8,9 @@ import platformdirs
 
 from harness.core.settings import positive
 
+# This process trims after its first write.
+_untrimmed = float("inf")
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("GOLDEN_CACHE") or platformdirs.user_cache_dir("kernel-golden")).absolute()
@@ -15,6 +18,15 @@ def cache_folder() -> Path:
 
 def cache_limit() -> int:
     return int(positive("GOLDEN_CACHE_MB", os.environ.get("GOLDEN_CACHE_MB", "4096")) * 2**20)
+
+
+def trim_after(written: int) -> None:
+    """Looking at every file takes longer than writing one, so it waits until they add up."""
+    global _untrimmed
+    _untrimmed += written
+    if _untrimmed > cache_limit() / 64:
+        _untrimmed = 0
+        trim()
 
 
 def trim() -> None:

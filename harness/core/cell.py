@@ -66,6 +66,8 @@ class Cell:
     exhaustive: bool = False
     # Whether to build it even where it cannot run and the user has not asked.
     is_always_built: bool = False
+    # It is a launch in an ordinary test, whose own assertions stand for a reference.
+    is_judged_by_test: bool = False
 
     # A function, since rules may lie in any file and only the judge needs them. `versions=` speaks of `compiler`.
     rules: Callable[[], Sequence[Rule]] = tuple
@@ -82,6 +84,10 @@ class Cell:
     @property
     def inputs(self) -> Inputs:
         return _generate(self.generator, self.point, self.place, self.exhaustive)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.reference is not None or self.is_judged_by_test
 
     def grid(self, variant: str) -> dict[str, Any]:
         return self.point.values | self.variants[variant].values

@@ -1,6 +1,7 @@
 """Cuts a PTX module into kernels, so that a batch of hundreds need not be parsed for one."""
 
 import re
+from collections.abc import Sequence
 
 # Starts a line that quotes the source of the instructions up to the next such line. With no words, they have none.
 NOTE = "//@"
@@ -35,6 +36,14 @@ class PtxText:
 
     def standalone(self, entry: str) -> str:
         """A kernel, after all the variables and functions that it reaches."""
+        return "".join(self._reached(entry))
+
+    def module_of(self, entries: Sequence[str]) -> str:
+        """Some kernels, as ptxas takes them."""
+        parts = dict.fromkeys(part for entry in entries for part in self._reached(entry))
+        return "".join([next(iter(self._noted_parts)), *parts])
+
+    def _reached(self, entry: str) -> list[str]:
         parts = self.variables | self._dynamic | self._functions
         reached, texts = set[str](), [self.entries[entry]]
         for text in texts if parts else ():
@@ -42,7 +51,7 @@ class PtxText:
             reached |= names
             texts += map(parts.__getitem__, names)
         kept = [*(part for name, part in parts.items() if name in reached), texts[0]]
-        return "".join(map(self._noted_parts.__getitem__, kept))
+        return list(map(self._noted_parts.__getitem__, kept))
 
     def reaches_module(self, entry: str) -> bool:
         """Whether a kernel uses variables or functions, whose addresses depend on its neighbours."""

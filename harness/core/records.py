@@ -76,6 +76,7 @@ class TensorMap(Record, frozen=True, tag=True):
     swizzle: int
     l2_promotion: int
     oob_fill: int
+    offset: int = 0
 
 
 class Packed(Record, frozen=True, tag=True):

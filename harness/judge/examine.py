@@ -65,7 +65,7 @@ class Examiner(Outputs):
         self.policy = cell.policy(toolchain)
         self.is_bitwise = cell.deterministic and self.policy.get("bitwise", True)
         self._right: dict[object, list[Array] | None] = {}
-        if not self.is_bitwise and cell.reference is None:
+        if not (self.is_bitwise or cell.has_reference):
             raise GoldenError(f"{cell.place}: a policy lets its bits vary, so it needs a reference")
 
     @cached_property

@@ -93,7 +93,7 @@ def judge(cell: Cell, result: Result, stored: Stored, load: Callable[[str], Tens
             findings.faults |= dict.fromkeys(examiner.races(name), True)
 
     unchecked = next((each.detail for each in result.outcomes.values() if each.kind == "unchecked"), None)
-    if unchecked is None and foreign and cell.reference is None:
+    if unchecked is None and foreign and not cell.has_reference:
         what = "an inexact result" if result.inexact else "what another arch's tensor cores give"
         unchecked = f"only a reference can judge {what}, and it has none"
         unchecked += "".join(f": {reason}" for reason in sorted(result.inexact.values())[:1])
@@ -141,12 +141,12 @@ def _ground(
         return "damaged"
     if golden is None and result.evidence != "model":
         return "no golden"
-    if golden is None and examiner.cell.reference is None and not result.kinds & HAZARDS.keys():
+    if golden is None and not examiner.cell.has_reference and not result.kinds & HAZARDS.keys():
         return "nothing to hold it to"
     if stored.own and not match.seen.equals(old := stored.own.entry):
         keeps_all = match.seen.inputs == old.inputs and old.outcomes.items() <= match.seen.outcomes.items()
         return "more variants" if keeps_all and not match.seen.other_reasons(old) else "differs"
-    if match.unbound and examiner.cell.reference is None:
+    if match.unbound and not examiner.cell.has_reference:
         return "other tensor cores"
     if any(findings.faults.values()):
         return "fault"

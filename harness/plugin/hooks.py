@@ -43,11 +43,29 @@ def as_usage_error() -> Iterator[None]:
 def install(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "exhaustive: a cell that sweeps 2^32 inputs; only -m exhaustive runs it")
     with as_usage_error():
-        hooks = Hooks(config)
-        config.pluginmanager.register(hooks, "kernel-golden")
+        _check_options(config.option)
+        hooks = Hooks(config) if config.getini("golden_cases") else None
+        if hooks:
+            config.pluginmanager.register(hooks, "kernel-golden")
+        elif config.option.golden_results or config.option.golden_emit:
+            raise GoldenError("captured launches cannot travel: --golden-emit and --golden-results need golden_cases")
         recorder_of(config)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(config, hooks.selection), "kernel-golden-summary")
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(Summary(config, hooks and hooks.selection), "kernel-golden-summary")
+
+
+def _check_options(option: Any) -> None:
+    backends.names()  # One that does not load is a usage error.
+    if (
+        option.golden_shard
+        and Shard.parse(option.golden_shard)
+        and (option.update_snapshots or option.update_new_snapshots_only)
+    ):
+        raise GoldenError("a shard never records: give it --golden-emit DIR, then update with --golden-results")
+    if option.golden_model and (option.golden_native or option.golden_results):
+        raise GoldenError("--golden-model simulates, so it cannot go with --golden-native or --golden-results")
+    if option.golden_json and option.golden_json.is_dir():
+        raise GoldenError(f"--golden-json names the folder {option.golden_json}: name a file")
 
 
 def lost_declarations(config: pytest.Config) -> str:
@@ -125,12 +143,7 @@ class Hooks:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
         self.settings = Settings.of(config)
-        backends.names()  # One that does not load is a usage error.
         self.shard = Shard.parse(option.golden_shard) if option.golden_shard else None
-        if self.shard and (option.update_snapshots or option.update_new_snapshots_only):
-            raise GoldenError("a shard never records: give it --golden-emit DIR, then update with --golden-results")
-        if option.golden_model and (option.golden_native or option.golden_results):
-            raise GoldenError("--golden-model simulates, so it cannot go with --golden-native or --golden-results")
         if option.golden_emit:
             bundle.check_destination(option.golden_emit, bundle.RESULTS)
         emit = option.golden_emit and option.golden_emit.resolve()
@@ -138,8 +151,6 @@ class Hooks:
             emit.is_relative_to(each.resolve()) or each.resolve().is_relative_to(emit) for each in option.golden_results
         ):
             raise GoldenError("--golden-emit would replace results that --golden-results reads: name another folder")
-        if option.golden_json and option.golden_json.is_dir():
-            raise GoldenError(f"--golden-json names the folder {option.golden_json}: name a file")
         if option.golden_emit and not option.collectonly and not hasattr(config, "workerinput"):
             bundle.withdraw(option.golden_emit, bundle.RESULTS)
         self.handed_in = HandedIn(option.golden_results)

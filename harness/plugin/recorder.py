@@ -11,7 +11,7 @@ from harness.core import Entry, Provenance, Tensors
 from harness.core.errors import GoldenError
 from harness.core.files import locked
 from harness.core.settings import positive
-from harness.store.folder import CaseStore
+from harness.store.folder import CaseStore, Limits
 
 _NAME = "kernel-golden-recorder"
 # A ledger is written whole. So that the time stays linear, records wait until they make up this part of it.
@@ -29,6 +29,7 @@ class Update:
     provenance: Provenance | None
     load: Callable[[str], Tensors] | None
     disown: Callable[[], None] = lambda: None
+    limits: Limits | None = None
 
 
 def recorder_of(config: pytest.Config) -> "Recorder":
@@ -43,7 +44,7 @@ class Recorder:
     """A tear-down's report gets `golden_recorded`, the ids of the tests whose goldens were written at that point."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
+        self._limits = Limits(most_bytes, most_bytes)
         # Of the test that is running.
         self.updates: list[Update] = []
         self.after_call: list[Callable[[], None]] = []
@@ -108,7 +109,7 @@ class Recorder:
             # A prune waits for this, so it cannot take the files that no ledger names yet.
             self._lock.enter_context(locked(update.store.root, shared=True))
         if update.load:
-            update.store.keep_files(update.point, update.entry, update.load, self._most_bytes)
+            update.store.keep_files(update.point, update.entry, update.load, update.limits or self._limits)
             update.load = None
 
     def _write_ledgers(self, report: pytest.TestReport) -> list[str]:

@@ -15,10 +15,12 @@ from harness.backends.base import locate
 from harness.core import Row, Run
 from harness.core.errors import GoldenError, amount
 from harness.core.rows import write_run
+from harness.core.settings import snapshot_folder
 from harness.core.targets import hardware
 from harness.explain.wording import listing
 from harness.report.tally import by_cause, by_target, counted
-from harness.session.selection import Selection
+from harness.session.selection import Selection, chosen_backends
+from harness.store.folder import store_at, target_of
 
 _MOST_LINES = 20
 # A fault is named if its region holds more than this many times the elements that are wrong.
@@ -26,8 +28,14 @@ _MOST_EXCUSED = 4
 
 
 class Summary:
-    def __init__(self, config: pytest.Config, selection: Selection) -> None:
+    def __init__(self, config: pytest.Config, selection: Selection | None) -> None:
+        """A project that only captures has no `selection`."""
         self._config, self._selection = config, selection
+        self._store = store_at(snapshot_folder(config))
+        self._captures = config.pluginmanager.has_plugin("kernel-golden-capture")
+        # By test, the rows of its launches. Tests that pass with none have still checked something.
+        self._launches: dict[str, list[Row]] = {}
+        self._repeats = self._passed = 0
         self._by_nodeid: dict[str, Row] = {}
         # The tests whose goldens are not yet known to be written, and what failed other than a cell.
         self._unconfirmed: set[str] = set()
@@ -38,10 +46,9 @@ class Summary:
         self._checked_nothing = False
 
     def pytest_report_header(self) -> list[str]:
-        recorded = self._selection.store.recorded_versions()
-        packages = dict.fromkeys(
-            each for name in self._selection.backends or backends.names() for each in backends.get(name).packages
-        )
+        recorded = self._store.recorded_versions()
+        names = chosen_backends(self._config.option.golden_backend) or backends.names()
+        packages = dict.fromkeys(each for name in names for each in backends.get(name).packages)
         lines = [f"kernel-golden: GPU {hardware().gpu or hardware().problem or 'none'}"]
         for package in packages:
             version, path = locate(package) or ("not installed", "")
@@ -49,7 +56,7 @@ class Summary:
             note = f" (records made with {', '.join(others)})" if others else ""
             lines.append(f"  {package} {version} {path}{note}")
         searched = [self._config.rootpath / each for each in self._config.getini("testpaths")]
-        for folder in self._selection.project.settings.case_folders if searched else ():
+        for folder in self._selection.project.settings.case_folders if searched and self._selection else ():
             if not any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in searched):
                 lines.append(f"  NOTE: testpaths leaves out {folder}, so its cases run only when it is named")
         return lines
@@ -57,7 +64,8 @@ class Summary:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self._errors.append(f"{report.nodeid or 'collection'}: error: {last_words(report)}")
-        if report.skipped and self._config.rootpath / report.nodeid in self._selection.project.paths:
+        is_ours = self._selection and self._config.rootpath / report.nodeid in self._selection.project.paths
+        if report.skipped and (is_ours or (self._captures and "unchecked: " in str(report.longrepr))):
             self._skipped_files.append(f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}")  # type: ignore[index]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -68,6 +76,12 @@ class Summary:
             if "replaced" in said:
                 self._replaced.append((row, said["replaced"]))
             self._unconfirmed |= {report.nodeid} if row.recorded else set()
+        if launches := vars(report).pop("golden_launches", None):
+            self._launches[report.nodeid] = rows = msgspec.convert(launches[0], list[Row])
+            self._repeats += launches[1]
+            self._unconfirmed |= {report.nodeid} if any(each.recorded for each in rows) else set()
+            said = any(each.failed for each in rows)
+        self._passed += self._captures and report.when == "call" and report.passed
         self._unconfirmed.difference_update(vars(report).pop("golden_recorded", ()))
         if report.failed and row:
             row.failed = True
@@ -79,13 +93,15 @@ class Summary:
         option = self._config.option
         if option.collectonly:
             return
-        for row in (self._by_nodeid[nodeid] for nodeid in self._unconfirmed):
+        by_test = {nodeid: [row] for nodeid, row in self._by_nodeid.items()} | self._launches
+        for row in (row for nodeid in self._unconfirmed for row in by_test[nodeid]):
             if row.recorded:
                 row.verdict, row.recorded, row.failed = "error", False, True
                 row.summary = row.cause = "nothing was recorded for it"
-        self._rows = list(self._by_nodeid.values())
+        self._rows = [row for rows in by_test.values() for row in rows]
         is_asked = option.golden_require or option.golden_arch or option.golden_backend or option.golden_results
         is_idle = all(row.verdict == "unchecked" and row.evidence != "build" for row in self._rows)
+        is_idle &= not self._passed or bool(option.golden_require)
         if (self._rows or self._skipped_files or is_asked) and is_idle:
             self._checked_nothing = True
             self._errors.append("this run checked nothing")
@@ -100,7 +116,7 @@ class Summary:
             write_run(path, Run(failed=bool(session.exitstatus), errors=list(dict.fromkeys(self._errors)), cells=rows))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._rows or self._skipped_files:
+        if self._rows or self._skipped_files or self._captures:
             terminalreporter.write_sep("-", "kernel-golden")
             parts = self._targets, self._unchecked, self._causes, self._idle_faults, self._wide_faults, self._stale
             for line in (line for part in parts for line in part()):
@@ -110,12 +126,21 @@ class Summary:
 
     def _targets(self) -> Iterator[str]:
         groups = by_target(self._rows)
+        if self._captures and not self._launches:
+            hint = "" if hardware().gpu or self._config.option.golden_arch else ": with no GPU, add --golden-arch sm_90"
+            yield f"no test launched a kernel{hint}"
         for target, rows in groups.items():
             recorded = sum(row.recorded for row in rows)
             evidence = counted(row.evidence for row in rows if row.evidence)
             notes = (f" (evidence: {evidence})" if evidence else "") + (f"; {recorded:,} recorded" if recorded else "")
             yield f"{target:{max(map(len, groups))}}  {counted(row.verdict for row in rows)}{notes}"
-        if absent := sorted(self._selection.recorded - groups.keys()):
+        if self._repeats:
+            yield f"repeats of a launch that has a cell: {self._repeats:,}"
+        recorded_targets = set(map(target_of, self._store.test_ledgers() if self._captures else ()))
+        recorded_targets = {each for each in recorded_targets if ":" in each}
+        if absent := sorted(
+            recorded_targets.union(self._selection.recorded if self._selection else ()) - groups.keys()
+        ):
             yield f"recorded, but not part of this run: {' '.join(absent)}"
 
     def _unchecked(self) -> Iterator[str]:
@@ -128,7 +153,7 @@ class Summary:
         yield from _capped([f"NOT CHECKED: {which}: {reason}" for reason, which in cells.items()])
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
-        if unproven and any(row.evidence == "same-code" for row in self._rows):
+        if unproven and not self._launches and any(row.evidence == "same-code" for row in self._rows):
             yield f"a GPU must run {amount(len(unproven), 'cell')} whose code has no record (golden build --changed):"
             lines = [f"  {each}" for each in unproven]
             yield from lines if self._config.option.verbose > 0 else _capped(lines)
@@ -169,7 +194,7 @@ class Summary:
         settled = {row.id for row in self._rows if row.verdict in ("pass", "known", "refused")}
         for row, (folder, point, bits) in (pair for pair in self._replaced if pair[0].recorded):
             with contextlib.suppress(GoldenError):
-                for golden in self._selection.store.case(folder).goldens(point):
+                for golden in self._store.case(folder).goldens(point):
                     other = f"{row.id.removesuffix(f'{row.target}]')}{golden.target}]"
                     if other != row.id and other not in settled and golden.entry.files & set(bits):
                         behind[golden.target][other] = None

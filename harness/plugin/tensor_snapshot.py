@@ -1,29 +1,26 @@
 """The `tensor_snapshot` fixture: the same judge, store and diagnosis for ordinary tests."""
 
-import os
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import pytest
 
-from harness.core import digest, tensors
+from harness.core import tensors
 from harness.core.errors import GoldenError
-from harness.core.settings import project_root, snapshot_folder
+from harness.core.settings import snapshot_folder
 from harness.core.targets import HOST, hardware
 from harness.plugin.check import compare
 from harness.plugin.extension import check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
 from harness.session.checking import check_tensors
-from harness.store.folder import TESTS, CaseStore, store_at
+from harness.store.folder import CaseStore, store_at
+from harness.store.places import Place, safe
 
-_VARIANT = "default"
 _PER_CHANNEL = ("per_channel_scales", "per_channel_zero_points", "per_channel_axis")
 
 
@@ -75,10 +72,9 @@ class TensorSnapshot:
     @cached_property
     def _place(self) -> tuple[CaseStore, str]:
         """The test's records, and the point of the first comparison."""
-        test, bracket, params = self._node.name.partition("[")
-        classes = [each.name for each in self._node.listchain() if isinstance(each, pytest.Class)]
-        point = _safe(params.removesuffix("]")) if bracket else _VARIANT
-        return _store(self._config, self._node.path, ".".join([*classes, test])), point
+        place, root = Place.of(self._node), snapshot_folder(self._config)
+        check_apart(self._config, root, {self._node.path.parent})
+        return store_at(root).case(place.folder), place.point
 
     @property
     def _may_write(self) -> bool:
@@ -86,7 +82,7 @@ class TensorSnapshot:
 
     def _check(self, arrays: tensors.Tensors, name: str, target: str) -> bool:
         store, point = self._place
-        point += f"+{_safe(name)}" if name else ""
+        point += f"+{safe(name)}" if name else ""
         if (target, point) in self._compared:
             raise GoldenError(f"this test compares twice under the name {name!r}: give each its own")
         self._compared.add((target, point))
@@ -152,21 +148,6 @@ def _points_by_test(store: CaseStore, target: str) -> dict[str, list[str]]:
     for point in store.entries(target):
         points[point.partition("+")[0]].append(point)
     return points
-
-
-@lru_cache(1)
-def _store(config: pytest.Config, path: Path, test: str) -> CaseStore:
-    root, file = snapshot_folder(config), Path(os.path.relpath(path, project_root(config))).with_suffix("")
-    check_apart(config, root, {path.parent})
-    folders = (part.replace("..", "__") for part in file.parts)
-    return store_at(root).case("/".join([TESTS, *folders, _safe(test)]))
-
-
-def _safe(text: str) -> str:
-    """Any text as a file name that no other text shares, even where letter case does not count."""
-    if re.fullmatch(r"[a-z0-9_-][a-z0-9_.-]{0,59}", text) and text != _VARIANT:
-        return text
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', text)[:60]}.{digest(text)}"
 
 
 def _arrays(result: Any) -> tensors.Tensors:

@@ -13,6 +13,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
@@ -52,6 +53,18 @@ class Process:
             with _spawning:
                 self._spawned.start()
             self.pid = self._spawned.pid or 0
+
+    @classmethod
+    def copy_of_this(cls) -> "Process":
+        """It must leave CUDA alone, and can reach none of the files and sockets that are open here."""
+        process = cls.__new__(cls)
+        process._parent, process._status, process._asking, process._reaping = None, None, threading.Lock(), _spawning
+        process._pipe, theirs = multiprocessing.Pipe()
+        with theirs, _spawning, warnings.catch_warnings(action="ignore"):
+            process._spawned = multiprocessing.get_context("fork").Process(target=_copied, args=[theirs])  # type: ignore[assignment]
+            process._spawned.start()
+        process.pid = process._spawned.pid or 0
+        return process
 
     @property
     def status(self) -> int | None:
@@ -104,6 +117,16 @@ class Process:
 def _spawned(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, daemon=True).start()
+    _serve(pipe)
+
+
+def _copied(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {nothing, pipe.fileno()}:  # noqa: PTH208
+        os.dup2(nothing, descriptor)
     _serve(pipe)
 
 

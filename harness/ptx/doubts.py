@@ -1,5 +1,6 @@
 """What a run has met that keeps its bits from being certain."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ class Doubts:
     met_blank_buffer: bool = False
     inexact: str | None = None
     blank_read: HazardError | None = None
+    # By time.monotonic, when to give up.
+    deadline: float = math.inf
 
     def junk(self, dtype: Any) -> Any:
         return np.bool_(self.poison & 1) if dtype == np.bool_ else np.full(8, self.poison, np.uint8).view(dtype)[0]

@@ -3,6 +3,8 @@
 from harness.core.errors import UncheckedError
 from harness.core.records import Hazard
 
+TOO_SLOW = "it runs past its time limit (the ini option golden_timeout)"
+
 
 class UnmodelledError(UncheckedError):
     """The simulator would have to guess."""

@@ -1,5 +1,6 @@
 """Runs a launch: batch after batch of blocks, and in each all the threads that are at one instruction together."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from harness.core.errors import CrashedError
 from harness.numerics import Array
 from harness.ptx import accesses, arithmetic, assembler, atomics, barriers, copies, matrices, warps  # noqa: F401  (they fill the table)
 from harness.ptx.doubts import Doubts
-from harness.ptx.errors import HazardError, UnmodelledError, malformed
+from harness.ptx.errors import TOO_SLOW, HazardError, UnmodelledError, malformed
 from harness.ptx.grid import Batch, Grid
 from harness.ptx.layout import Layout, Region
 from harness.ptx.opcodes import TYPES, Opcode, semantics_of, split
@@ -141,6 +142,8 @@ class _Scheduler:
             state.order.now, work = state.order.now + 1, work + threads.size
             if state.order.now > MAX_STEPS or work > MAX_THREAD_STEPS:
                 raise UnmodelledError("it runs past the simulator's step limit")
+            if time.monotonic() > state.setting.doubts.deadline:
+                raise UnmodelledError(TOO_SLOW)
             if position == len(self._steps):
                 state.batch.end(threads)
                 has_moved = True

@@ -160,7 +160,7 @@ def _value(argument: Argument, addresses: list[int]) -> Any:
         return ctypes.c_uint64(addresses[argument.buffer] + argument.offset)
     if isinstance(argument, Packed):
         return ctypes.create_string_buffer(argument.at(addresses))
-    return _tensor_map(argument, addresses[argument.buffer])
+    return _tensor_map(argument, addresses[argument.buffer] + argument.offset)
 
 
 def _tensor_map(plan: TensorMap, address: int) -> Any:

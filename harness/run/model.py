@@ -1,5 +1,7 @@
 """Gives a program the evidence `model`."""
 
+import math
+import time
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -50,9 +52,9 @@ def kernels_of(program: Program, source: Blobs) -> list[Kernel]:
 class _Runs:
     """Of one program, each on another poison."""
 
-    def __init__(self, program: Program, kernels: list[Kernel], arch: str) -> None:
+    def __init__(self, program: Program, kernels: list[Kernel], arch: str, seconds: float) -> None:
         self._plan, self._kernels, self._sm = program.plan, kernels, sm_number(arch)
-        self.doubts, self.wrote_all = Doubts(0, 0), False
+        self.doubts, self.wrote_all = Doubts(0, 0, deadline=time.monotonic() + seconds), False
         self.shared_fills = {each: each for each in POISONS}
 
     def launch(self, memory: Array, offsets: list[int]) -> list[Array]:
@@ -88,10 +90,12 @@ class _Runs:
         return _resolved(outcome, self.doubts, results)
 
 
-def observe(program: Program, inputs: Tensors, source: Blobs, results: Blobs, arch: str) -> Outcome:
+def observe(
+    program: Program, inputs: Tensors, source: Blobs, results: Blobs, arch: str, seconds: float = math.inf
+) -> Outcome:
     try:
         kernels = kernels_of(program, source)
-        outcome = _Runs(program, kernels, arch).observe(inputs, results)
+        outcome = _Runs(program, kernels, arch, seconds).observe(inputs, results)
     except UnmodelledError as reason:
         return Outcome("unchecked", f"it compiles, but cannot be simulated: {reason}")
     except HazardError as hazard:
@@ -140,4 +144,4 @@ def _parameter(argument: Argument, offsets: list[int]) -> bytes:
         return argument.code.to_bytes(format_of(argument.dtype).dtype.itemsize, "little")
     if isinstance(argument, Packed):
         return argument.at([GLOBAL + each for each in offsets])
-    return tensor_maps.encode(argument, GLOBAL + offsets[argument.buffer])
+    return tensor_maps.encode(argument, GLOBAL + offsets[argument.buffer] + argument.offset)

@@ -114,7 +114,7 @@ class Diagnosis:
 
     def _basis(self) -> str:
         if (golden := self._judgement.golden) is None or self._judgement.match.unbound or self._result.inexact:
-            return "right by the reference"
+            return "right by its test" if self._examiner.cell.is_judged_by_test else "right by the reference"
         if golden.evidence == "model":
             return "as the simulator recorded"
         return "as recorded" if golden.target == self._result.target else f"as recorded on {golden.target}"
@@ -140,6 +140,8 @@ class Diagnosis:
         problems = sorted(self._judgement.findings.problems, key=lambda each: each.outcome not in GRAVE)
         examiner = self._examiner
         explanation = joined(list(map(self._explain_problem, problems)))
+        if examiner.cell.is_judged_by_test:  # No rule can name it.
+            return explanation
         is_about_values = all(each.found and not each.held_to for each in problems)
         if settings := is_about_values and fitting_policy(examiner, self._result.outcomes):
             explanation.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"

@@ -118,7 +118,7 @@ class Setup:
         self._acts: dict[Path, bool] = {}
         self._scratch = tempfile.TemporaryDirectory()
         quiet = ["-qq", "--no-header", "-s", "--assert=plain", "-p", _ENTRY, f"--golden-json={os.devnull}"]
-        quiet.append(f"--golden-emit={os.devnull}")
+        quiet += [f"--golden-emit={os.devnull}", "--no-golden-capture"]
         end = [*arguments, "--"].index("--")
         with _as_golden_error():
             self.config = config = _prepareconfig([*arguments[:end], *quiet, *arguments[end:]])

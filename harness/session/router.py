@@ -51,14 +51,14 @@ def route(task: Task, cell: Cell | None, store: Store | None, *, simulates: bool
         golden = store.golden(cell) if store else None
     except GoldenError:  # Its check reports it.
         golden = None
-    if golden and _has_same_code(task, golden) and rank(golden.evidence) < rank(way):
+    if golden and has_same_code(task, golden) and rank(golden.evidence) < rank(way):
         recorded = golden.entry.as_outcomes()
         outcomes = {name: each if isinstance(each, Outcome) else recorded[name] for name, each in task.variants.items()}
         return Result(task.id, task.target, task.stamp, task.inputs, task.toolchain, outcomes, "same-code")
     return way or ("model" if can_simulate else None)
 
 
-def _has_same_code(task: Task, golden: Golden) -> bool:
+def has_same_code(task: Task, golden: Golden) -> bool:
     """Whether code digests, launch plans and inputs equal those of the record. The simulator's vouches for nothing."""
     if golden.evidence == "model":
         return False
@@ -81,4 +81,4 @@ def is_settled(task: Task, golden: Golden | None) -> bool:
         return False
     if any(golden.entry.reasons.get(name, each.detail) != each.detail for name, each in built.items()):
         return False
-    return built.keys() == golden.entry.outcomes.keys() == task.variants.keys() or _has_same_code(task, golden)
+    return built.keys() == golden.entry.outcomes.keys() == task.variants.keys() or has_same_code(task, golden)

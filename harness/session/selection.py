@@ -15,6 +15,7 @@ from harness.core.targets import GPU_ARCHS, HOST, check_arch, hardware, sm_numbe
 from harness.declare.case import Case
 from harness.declare.project import CaseFile, Project
 from harness.store.folder import Store, store_at, target_of
+from harness.store.places import Place
 
 _USUAL_GPU = "sm_90"
 _GPU_ARCH = re.compile(r"sm_\d+")
@@ -26,6 +27,16 @@ class CaseFileError(GoldenError):
 
 def _listed(values: Sequence[str]) -> list[str]:
     return [each.strip() for value in values for each in value.split(",") if each.strip()]
+
+
+def chosen_backends(names: Sequence[str]) -> list[str]:
+    patterns = ("*" if each == "all" else each for each in _listed(names))
+    return list(dict.fromkeys(name for each in patterns for name in backends.matching(each)))
+
+
+def chosen_archs(archs: Sequence[str]) -> list[str]:
+    aliases = {"all": [HOST, *GPU_ARCHS], "cpu": [HOST]}
+    return list(dict.fromkeys(arch for each in _listed(archs) for arch in aliases.get(each) or [check_arch(each)]))
 
 
 @dataclass(frozen=True)
@@ -46,10 +57,7 @@ class Selection:
     def parse(
         cls, project: Project, names: Sequence[str], archs: Sequence[str], given: frozenset[Target] = frozenset()
     ) -> "Selection":
-        chosen = [name for each in _listed(names) for name in backends.matching("*" if each == "all" else each)]
-        aliases = {"all": [HOST, *GPU_ARCHS], "cpu": [HOST]}
-        named = [arch for each in _listed(archs) for arch in aliases.get(each) or [check_arch(each)]]
-        chosen, named = list(dict.fromkeys(chosen)), list(dict.fromkeys(named))
+        chosen, named = chosen_backends(names), chosen_archs(archs)
         selection = cls(project, chosen or None, named or None, "all" in _listed(archs), given)
         if chosen and named and not backends.targets(chosen, named):
             raise GoldenError(f"none of {', '.join(chosen)} runs on {', '.join(named)}")
@@ -141,3 +149,6 @@ class Shard:
     def holds(self, cell: Cell) -> bool:
         """Each case's points are dealt in turn, from a seat of its own: no other case can move them."""
         return (int(digest(*cell.folder.rsplit("/", 1)), 16) + cell.point.position) % self.count == self.number - 1
+
+    def holds_test(self, place: Place) -> bool:
+        return int(digest(place.folder, place.point), 16) % self.count == self.number - 1

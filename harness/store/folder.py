@@ -5,13 +5,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from harness.core import Cell, Entry, Golden, Provenance, digest, tensors
 from harness.core.abridged import ALWAYS_WHOLE, Abridged
-from harness.core.cache import cache_folder, trim
+from harness.core.cache import cache_folder, trim_after
 from harness.core.errors import AbridgedError, DamagedError
 from harness.core.files import locked, write_atomically, write_together
 from harness.store.ledger import format_evidence, format_ledger, parse_evidence, parse_ledger
@@ -20,6 +21,15 @@ from harness.store.parse_cache import ParsedFiles
 INPUTS, TESTS = "_inputs", "_tests"
 LEDGER, EVIDENCE, TENSORS = ".ledger", ".evidence", ".safetensors"
 NO_INPUTS = tensors.content_digest({})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The bytes of a file beyond which it is abridged, unless its tensors have no more than `always_whole`."""
+
+    outputs: int
+    inputs: int
+    always_whole: int = ALWAYS_WHOLE
 
 
 class Store:
@@ -43,6 +53,9 @@ class Store:
         """Without those of ordinary tests."""
         folders = (each for top in self.root.glob("[!_]*/") for each in os.walk(top))
         return sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(LEDGER))
+
+    def test_ledgers(self) -> list[Path]:
+        return sorted((self.root / TESTS).rglob(f"*{LEDGER}"))
 
     def recorded_versions(self) -> dict[str, set[str]]:
         """The versions of each package that made some record, found without parsing the evidence."""
@@ -128,16 +141,11 @@ class CaseStore:
         flaws = (_flaw(*file) for file in self._files(point, entry))
         return next((str(each) for each in flaws if isinstance(each, DamagedError)), None)
 
-    def keep_files(self, point: str, entry: Entry, load: Callable[[str], tensors.Tensors], most_bytes: int) -> None:
+    def keep_files(self, point: str, entry: Entry, load: Callable[[str], tensors.Tensors], limits: Limits) -> None:
         """Hold a shared lock on the root until a ledger names them, or a prune may take them for strays."""
         for path, name in self._files(point, entry):
             if isinstance(_flaw(path, name), DamagedError):
-                data = tensors.encode(arrays := load(name))
-                if len(data) > most_bytes and sum(each.nbytes for each in arrays.values()) > ALWAYS_WHOLE:
-                    if is_output := name in entry.files:
-                        _cache_whole(name, data)
-                    data = tensors.encode_abridged(Abridged.of(arrays, with_values=is_output), name)
-                write_atomically(path, data)
+                write_atomically(path, _encoded(load(name), name, limits, is_output=name in entry.files))
 
     def record(self, target: str, entries: Mapping[str, Entry], provenances: Mapping[str, Provenance]) -> None:
         """All or none. The ledger goes last, and a provenance counts only once the ledger has its lines."""
@@ -168,6 +176,16 @@ class CaseStore:
                 path.unlink(missing_ok=True)
 
 
+def _encoded(arrays: tensors.Tensors, name: str, limits: Limits, *, is_output: bool) -> bytes:
+    data = tensors.encode(arrays)
+    most = limits.outputs if is_output else limits.inputs
+    if len(data) <= most or sum(each.nbytes for each in arrays.values()) <= limits.always_whole:
+        return data
+    if is_output:
+        _cache_whole(name, data)
+    return min(data, tensors.encode_abridged(Abridged.of(arrays, with_values=is_output), name), key=len)
+
+
 def target_of(ledger: Path) -> str:
     return ":".join(ledger.stem.rsplit(".", 1))
 
@@ -179,7 +197,7 @@ def _whole_path(bits: str) -> Path:
 def _cache_whole(bits: str, data: bytes) -> None:
     with contextlib.suppress(OSError):  # Only a diagnosis rests on it.
         write_atomically(_whole_path(bits), data)
-        trim()
+        trim_after(len(data))
 
 
 def _flaw(path: Path, name: str) -> DamagedError | AbridgedError | None:

@@ -53,7 +53,7 @@ class Lowering:
 
     @cached_property
     def configs(self) -> dict[str, Any]:
-        return _plain(self.context.config)  # type: ignore[no-any-return]
+        return plain(self.context.config)  # type: ignore[no-any-return]
 
 
 class _InterceptedError(BaseException):
@@ -324,10 +324,10 @@ def host_compiler() -> tuple[str, Toolchain]:
     return path, Toolchain({"c++": version.stdout.strip()}, [Path(path)])
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A pass config's value as Python's own types."""
     if hasattr(value, "items"):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): plain(each) for key, each in value.items()}
     if isinstance(value, str):
         return str(value)
-    return [_plain(each) for each in value] if hasattr(value, "__len__") else getattr(value, "value", value)
+    return [plain(each) for each in value] if hasattr(value, "__len__") else getattr(value, "value", value)

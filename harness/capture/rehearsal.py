@@ -1,0 +1,166 @@
+"""Finds the kernels that tests will compile, and builds them in batches before the first test.
+
+A fork of the pytest process runs each test on tensors with no values, and stops it before it can touch anything
+outside. It is only a guess: a kernel that it misses is compiled when its test asks for it.
+"""
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+
+from harness import backends
+from harness.build import batches, lowering
+from harness.build import cache as build_cache
+from harness.core import Outcome, Target, digest
+from harness.core.cache import cache_folder, trim
+from harness.core.errors import GoldenError, UncheckedError
+from harness.core.files import file_digest
+from harness.core.settings import cores
+from harness.intercept import current
+from harness.pool import worker
+from harness.pool.pool import Pool
+from harness.pool.process import Process
+from harness.pool.server import Server
+
+# With fewer, a batch saves less than it costs.
+_FEWEST_TESTS = 4
+_SECONDS = 30
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# Audit events, and the positions of the paths that they change.
+_CHANGES_FILES = {f"os.{name}": (0,) for name in ("mkdir", "remove", "rmdir", "truncate", "chmod", "chown", "utime")}
+_CHANGES_FILES |= {"os.rename": (0, 1), "os.link": (1,), "os.symlink": (1,), "shutil.rmtree": (0,)}
+_REACHES_OUT = ("socket.", "sqlite3.", "subprocess.", "os.exec", "os.fork", "os.kill", "os.posix_spawn", "os.system")
+_items: Sequence[pytest.Item] = ()
+
+
+class _EndedError(BaseException):
+    """The test would do what must be done only once."""
+
+
+class _ThisProcess:
+    """The parent of a server, forked while this process has no threads of a pool yet."""
+
+    def __init__(self) -> None:
+        self._forks = [Process.copy_of_this()]
+
+    def fork(self) -> Process:
+        if not self._forks:
+            raise GoldenError("the rehearsal has died")
+        return self._forks.pop()
+
+
+def build_for(items: Sequence[pytest.Item], folder: Path) -> None:
+    global _items
+    backend = backends.get("tilelang-cuda")
+    texts = {path: path.read_bytes() for path in {each.path for each in items}}
+    items = [each for each in items if "tilelang" in sys.modules or b"tilelang" in texts[each.path]]
+    if len(items) < _FEWEST_TESTS or backend.missing():
+        return
+    import tilelang  # noqa: F401
+
+    from harness.intercept import tilelang_build
+
+    try:
+        identity = lowering.identify(Target(backend.name, current().arch), tilelang_build.toolchain())[0]
+    except (GoldenError, UncheckedError):
+        return
+    memos = {path: digest("rehearsed", identity, file_digest(path)) for path in texts}
+    done = {path: (build_cache.load_bytes(key) or b"").decode().split() for path, key in memos.items()}
+    _items = [each for each in items if digest(ascii(each.nodeid)) not in done[each.path]]
+    if len(_items) < _FEWEST_TESTS:
+        return
+    _build(folder)
+    for each in _items:
+        done[each.path].append(digest(ascii(each.nodeid)))
+    for path, key in memos.items():
+        build_cache.save_bytes(key, " ".join(done[path]).encode())
+    trim()
+
+
+def _build(folder: Path) -> None:
+    from harness.intercept import tilelang_build
+
+    server = Server(folder, (_enter,), parent=_ThisProcess())  # type: ignore[arg-type]
+    pool = Pool(server, "building")
+    try:
+        pool.grow(cores())
+        for index in range(len(_items)):
+            pool.submit(index, _rehearse, index)
+        pending = [each for _, found in pool.finished() if not isinstance(found, Outcome) for each in found]
+        batches.compile_all(pending, pool, (tilelang_build.compile_batch,), cores())
+    finally:
+        pool.dismiss()
+        pool.join()
+        server.close()
+
+
+def _enter() -> None:
+    import torch
+
+    from harness.intercept import stand_in
+
+    current().is_rehearsal = current().stands_in = True
+    current().handle = _end
+    torch.set_num_threads(1)
+    stand_in.install()
+    torch.save = _end
+    torch.testing.assert_close = lambda *_, **__: None
+    # Importing these is most of what the first such operation costs.
+    torch.empty(1, device="meta").add(1)
+    _items[0].config._tmp_path_factory._given_basetemp = None  # type: ignore[attr-defined]
+    sys.stdout, sys.stderr = (io.TextIOWrapper(io.FileIO(each, "w", closefd=False)) for each in (1, 2))
+    sys.dont_write_bytecode = True
+    sys.addaudithook(_guard)
+
+
+def _end(*_: Any, **__: Any) -> NoReturn:
+    raise _EndedError
+
+
+def _guard(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _is_in_test or getattr(sys.modules["harness.intercept.tilelang_build"].ours, "work", False):
+        return
+    if event.startswith(_REACHES_OUT):
+        # TileLang asks its compilers for their versions.
+        if not (event == "subprocess.Popen" and list(arguments[1])[1:] in (["--version"], ["-dumpmachine"])):
+            _end()
+        return
+    positions = (0,) if event == "open" and arguments[2] & _WRITES else _CHANGES_FILES.get(event, ())
+    own = tempfile.gettempdir(), str(cache_folder()), str(current().blobs.folder.parent), os.devnull
+    for path in (arguments[each] for each in positions if not isinstance(arguments[each], int)):
+        real = Path(os.fsdecode(path)).resolve()
+        if not any(real.is_relative_to(Path(each).resolve()) for each in own) and not (
+            event == "os.mkdir" and real.is_dir()
+        ):
+            _end()
+
+
+_is_in_test = False
+
+
+def _rehearse(index: int) -> list[tuple[Target, lowering.Pending]]:
+    global _is_in_test
+    from harness.intercept import tilelang_build
+
+    item, state = _items[index], _items[index].session._setupstate
+    if evaluate_skip_marks(item) or ((xfail := evaluate_xfail_marks(item)) and not xfail.run):
+        return []
+    tilelang_build.pending.clear()
+    with worker.time_limit(_SECONDS):
+        _is_in_test = True
+        with contextlib.suppress(BaseException):
+            item.config._tmp_path_factory._basetemp = Path(tempfile.mkdtemp())  # type: ignore[attr-defined]
+            state.setup(item)
+            item.runtest()
+        with contextlib.suppress(BaseException):
+            state.teardown_exact(None)
+        _is_in_test = False
+    return list(tilelang_build.pending)

@@ -1,0 +1,72 @@
+"""Tells a failure under the stand-in that a GPU would give too from one that may be the stand-in's doing."""
+
+import re
+import sys
+from typing import Any
+
+from _pytest.outcomes import Failed
+
+from harness.core.messages import gist
+from harness.intercept.calls import current
+
+_LACKS_A_GPU = re.compile(
+    r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda(rt)?\.so|-lcuda\b"
+    r"|_cuda_\w+|CUDA driver|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|cudaError(InsufficientDriver|NoDevice)"
+    r"|'CUDA' backend|active drivers|ATen_cuda|GPU is available"
+)
+# A gap of more than this part of the largest value is no matter of rounding.
+_ROUNDING = 1 / 16
+
+
+def _trail() -> Any:
+    stand_in = sys.modules.get("harness.intercept.stand_in")
+    return stand_in and stand_in.trail
+
+
+def _note_children(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "subprocess.Popen" and re.search(r"(python[\d.]*|pytest)$", str(arguments[0])):
+        current().has_child = True
+
+
+def install() -> None:
+    sys.addaudithook(_note_children)
+
+
+def forget() -> None:
+    """What the last test left."""
+    current().lack, current().doubt, current().has_child = None, None, False
+    if trail := _trail():
+        trail.was_used, trail.error, trail.compared = False, None, None
+
+
+def excuse(error: BaseException) -> str | None:
+    """Why this may not happen on a GPU."""
+    trail, chain = _trail(), [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    if found := next(filter(None, (_LACKS_A_GPU.search(str(each)) for each in chain)), None):
+        return f"it needs a GPU or its driver ({found[0]})"
+    if current().has_child:
+        return "it fails, and has started a Python of its own, which has no stand-in"
+    if not (trail and trail.was_used):
+        return None
+    if any(each is trail.error for each in chain):
+        return f"torch cannot do this on the CPU: {gist(str(trail.error))}"
+    if isinstance(error, Failed) and "DID NOT" in str(error):
+        return "it expects an error that may need a GPU"
+    if isinstance(error, AssertionError) and current().doubt and not _is_far_apart(trail.compared):
+        return f"an assertion fails, but {current().doubt}, so a GPU may give other bits"
+    return None
+
+
+def _is_far_apart(pair: tuple[Any, Any] | None) -> bool:
+    """The last two tensors that were compared."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        if pair is None or pair[0].shape != pair[1].shape or not all(each.is_floating_point() for each in pair):
+            return False
+        a, b = (each.detach().double() for each in pair)
+        is_finite = a.isfinite() & b.isfinite()
+        a, b = a[is_finite], b[is_finite]
+        step = max(_ROUNDING, *(2 * torch.finfo(each.dtype).eps for each in pair))
+        return bool(a.numel() and (a - b).abs().max() > step * torch.maximum(a.abs().max(), b.abs().max()))
