@@ -71,6 +71,9 @@ def plan(project: Project, forgotten: list[str], cells: set[str], selects: Calla
         for point in entries.keys() - set(gone):
             needed |= {store.output_path(point, bits) for bits in entries[point].files}
             needed |= {store.inputs_path(entries[point].inputs), ledger.with_suffix(EVIDENCE)}
+    for ledger in store_at(root).test_ledgers():
+        store = store_at(root).case_of(ledger)
+        needed |= {store.inputs_path(each.inputs) for each in store.entries(target_of(ledger)).values()}
     if unseen:
         raise GoldenError(f"nothing is pruned, since {min(unseen)!r} has no record")
     ours = ("*" + "[0-9a-f]" * 16 + TENSORS, "*" + EVIDENCE, ".*" + PARTIAL)
