@@ -93,7 +93,8 @@ def launcher(
     Give `allocated` if native code may allocate outputs. Of the arguments, it picks those that can stand for them.
     """
 
-    if target.is_gpu and torch.version.cuda is None:
+    # The stand-in for a GPU serves any build.
+    if target.is_gpu and torch.version.cuda is None and not torch.cuda.is_available():
         raise UncheckedError("this torch is a CPU build: install a CUDA build")
 
     def launch(memory: Array, offsets: list[int]) -> list[Array]:

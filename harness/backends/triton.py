@@ -114,7 +114,7 @@ class Triton(Backend):
 
         def lower(blobs: Blobs) -> Lowered:
             kernel = calls[0].compile()
-            launches = [launch_of(call, kernel.metadata) for call in calls]
+            launches = [launch_of(call.grid, call.arguments, kernel.metadata) for call in calls]
             launches = [replace(each, arguments=tuple(map(placed, each.arguments))) for each in launches]
             plan = Plan(tuple(buffers[index] for index in order), tuple(launches))
             module = Module(kernel.asm["cubin"], kernel.asm["ptx"], blobs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from unittest import mock
@@ -32,11 +32,15 @@ class _StoppedError(BaseException):
     """Carries the source and its options out of Triton's `compile`, once the kernel is traced."""
 
 
-class _Driver:
-    """Knows only the target."""
+class Driver:
+    """Knows only the target. `refuse` is told of any other question."""
 
-    def __init__(self, target: Target, tensors: StandIns) -> None:
-        self._target, self._tensors = target, tensors
+    def __init__(self, target: Target, refuse: Callable[[str], NoReturn]) -> None:
+        self._target, self._refuse = target, refuse
+
+    def in_use(self) -> Any:
+        # Triton 3.4 has the first name, and later releases the second.
+        return mock.patch.dict(vars(driver), dict.fromkeys(["active", "_active"], self))
 
     def get_current_device(self) -> Any:
         # A kernel keeps its target, and what it has compiled, by device.
@@ -52,7 +56,7 @@ class _Driver:
         return torch.device("cuda", 0)
 
     def __getattr__(self, name: str) -> NoReturn:
-        self._tensors.refuse(f"its launcher asks the driver for {name}")
+        self._refuse(f"its launcher asks the driver for {name}")
 
 
 @dataclass(frozen=True)
@@ -97,9 +101,7 @@ def _on(target: Target, tensors: StandIns) -> Iterator[None]:
     cuda: dict[str, Any] = {"is_available": lambda: True, "current_device": lambda: 0, "device": contextlib.nullcontext}
     cuda |= {"get_device_capability": lambda *_, **__: divmod(sm_number(target.arch), 10)}
     cuda |= {"device_count": lambda: 1, "_lazy_init": lambda: tensors.refuse("its launcher asks the GPU about itself")}
-    # Triton 3.4 has the first name, and later releases the second.
-    active = mock.patch.dict(vars(driver), dict.fromkeys(["active", "_active"], _Driver(target, tensors)))
-    with active, mock.patch.multiple(torch.cuda, **cuda), tensors:
+    with Driver(target, tensors.refuse).in_use(), mock.patch.multiple(torch.cuda, **cuda), tensors:
         yield
 
 
@@ -158,22 +160,28 @@ def noting_calls(target: Target, tensors: StandIns, compiling: Callable[[], Any]
 
 
 def _argument(value: Any, kind: Any, tensors: StandIns) -> Argument:
-    if isinstance(value, torch.Tensor):
-        return tensors.pointer(value)
+    try:
+        return tensors.pointer(value) if isinstance(value, torch.Tensor) else scalar_argument(value, kind)
+    except NoPlanError as reason:
+        tensors.refuse(str(reason))
+
+
+def scalar_argument(value: Any, kind: Any) -> Scalar:
+    """`kind` is Triton's name for the type of the parameter."""
     if kind not in _SCALARS or (isinstance(value, int) and abs(value) >= SPACING):
-        tensors.refuse(f"its kernel takes a {type(value).__name__} as {kind}, which may hold an address")
+        raise NoPlanError(f"its kernel takes a {type(value).__name__} as {kind}, which may hold an address")
     form = format_of(_SCALARS[kind])
     if not form.is_float and not (isinstance(value, int) and form.min <= value <= form.max):
-        tensors.refuse(f"its kernel takes {value!r} as {kind}")
+        raise NoPlanError(f"its kernel takes {value!r} as {kind}")
     return scalar(value, _SCALARS[kind])
 
 
-def launch_of(call: Call, metadata: Any) -> Launch:
+def launch_of(grid: tuple[int, ...], passed: Sequence[Argument], metadata: Any) -> Launch:
     """What Triton's own launcher does with a compiled kernel."""
     if metadata.num_ctas != 1 or metadata.launch_cooperative_grid or metadata.launch_pdl:
         raise NoPlanError("it has a cluster, a cooperative or a dependent launch")
     sizes = [getattr(metadata, name) for name in _SCRATCH_SIZES if hasattr(metadata, name)]
     if any(sizes) or (getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
         raise NoPlanError("Triton's launcher allocates for it")
-    arguments = (*call.arguments, *(Scalar("uint64", 0) for _ in sizes))
-    return Launch(0, arguments, call.grid, (32 * metadata.num_warps, 1, 1), metadata.shared)
+    arguments = (*passed, *(Scalar("uint64", 0) for _ in sizes))
+    return Launch(0, arguments, grid, (32 * metadata.num_warps, 1, 1), metadata.shared)
