@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
 
@@ -76,7 +76,12 @@ def launch(call: Call) -> Any:
     if getattr(current()._inside, "launch", False):
         return call.run()
     with flagged(current()._inside, "launch"):
-        return current().handle(call)
+        return (getattr(current()._inside, "handle", None) or current().handle)(call)
+
+
+def diverted(handle: Callable[[Call], Any]) -> AbstractContextManager[None]:
+    """This thread's launches go to `handle`, and make no cells."""
+    return flagged(current()._inside, "handle", handle)
 
 
 def needs_gpu(reason: str) -> NoReturn:
