@@ -133,6 +133,15 @@ def cache(tmp_path_factory):
     return (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "golden-cache"
 
 
+@pytest.fixture(scope="session")
+def triton_site(tmp_path_factory):
+    """The release of Triton that made the goldens. It is no part of the environment, where torch decides."""
+    folder = tmp_path_factory.mktemp("triton")
+    install = ["pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder, "triton==3.6.0"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    return folder
+
+
 @pytest.fixture
 def empty(tmp_path, cache):
     return Project(tmp_path / "my projét", cache)

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from test_triton import KERNELS, site  # noqa: F401
+from test_triton import KERNELS
 
 from harness.core.targets import hardware
 
@@ -70,8 +70,8 @@ def cells(run):
     return {name.partition("[")[0]: (row["verdict"], row["evidence"]) for name, row in run.rows.items()}
 
 
-def test_launches_become_cells_with_no_gpu(empty, site, tmp_path):  # noqa: F811
-    empty.env |= {"PYTHONPATH": str(site), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+def test_launches_become_cells_with_no_gpu(empty, triton_site, tmp_path):
+    empty.env |= {"PYTHONPATH": str(triton_site), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     empty.write("test_it.py", TRITON)
     run = empty.update(CAPTURE, "--golden-model", arch="sm_90")
     assert run.status == 0 and "3 passed" in run.text and list(cells(run)) == LAUNCHES, run
@@ -79,8 +79,8 @@ def test_launches_become_cells_with_no_gpu(empty, site, tmp_path):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_what_only_a_driver_knows_is_unchecked(empty, site, tmp_path):  # noqa: F811
-    empty.env |= {"PYTHONPATH": str(site), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+def test_what_only_a_driver_knows_is_unchecked(empty, triton_site, tmp_path):
+    empty.env |= {"PYTHONPATH": str(triton_site), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     tests = """
 def launch(device="cuda", **options):
     return add[(1,)](*torch.zeros(2, 8, device=device), 3, 8, BLOCK=8, **options)

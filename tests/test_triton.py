@@ -1,8 +1,5 @@
 """Triton with no GPU: its launchers become plans, whose values come from the simulator."""
 
-import subprocess
-import sys
-
 import pytest
 from test_plans import built
 
@@ -20,17 +17,8 @@ def add(a, c, amount, n, BLOCK: tl.constexpr):
 """
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """The release that made the goldens. It is no part of the environment, where torch decides on Triton."""
-    folder = tmp_path_factory.mktemp("triton")
-    install = ["pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder, "triton==3.6.0"]
-    subprocess.run([sys.executable, "-m", *install], check=True)
-    return folder
-
-
-def test_launchers_as_people_write_them_get_values(project, site):
-    project.env["PYTHONPATH"] = str(site)
+def test_launchers_as_people_write_them_get_values(project, triton_site):
+    project.env["PYTHONPATH"] = str(triton_site)
     project.cases(
         KERNELS
         + """
@@ -68,8 +56,8 @@ def computes(): return lambda a, c: add[(2,)](a * 2, c, 3, 16, BLOCK=8)
     )
     run = project.pytest(arch="sm_90")
     verdicts = {name.partition("[")[0]: verdict for name, verdict in run.verdicts.items()}
-    right = dict.fromkeys(["one_line", "halves", "wrapper", "tuned"], "pass")
-    assert verdicts == right | {"short_grid": "wrong", "computes": "unchecked"}, run
+    right = dict.fromkeys(["one_line", "halves", "wrapper", "tuned", "computes"], "pass")
+    assert verdicts == right | {"short_grid": "wrong"}, run
 
     values = {name.partition("[")[0]: each for name, each in built(project, "--arch=sm_90").items()}
     assert [name for name, each in values.items() if not isinstance(each, Program)] == ["computes"]
@@ -81,7 +69,7 @@ def computes(): return lambda a, c: add[(2,)](a * 2, c, 3, 16, BLOCK=8)
     assert list(project.pytest("-k", "one_line", arch="sm_90").verdicts.values()) == ["wrong"]
 
 
-def test_what_a_trace_cannot_follow_goes_to_the_launcher(project, site):
+def test_what_a_trace_cannot_follow_goes_to_the_launcher(project, triton_site):
     project.cases(
         KERNELS
         + """
@@ -126,20 +114,20 @@ WAYS = {
 def launch(way): return way
 """
     )
-    values = built(project, "--arch=sm_90", PYTHONPATH=str(site))
+    values = built(project, "--arch=sm_90", PYTHONPATH=str(triton_site))
     planned = [name for name, each in values.items() if not isinstance(each, Native)]
     assert planned == ["launch[zeroing-triton:sm_90]"] and isinstance(values[planned[0]], Program)
 
 
-def test_the_simulator_gives_the_bits_that_triton_gave_on_hardware(corpus, site):
+def test_the_simulator_gives_the_bits_that_triton_gave_on_hardware(corpus, triton_site):
     # The last cell's NaNs have other payloads than the hardware's.
     cells = ["cases/founding.py", "cases/specials.py::decode[float16-float64-triton:sm_90]"]
-    run = corpus.pytest(*cells, "--golden-backend=triton", "--golden-model", arch="sm_90", PYTHONPATH=str(site))
+    run = corpus.pytest(*cells, "--golden-backend=triton", "--golden-model", arch="sm_90", PYTHONPATH=str(triton_site))
     assert run.status == 0 and {row["evidence"] for row in run.rows.values()} == {"model"}, run
 
 
 @pytest.mark.slow
-def test_a_race_quotes_the_python_line_wherever_an_edit_moves_it(project, site):
+def test_a_race_quotes_the_python_line_wherever_an_edit_moves_it(project, triton_site):
     line = "tl.store(c + i, tl.load(a + i) + tl.program_id(0))"
     source = f"""{KERNELS}
 @triton.jit
@@ -152,4 +140,4 @@ def racy(): return lambda a, c: overlap[(2,)](a, c)
 """
     for padding in ("", "\n\n"):
         number = project.cases(f"import os{padding}{source}").read_text().splitlines().index(f"    {line}") + 1
-        assert f"demo.py line {number}: {line}" in project.pytest(arch="sm_90", PYTHONPATH=str(site)).text
+        assert f"demo.py line {number}: {line}" in project.pytest(arch="sm_90", PYTHONPATH=str(triton_site)).text

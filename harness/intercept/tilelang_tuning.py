@@ -46,7 +46,7 @@ def _leaving_no_trace() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(host)
-        current().doubt = doubt
+        current().doubt = doubt if current().is_repeatable else "its autotuner may choose another config on a GPU"
 
 
 def _tuned(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -63,14 +63,23 @@ def run_program(run: Run, results: Blobs, timeout: float) -> Outcome:
     return _guarded(timeout, lambda: arena.observe(program.plan.buffers, tensors, launch, results))
 
 
-def run_launcher(cell: Cell, toolchain: Toolchain, variant: str, results: Blobs, timeout: float) -> Launched:
+def run_launcher(
+    cell: Cell,
+    toolchain: Toolchain,
+    variant: str,
+    results: Blobs,
+    timeout: float,
+    within: Callable[[Callable[[], Outcome]], Outcome] = attempt,
+) -> Launched:
+    """`within` makes the run, and gives an outcome for whatever that raises."""
+
     def observe() -> Outcome:
         if cell.inputs.is_sweep:
             raise UncheckedError("an exhaustive case needs a launch plan")
         launcher = backends.get(cell.target.backend).launcher(Request.of(cell, variant))
         return _guarded(timeout, lambda: arena.observe(launcher.buffers, cell.inputs.tensors, launcher.launch, results))
 
-    return Launched(cell.inputs.digest, toolchain.versions, attempt(observe))
+    return Launched(cell.inputs.digest, toolchain.versions, within(observe))
 
 
 def result_of(task: Task, evidence: Evidence | None, replies: dict[str, Outcome | Launched]) -> Result:
@@ -84,7 +93,8 @@ def result_of(task: Task, evidence: Evidence | None, replies: dict[str, Outcome 
     }
     if len(inputs) > 1:
         outcomes = dict.fromkeys(outcomes, Outcome("error", NOT_REPEATABLE))
-    if evidence != "ran" and task.settled == task.variants:
+    ran = [each for name, each in outcomes.items() if name not in task.settled]
+    if evidence != "ran" and all(each.kind == "refused" for each in ran):
         evidence = "build"
     result = Result(task.id, task.target, task.stamp, min(inputs, default=""), toolchain, outcomes, evidence)
     if result.kinds & {"error", "unchecked"}:

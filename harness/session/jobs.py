@@ -53,14 +53,18 @@ def enter_toolchain(given: Context, overlay: Sequence[Path], trusted: Sequence[s
     watch.start(preloaded=trusted)
 
 
+def locators_of(overlay: Sequence[Path]) -> list[str]:
+    """The variables that would lead a release in these folders to the files of another."""
+    every = map(backends.get, backends.names())
+    return [name for each in every if each.locators and is_within(each.packages[0], overlay) for name in each.locators]
+
+
 def _put_in_front(folders: Sequence[Path]) -> None:
     lent = tuple(filter(None, os.environ.get(LENT_PATH, "").split(os.pathsep)))
     sys.path[:] = [*map(str, folders), *(each for each in sys.path if not each.startswith(lent))]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-    for backend in map(backends.get, backends.names()):
-        if backend.locators and is_within(backend.packages[0], folders):
-            for name in backend.locators:
-                os.environ.pop(name, None)
+    for name in locators_of(folders):
+        os.environ.pop(name, None)
     # The harness has imported this environment's copy, which may be too old for the release.
     if any((folder / "typing_extensions.py").exists() for folder in folders):
         sys.modules.pop("typing_extensions", None)
@@ -114,6 +118,20 @@ def compile_batch(batch: lowering.Batch) -> lowering.Attempt:
 
 def run_launcher(watcher: isolation.Watcher, toolchain: Toolchain, variant: str) -> runner.Launched:
     return runner.run_launcher(watcher.cell, toolchain, variant, context.blobs, context.timeout)
+
+
+def model_wrapper(origin: Origin, target: Target, variant: str) -> runner.Launched | Outcome:
+    """It leaves the stand-in for a GPU in this worker."""
+    from harness.intercept import wrappers  # It imports pytest, which is slow.
+
+    def launch(watcher: isolation.Watcher, toolchain: Toolchain) -> runner.Launched:
+        within = partial(wrappers.observe, context.timeout, watcher.look)
+        return runner.run_launcher(watcher.cell, toolchain, variant, context.blobs, context.compile_timeout, within)
+
+    if isinstance(failure := started(target), Outcome):
+        return failure
+    wrappers.enter(target, context.blobs)
+    return with_kernel(origin, target, launch)
 
 
 def run_program(run: runner.Run) -> Outcome:

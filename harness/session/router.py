@@ -9,6 +9,9 @@ from harness.core.records import with_code
 from harness.core.targets import hardware
 from harness.store.folder import Store
 
+_ASKED_FOR = Native("--golden-native asks for it")
+_TILELANG_WRAPPER = Native("it is a host wrapper")
+
 
 def way_to_run(target: Target) -> Evidence | None:
     """The evidence that this machine's hardware can give."""
@@ -30,8 +33,15 @@ def instead_of_build(cell: Cell, missing: str | None, *, native: bool, is_asked_
     if not hardware().executes(cell.target.arch) and not (is_built and (is_asked_for or cell.is_always_built)):
         return cannot_run(cell.target)
     if native:
-        return Native("--golden-native asks for it")
+        return _ASKED_FOR
     return None if is_built else Native(f"{backend.name} runs through its own launcher")
+
+
+def is_wrapper(target: Target, value: Native) -> bool:
+    """Whether it is a host function whose launches the stand-in for a GPU can hand to the simulator."""
+    if target.backend == "triton":
+        return value != _ASKED_FOR
+    return target.backend == "tilelang-cuda" and value == _TILELANG_WRAPPER
 
 
 def route(task: Task, cell: Cell | None, store: Store | None, *, simulates: bool) -> Result | Evidence | None:
@@ -41,12 +51,17 @@ def route(task: Task, cell: Cell | None, store: Store | None, *, simulates: bool
     """
     target = Target.parse(task.target)
     can_simulate = target.is_gpu and cell is not None and not cell.exhaustive
-    if simulates and can_simulate and not any(isinstance(each, Native) for each in task.variants.values()):
+    natives = [each for each in task.variants.values() if isinstance(each, Native)]
+    has_only_wrappers = all(is_wrapper(target, each) for each in natives)
+    if simulates and can_simulate and has_only_wrappers:
         return "model"
     way = way_to_run(target)
     # A GPU that is present and broken must fail the run, and not be stood in for.
     if way == "ran" or cell is None or hardware().problem:
         return way
+    # A host function has no PTX to give to a GPU of another arch.
+    if can_simulate and natives and has_only_wrappers:
+        return "model"
     try:
         golden = store.golden(cell) if store else None
     except GoldenError:  # Its check reports it.

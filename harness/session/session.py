@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -34,6 +35,26 @@ _Wish = Callable[[Target], bool]
 _StandIns = dict[Cell, Native | Outcome]
 # The tasks, and by variant how the builders failed that were only tried.
 _Built = tuple[list[Task], dict[Cell, dict[str, Outcome]]]
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """A variant that goes through its toolchain's own launcher, on hardware or else under the stand-in for a GPU."""
+
+    cell: Cell
+    variant: str
+    is_modelled: bool
+
+    @property
+    def pool(self) -> str:
+        """A @tilelang.jit kernel remembers its first target, and the stand-in never leaves its worker."""
+        return f"simulating {self.cell.target}" if self.is_modelled else f"{_RUNNING} {self.cell.target.backend}"
+
+    @property
+    def job(self) -> Job:
+        if self.is_modelled:
+            return jobs.model_wrapper, self.cell.origin, self.cell.target, self.variant
+        return _job(self.cell, self.variant, jobs.run_launcher)
 
 
 class Session:
@@ -172,15 +193,14 @@ class Session:
 
         return [way if isinstance(way, Result) else result(task, way) for task, way in zip(tasks, ways, strict=True)]
 
-    def _carry_out(self, steps: Iterable[runner.Run | Variant]) -> dict[object, Any]:
-        # A @tilelang.jit kernel remembers its first target, so each backend's launchers get workers of their own.
-        runs, launches = [], defaultdict(list)
+    def _carry_out(self, steps: Iterable[runner.Run | _Launcher]) -> dict[object, Any]:
+        runs, launchers, sizes = [], [], defaultdict[str, float](float)
         for step in dict.fromkeys(steps):
-            if not isinstance(step, runner.Run):
-                launches[step[0].target.backend].append(step)
+            if isinstance(step, _Launcher):
+                launchers.append(step)
+                sizes[step.pool] += 1 / _LAUNCHES_PER_WORKER.get(step.cell.target.backend, 3)
             elif step not in self._outcomes:
                 runs.append(step)
-        sizes = {f"{_RUNNING} {name}": len(each) / _LAUNCHES_PER_WORKER.get(name, 3) for name, each in launches.items()}
         if runs:
             # The driver's compiler and the simulator work on the CPU, while plain launches queue for one GPU.
             on_cpu = sum(each.evidence != "ran" for each in runs)
@@ -190,9 +210,8 @@ class Session:
         pools = {title: self.workers.pool(title, min(size, self.cores) * share) for title, size in sizes.items()}
         for run in runs:
             pools[_RUNNING].submit(run, jobs.run_program, run)
-        for backend, variants in launches.items():
-            for variant in variants:
-                pools[f"{_RUNNING} {backend}"].submit(variant, *_job(*variant, jobs.run_launcher))
+        for each in launchers:
+            pools[each.pool].submit(each, *each.job)
         done = {step: reply for pool in pools.values() for step, reply in pool.finished()}
         self._outcomes |= {run: done[run] for run in runs}
         return done | self._outcomes
@@ -233,7 +252,7 @@ def _job(cell: Cell, variant: str, work: object) -> Job:
 
 def _step(
     task: Task, variant: str, cell: Cell | None, way: Evidence | None, source: Blobs, block: int | None
-) -> Outcome | runner.Run | Variant:
+) -> Outcome | runner.Run | _Launcher:
     """The variant's outcome, if that is known already, or else a program or a launcher to run."""
     value, target = task.variants[variant], cell.target if cell else Target.parse(task.target)
     if isinstance(value, Outcome):
@@ -244,4 +263,6 @@ def _step(
         return runner.Run(value, task.inputs, source, target, way, block)
     if cell is None:
         return Outcome("unchecked", f"it cannot travel in a bundle: {value.reason}")
-    return (cell, variant) if way == "ran" else router.cannot_run(target, f"{value.reason}, and ")
+    if way == "ran" or (way == "model" and router.is_wrapper(target, value)):
+        return _Launcher(cell, variant, is_modelled=way == "model")
+    return router.cannot_run(target, f"{value.reason}, and ")
