@@ -7,9 +7,9 @@ import ctypes
 import random
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,7 +19,11 @@ from harness.core import Launch
 from harness.core.errors import NoPlanError
 from harness.core.records import Argument, Packed, Pointer, Scalar
 
+# The address of a buffer, by its number.
+Addresses = Callable[[int], int]
+
 _SPACING = 1 << 40
+_UNKNOWN_FORM = "this CuTe DSL makes host code of an unknown form"
 _SCALARS: dict[str, Any] = {"f32": ctypes.c_float, "f64": ctypes.c_double, "i1": ctypes.c_bool}
 _SCALARS |= {f"i{bits}": getattr(ctypes, f"c_int{bits}") for bits in (8, 16, 32, 64)}
 # cudaLaunchConfig_t: grid, block, shared bytes, stream, attributes and their count. Then cudaLaunchAttribute.
@@ -27,7 +31,7 @@ _CONFIG, _ATTRIBUTE = struct.Struct("<6I3QI"), struct.Struct("<I4x3I52x")
 _COOPERATIVE, _CLUSTER, _DEPENDENT = 2, 4, 6
 # How much shared memory a kernel may have, how it splits its cache, and that it may have large clusters.
 _FUNCTION_ATTRIBUTES = (8, 9, 14)
-_FOR_LOADING = ("_cudaGetDevice", "_cudaDeviceGetAttribute", "_cuKernelGetAttribute")
+_FOR_LOADING = ("_cudaDeviceGetAttribute", "_cuKernelGetAttribute")
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_uint64] * 3)
 # The host code leaves parts of its structures as it finds them on the stack, which would make each plan another.
 _ON_CLEAN_STACK = """
@@ -71,8 +75,10 @@ class _Runtime:
             elif self.is_loading and name == "_cudaLibraryGetKernel":
                 self.entries.append(ctypes.string_at(third).decode())
                 ctypes.c_uint64.from_address(first).value = len(self.entries)
-            elif self.is_loading and name in _FOR_LOADING:
+            elif name == "_cudaGetDevice" or (self.is_loading and name in _FOR_LOADING):
                 ctypes.c_int32.from_address(first).value = 0
+            elif name == "cuda_dialect_init_library_once":
+                pass  # TVM FFI's wrapper asks for the loading, which is done.
             elif name != "_cudaFuncSetAttribute" or ctypes.c_int32(second).value not in _FUNCTION_ATTRIBUTES:
                 self.unknown.append(f"calls {name.lstrip('_')}")
         except Exception as error:
@@ -94,48 +100,75 @@ class _Runtime:
         self.noted.append(_Noted(launch, list(map(ctypes.string_at, places, sizes))))
 
 
+class HostCode:
+    """A compiled module, loaded. `provided` has the addresses of the library functions that it may really call."""
+
+    def __init__(self, module: Any, sizes_of: Callable[[str], list[int]], provided: Mapping[str, int] = {}) -> None:
+        from cutlass._mlir.execution_engine import ExecutionEngine
+
+        self._text, self._runtime = str(module), (runtime := _Runtime(sizes_of))
+        if "llvm.func @cuda_load(" not in self._text:
+            raise NoPlanError(_UNKNOWN_FORM)
+        # A function that is only declared lies in a library, and would run for real.
+        external = set(re.findall(r"(?m)^ *llvm\.func @(\w+)\((?:[^{\n]*|.*\"external\"})$", self._text))
+        with module.context:
+            self.engine = ExecutionEngine(module, opt_level=0)
+        self._callbacks = {name: _CALLBACK(partial(runtime.called, name)) for name in external}
+        for name, callback in self._callbacks.items():
+            self.engine.raw_register_runtime(name, ctypes.cast(provided.get(name, callback), ctypes.c_void_p))
+        library = ctypes.pointer(ctypes.c_uint64(0))
+        _call(self.engine, "cuda_load", [ctypes.addressof(library)])
+        runtime.is_loading, self.entries, self._unknown_in_loading = False, runtime.entries, runtime.unknown
+
+    def parameter_kinds(self, function: str) -> list[str]:
+        """As LLVM's types."""
+        found = re.search(rf'llvm\.func @"?_mlir_ciface_{re.escape(function)}"?\((.*)\) -> i32', self._text)
+        if found is None:
+            raise NoPlanError(_UNKNOWN_FORM)
+        return [each.rstrip(", ") for each in re.split(r"%arg\d+: ", found[1])[1:]]
+
+    def call(self, function: str, places: Sequence[int]) -> None:
+        """`places` are the addresses of its arguments."""
+        if _call(self.engine, f"_mlir_ciface_{function}", places):
+            self._runtime.unknown.append("fails")
+
+    def launches(self, run: Callable[[Addresses], None], skews: Mapping[int, int] = {}) -> tuple[Launch, ...]:
+        """`run` calls the launcher on buffers at these addresses, each of which is aligned but for its skew."""
+        runtime, runs = self._runtime, []
+        runtime.unknown = list(self._unknown_in_loading)
+        for is_moved in (False, True):
+            runtime.noted = []
+            run(partial(_skewed_address, skews, is_moved))
+            runs.append(runtime.noted)
+        if runtime.unknown or not runs[0] or [each.launch for each in runs[0]] != [each.launch for each in runs[1]]:
+            raise NoPlanError(f"its launcher {next(iter(runtime.unknown), 'launches nothing, or by its addresses')}")
+        return tuple(
+            replace(first.launch, arguments=tuple(map(partial(_argument, skews), first.parameters, second.parameters)))
+            for first, second in zip(*runs, strict=True)
+        )
+
+
 def note_launches(
     compiled: Any, arguments: Sequence[Any], sizes_of: Callable[[str], list[int]]
 ) -> tuple[tuple[Launch, ...], list[str]]:
     """The launches, and the names of their kernels. `arguments` are those of the launcher, without its stream."""
-    from cutlass._mlir.execution_engine import ExecutionEngine
+    printf = ctypes.cast(ctypes.CDLL(None).printf, ctypes.c_void_p).value or 0
+    host = HostCode(compiled.ir_module, sizes_of, {"printf": printf})
+    _check_kinds(kinds := host.parameter_kinds(compiled.function_name), arguments)
 
-    text, runtime = str(compiled.ir_module), _Runtime(sizes_of)
-    kinds = _parameter_kinds(text, compiled.function_name, arguments)
-    # A function that is only declared lies in a library, and would run for real.
-    external = set(re.findall(r"(?m)^ *llvm\.func @(\w+)\([^{\n]*$", text)) - {"printf"}
-    with compiled.ir_module.context:
-        engine = ExecutionEngine(compiled.ir_module, opt_level=0)
-    callbacks = {name: _CALLBACK(lambda *values, name=name: runtime.called(name, *values)) for name in external}
-    for name, callback in callbacks.items():
-        engine.raw_register_runtime(name, ctypes.cast(callback, ctypes.c_void_p))
-    library = ctypes.c_uint64(0)
-    _call(engine, "cuda_load", [ctypes.pointer(library)])
-    runtime.is_loading, runs = False, []
-    for is_moved in (False, True):
+    def run(address_of: Addresses) -> None:
         values = [
-            ctypes.c_uint64(_address(each.buffer, is_moved)) if isinstance(each, Slot) else _SCALARS[kind](each)
+            ctypes.c_uint64(address_of(each.buffer)) if isinstance(each, Slot) else _SCALARS[kind](each)
             for each, kind in zip(arguments, kinds, strict=False)
         ]
-        streams, runtime.noted = [ctypes.c_uint64(0)] * (len(kinds) - len(values)), []
-        if _call(engine, f"_mlir_ciface_{compiled.function_name}", [*values, *streams]):
-            runtime.unknown.append("fails")
-        runs.append(runtime.noted)
-    if runtime.unknown or not runs[0] or [each.launch for each in runs[0]] != [each.launch for each in runs[1]]:
-        raise NoPlanError(f"its launcher {next(iter(runtime.unknown), 'launches nothing, or by its addresses')}")
-    launches = [
-        replace(first.launch, arguments=tuple(map(_argument, first.parameters, second.parameters)))
-        for first, second in zip(*runs, strict=True)
-    ]
-    return tuple(launches), runtime.entries
+        values += [ctypes.c_uint64(0)] * (len(kinds) - len(values))
+        host.call(compiled.function_name, list(map(ctypes.addressof, values)))
+
+    return host.launches(run), host.entries
 
 
-def _parameter_kinds(text: str, function: str, arguments: Sequence[Any]) -> list[str]:
+def _check_kinds(kinds: list[str], arguments: Sequence[Any]) -> None:
     """A tensor of static shape is a structure that holds one pointer and nothing else."""
-    found = re.search(rf'llvm\.func @"?_mlir_ciface_{re.escape(function)}"?\((.*)\) -> i32', text)
-    if found is None or "llvm.func @cuda_load(" not in text:
-        raise NoPlanError("this CuTe DSL makes host code of an unknown form")
-    kinds = [each.rstrip(", ") for each in re.split(r"%arg\d+: ", found[1])[1:]]
     bare = [re.sub(r"!llvm\.|struct|[<>(), 0-9]", "", kind) if "ptr" in kind else kind for kind in kinds]
     fits = [
         kind == "ptr" if isinstance(each, Slot) else kind in _SCALARS and (kind[0] == "f" or isinstance(each, int))
@@ -143,7 +176,6 @@ def _parameter_kinds(text: str, function: str, arguments: Sequence[Any]) -> list
     ]
     if len(fits) < len(arguments) or not all(fits) or kinds[len(arguments) :] not in ([], ["!llvm.ptr"]):
         raise NoPlanError("an argument is a compile-time constant or of another type: let the builder close over it")
-    return kinds
 
 
 def _address(buffer: int, is_moved: bool) -> int:
@@ -151,14 +183,23 @@ def _address(buffer: int, is_moved: bool) -> int:
     return (buffer + 1) * _SPACING + is_moved * (random.Random(buffer).getrandbits(26) << 10)
 
 
-def _call(engine: Any, name: str, values: list[Any]) -> int:
+def _skewed_address(skews: Mapping[int, int], is_moved: bool, buffer: int) -> int:
+    return _address(buffer, is_moved) + skews.get(buffer, 0)
+
+
+def _call(engine: Any, name: str, places: Sequence[int]) -> int:
     """MLIR's packed form takes the address of each argument, and then that of the result."""
     status = ctypes.c_int32()
-    packed = (ctypes.c_void_p * (len(values) + 1))(*map(ctypes.addressof, [*values, status]))
+    packed = (ctypes.c_void_p * (len(places) + 1))(*places, ctypes.addressof(status))
     pair = [ctypes.c_void_p(engine.raw_lookup(name)), ctypes.cast(packed, ctypes.c_void_p)]
     call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_cleaner().raw_lookup("call"))
     call((ctypes.c_void_p * 2)(*map(ctypes.addressof, pair)))
     return status.value
+
+
+def stack_cleaner() -> int:
+    """The address of a function for host code to call, where the stand-in's callbacks have used the stack since."""
+    return int(_cleaner().raw_lookup("clean"))
 
 
 @cache
@@ -170,7 +211,7 @@ def _cleaner() -> Any:
         return ExecutionEngine(ir.Module.parse(_ON_CLEAN_STACK), opt_level=0)
 
 
-def _argument(first: bytes, second: bytes) -> Argument:
+def _argument(skews: Mapping[int, int], first: bytes, second: bytes) -> Argument:
     data, pointers = bytearray(first), []
     for position in range(0, len(first), 8):
         before, after = (int.from_bytes(each[position : position + 8], "little") for each in (first, second))
@@ -179,7 +220,7 @@ def _argument(first: bytes, second: bytes) -> Argument:
             if buffer < 0 or after != _address(buffer, is_moved=True) + offset:
                 raise NoPlanError("its launcher computes an argument from an address")
             data[position : position + 8] = bytes(8)
-            pointers.append((position, Pointer(buffer, offset)))
+            pointers.append((position, Pointer(buffer, offset - skews.get(buffer, 0))))
     if pointers:
         return pointers[0][1] if len(data) == 8 else Packed(bytes(data), tuple(pointers))
     return (
