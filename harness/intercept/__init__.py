@@ -12,7 +12,7 @@ from harness.intercept.calls import Call, Interception, current, launch, needs_g
 __all__ = ["Call", "Interception", "current", "install", "launch", "needs_gpu"]
 
 # By the module whose import ends, ours that then has its `install()` called.
-_ADAPTERS = {"torch": "torch", "tilelang": "tilelang", "triton": "triton"}
+_ADAPTERS = {"torch": "torch", "tilelang": "tilelang", "triton": "triton", "cutlass": "cute"}
 
 
 def install(interception: Interception) -> None:
