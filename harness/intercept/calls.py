@@ -51,6 +51,8 @@ class Interception:
     handle: Callable[[Call], Any]
     timeout: float
     builds: bool = True
+    # Off where the runs on a GPU are not intercepted, and so have torch's own random numbers and real autotuning.
+    is_repeatable: bool = True
     # Tensors hold no values, and kernels are only noted for a batch.
     is_rehearsal: bool = False
     # The first thing that the stand-in could not do, kept because host code may catch the exception.

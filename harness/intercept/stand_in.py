@@ -127,6 +127,8 @@ def _computed(function: Any, name: str, args: Any, kwargs: dict[str, Any], given
     except Exception as error:
         trail.error = error
         raise
+    if _DRAWS.match(name) and not current().is_repeatable:
+        current().doubt = current().doubt or f"torch's {name.strip('_')} drew on the CPU"
     if not _EXACT.fullmatch(name) and any(each.is_floating_point() for each in _tensors(result)):
         current().doubt = current().doubt or f"torch's {name.strip('_')} ran on the CPU"
     on_host = [each for each in given if _has_storage(each) and not is_on_gpu(each)]

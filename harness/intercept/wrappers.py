@@ -69,7 +69,7 @@ def enter(target: Target, blobs: Blobs) -> None:
 def observe(seconds: float, patches: Callable[[], Iterable[str]], run: Callable[[], Outcome]) -> Outcome:
     """`run` calls the function on guarded memory, as it would with a GPU."""
     launches = _Launches(seconds)
-    current().handle = launches.handle
+    current().handle, current().timeout = launches.handle, seconds
     failures.forget()
     outcome = _sorted(run)
     # TileLang's adapter knows which of its patches a plan can bear.
