@@ -1,5 +1,6 @@
 """Kernels from the sdists of TileLang, TileKernels and quack: how many build and travel, and on a GPU agree."""
 
+import shutil
 import tarfile
 import tempfile
 import urllib.request
@@ -17,13 +18,13 @@ from harness.run.bundle import read_bundle
 
 SDISTS = {"tilelang": "0.1.16", "tile_kernels": "2.1.0", "quack_kernels": "0.6.5"}
 # The parts that are used. A machine with no network needs a copy of the folder that they go to.
-PARTS = ("examples", "tile_kernels", "quack")
+PARTS = ("examples", "testing", "tests", "tile_kernels", "quack", "pyproject.toml")
 
 
 def fetched():
     folder = cache_folder() / "sdists"
     for package, version in SDISTS.items():
-        if not (folder / package).exists():
+        if not (folder / package / "pyproject.toml").exists():
             links = (
                 link
                 for index in index_settings(package).indexes
@@ -31,6 +32,7 @@ def fetched():
                 for link in _links(package, index)
             )
             url = next(link.url_without_fragment for link in links if link.filename == f"{package}-{version}.tar.gz")
+            shutil.rmtree(folder / package, ignore_errors=True)
             folder.mkdir(parents=True, exist_ok=True)
             with (
                 tempfile.TemporaryDirectory(dir=folder) as scratch,

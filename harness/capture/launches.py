@@ -34,7 +34,7 @@ _HAS_EFFECTS = re.compile(r"vprintf|^(\.visible )?\.global\b[^=;]*;", re.M)
 
 
 class Launches:
-    """`uncaptured` has a target and a reason for each call that ran with no cell. `repeats` counts those needing none."""
+    """`uncaptured` counts the calls that got no cell, by target and reason, and `repeats` those that need none."""
 
     def __init__(self, nodeid: str, place: Place, store: CaseStore, *, updates: bool, simulates: bool) -> None:
         self._nodeid, self._place, self._store = nodeid, place, store

@@ -17,6 +17,7 @@ import pytest
 from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
 from harness import backends
+from harness.backends.patches import watch
 from harness.build import batches, lowering
 from harness.build import cache as build_cache
 from harness.core import Outcome, Target, digest
@@ -33,6 +34,8 @@ from harness.pool.server import Server
 # With fewer, a batch saves less than it costs.
 _FEWEST_TESTS = 4
 _SECONDS = 30
+# Each kernel loads a copy of its whole library.
+_MOST_HOSTS = 40
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Audit events, and the positions of the paths that they change.
 _CHANGES_FILES = {f"os.{name}": (0,) for name in ("mkdir", "remove", "rmdir", "truncate", "chmod", "chown", "utime")}
@@ -86,7 +89,7 @@ def build_for(items: Sequence[pytest.Item], folder: Path) -> None:
 
 
 def _build(folder: Path) -> None:
-    from harness.intercept import tilelang_build
+    from harness.intercept import tilelang_build, tilelang_host
 
     server = Server(folder, (_enter,), parent=_ThisProcess())  # type: ignore[arg-type]
     pool = Pool(server, "building")
@@ -94,8 +97,15 @@ def _build(folder: Path) -> None:
         pool.grow(cores())
         for index in range(len(_items)):
             pool.submit(index, _rehearse, index)
-        pending = [each for _, found in pool.finished() if not isinstance(found, Outcome) for each in found]
-        batches.compile_all(pending, pool, (tilelang_build.compile_batch,), cores())
+        replies = [each for _, each in pool.finished() if not isinstance(each, Outcome)]
+        batches.compile_all(
+            [each for kernels, _ in replies for each in kernels], pool, (tilelang_build.compile_batch,), cores()
+        )
+        hosts = {key: each for _, found in replies for key, each in found.items() if not current().stands_in}
+        count = min(len(hosts), max(cores(), len(hosts) // _MOST_HOSTS))
+        for first in range(count):
+            pool.submit(first, tilelang_host.compile_all, dict(list(hosts.items())[first::count]))
+        list(pool.finished())
     finally:
         pool.dismiss()
         pool.join()
@@ -110,7 +120,8 @@ def _enter() -> None:
     current().is_rehearsal = current().stands_in = True
     current().handle = _end
     torch.set_num_threads(1)
-    stand_in.install()
+    with watch.trusting():
+        stand_in.install()
     torch.save = _end
     torch.testing.assert_close = lambda *_, **__: None
     # Importing these is most of what the first such operation costs.
@@ -136,7 +147,8 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
     positions = (0,) if event == "open" and arguments[2] & _WRITES else _CHANGES_FILES.get(event, ())
     own = tempfile.gettempdir(), str(cache_folder()), str(current().blobs.folder.parent), os.devnull
     for path in (arguments[each] for each in positions if not isinstance(arguments[each], int)):
-        real = Path(os.fsdecode(path)).resolve()
+        is_below = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)
+        real = Path(f"/proc/self/fd/{arguments[1]}" if is_below else "", os.fsdecode(path)).resolve()
         if not any(real.is_relative_to(Path(each).resolve()) for each in own) and not (
             event == "os.mkdir" and real.is_dir()
         ):
@@ -146,14 +158,16 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
 _is_in_test = False
 
 
-def _rehearse(index: int) -> list[tuple[Target, lowering.Pending]]:
+def _rehearse(index: int) -> tuple[list[tuple[Target, lowering.Pending]], dict[str, Any]]:
+    """The device code and the host code that the test would have compiled."""
     global _is_in_test
-    from harness.intercept import tilelang_build
+    from harness.intercept import tilelang_build, tilelang_host
 
     item, state = _items[index], _items[index].session._setupstate
     if evaluate_skip_marks(item) or ((xfail := evaluate_xfail_marks(item)) and not xfail.run):
-        return []
+        return [], {}
     tilelang_build.pending.clear()
+    tilelang_host.pending.clear()
     with worker.time_limit(_SECONDS):
         _is_in_test = True
         with contextlib.suppress(BaseException):
@@ -163,4 +177,4 @@ def _rehearse(index: int) -> list[tuple[Target, lowering.Pending]]:
         with contextlib.suppress(BaseException):
             state.teardown_exact(None)
         _is_in_test = False
-    return list(tilelang_build.pending)
+    return tilelang_build.pending, tilelang_host.pending

@@ -12,7 +12,7 @@ from harness.intercept.calls import current
 _LACKS_A_GPU = re.compile(
     r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda(rt)?\.so|-lcuda\b"
     r"|_cuda_\w+|CUDA driver|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|cudaError(InsufficientDriver|NoDevice)"
-    r"|'CUDA' backend|active drivers|ATen_cuda|GPU is available"
+    r"|'CUDA' backend|active drivers|ATen_cuda|GPU is available|libnvrtc|curand\w*\.h: No such"
 )
 # A gap of more than this part of the largest value is no matter of rounding.
 _ROUNDING = 1 / 16

@@ -9,19 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from tilelang import tvm
 from tilelang.jit.kernel import JITKernel
 
 from harness import backends
 from harness.backends import torch_bridge
+from harness.backends.cute import check_cute_environment
 from harness.backends.patches import watch
 from harness.backends.tilelang_shared import signature
+from harness.backends.tilelang_shared.backend import BoundFunction, Lowering
 from harness.backends.tilelang_shared.host_plan import read_host_code
-from harness.core import Input, Inputs, Plan, Program
+from harness.core import Input, Inputs, Plan, Program, Target
 from harness.core.buffers import POISONS
-from harness.core.errors import GoldenError, NoPlanError
+from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
+from harness.core.messages import gist
 from harness.core.records import Code
-from harness.intercept import stand_in, tilelang_build
-from harness.intercept.calls import Call, current, flagged, launch
+from harness.intercept import stand_in, tilelang_build, tilelang_host, tilelang_tuning
+from harness.intercept.calls import Call, current, flagged, launch, needs_gpu
 from harness.numerics import format_of
 
 _compiling = threading.local()
@@ -29,11 +33,11 @@ _compiling = threading.local()
 
 @dataclass
 class _Parts:
-    """What the compile of one kernel has shown. `plans` are by the layouts and scalars of a call."""
+    """What the compile of one kernel has shown. `programs` are by the layouts and scalars of a call."""
 
     host_module: Any = None
-    code: Code | None = None
-    plans: dict[object, Plan] = field(default_factory=dict)
+    code: Code | str = "it comes from TileLang's own cache"
+    programs: dict[object, Program] = field(default_factory=dict)
 
 
 def _backend_of(kernel: Any) -> str | None:
@@ -47,22 +51,22 @@ def _intercept(kernel: Any, parts: _Parts) -> None:
     if (backend := _backend_of(kernel)) is None:
         return
     launcher, name = kernel.adapter.func, str(kernel.prim_func.attrs["global_symbol"])
+    if current().is_rehearsal:
+        tilelang_host.note(kernel)
 
     @functools.wraps(launcher)
     def call(*args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
-            tilelang_build.link(kernel)
+            tilelang_host.link(kernel)
             with torch_bridge.poisoned_allocations(POISONS[0], is_needed=bool(kernel.out_idx)):
                 return launcher(*args, **kwargs)
 
         def program() -> Program:
-            if kwargs or kernel.execution_backend != backends.get("tilelang-cuda").execution_backends[0]:  # type: ignore[attr-defined]
-                raise NoPlanError(f"it asks for the execution backend {kernel.execution_backend}")
-            if parts.code is None or parts.host_module is None:
-                raise NoPlanError("it was compiled in a way that only TileLang's launcher serves")
-            if kernel.target.attrs["arch"].rstrip("a") != current().arch:
-                raise NoPlanError(f"it was compiled for {kernel.target.attrs['arch']}")
-            return Program(parts.code, _plan(kernel, parts, args))
+            if kwargs:
+                raise NoPlanError(f"its launcher is given {min(kwargs)}")
+            if (key := tuple(map(_layout, args))) not in parts.programs:
+                parts.programs[key] = _program(kernel, backend, parts, args)
+            return parts.programs[key]
 
         if current().is_rehearsal:
             return _allocated(kernel, Plan(_signature(kernel, args).buffers, ()))[0]
@@ -76,10 +80,35 @@ def _layout(value: Any) -> object:
     return (value.dtype, tuple(value.shape), value.stride()) if isinstance(value, torch.Tensor) else repr(value)
 
 
-def _plan(kernel: Any, parts: _Parts, args: tuple[Any, ...]) -> Plan:
-    if (key := tuple(map(_layout, args))) not in parts.plans:
-        parts.plans[key] = read_host_code(parts.host_module, kernel.artifact.device_mod, _signature(kernel, args)).plan
-    return parts.plans[key]
+def _program(kernel: Any, name: str, parts: _Parts, args: tuple[Any, ...]) -> Program:
+    backend: Any = backends.get(name)
+    if name == "tilelang-c" or kernel.execution_backend != backend.execution_backends[0]:
+        raise NoPlanError(f"it asks for the execution backend {kernel.execution_backend}")
+    if kernel.target.attrs["arch"].rstrip("a") != current().arch:
+        raise NoPlanError(f"it was compiled for {kernel.target.attrs['arch']}")
+    if name == "tilelang-cutedsl" and current().stands_in and kernel.artifact:
+        return _through_cute(kernel, backend, _signature(kernel, args))
+    if isinstance(parts.code, str):
+        raise NoPlanError(parts.code)
+    return Program(
+        parts.code, read_host_code(parts.host_module, kernel.artifact.device_mod, _signature(kernel, args)).plan
+    )
+
+
+def _through_cute(kernel: Any, backend: Any, bound: signature.Signature) -> Program:
+    """TileLang compiles such a kernel only as it is first launched."""
+    check_cute_environment()
+    artifact, context = kernel.artifact, tvm.transform.PassContext(config=kernel.pass_configs)
+    function = BoundFunction(kernel.prim_func, {"compile_flags": kernel.compile_flags}, bound, kernel.out_idx)
+    lowering = Lowering(kernel.prim_func, context, kernel.target, artifact)
+    host = read_host_code(artifact.host_mod, artifact.device_mod, bound)
+    with watch.trusting():
+        import cutlass.cute  # noqa: F401
+    try:
+        lowered = backend.finish(function, lowering, host, Target(backend.name, current().arch), current().blobs)
+    except (RefusedError, CrashedError) as error:
+        raise NoPlanError(f"CuTe DSL refuses it, in words that only its launcher has: {gist(str(error))}") from None
+    return Program(lowered.unit.code, lowered.plan)
 
 
 def _signature(kernel: Any, args: tuple[Any, ...]) -> signature.Signature:
@@ -165,9 +194,29 @@ def _noting_host(generate: Callable[..., Any]) -> Callable[..., Any]:
     return host_codegen
 
 
-def _note_code(code: Code) -> None:
+def _note_code(code: Code | str) -> None:
     if parts := getattr(_compiling, "parts", None):
         parts.code = code
+
+
+def _without_driver() -> None:
+    """These launchers are linked to the driver as a kernel is compiled."""
+    from tilelang.jit.adapter.cutedsl.libgen import CuTeDSLLibraryGenerator
+    from tilelang.jit.adapter.libgen import LibraryGenerator
+
+    write, link = CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib
+
+    def write_only(generator: Any, *args: Any, **kwargs: Any) -> None:
+        if current().stands_in:
+            generator.launcher_cpp_code, generator.load_lib = None, lambda: None
+        write(generator, *args, **kwargs)
+
+    def link_unless_cuda(generator: Any, *args: Any, **kwargs: Any) -> None:
+        if current().stands_in and generator.target.kind.name == "cuda":
+            needs_gpu("it asks for the execution backend cython")
+        link(generator, *args, **kwargs)
+
+    CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib = write_only, link_unless_cuda
 
 
 def install() -> None:
@@ -177,5 +226,7 @@ def install() -> None:
         JITKernel.from_database = _loaded(JITKernel.from_database.__func__)
         engine.host_codegen = _noting_host(engine.host_codegen)
         tilelang_build.install(_note_code, is_compiling=lambda: bool(getattr(_compiling, "parts", None)))
+        tilelang_tuning.install()
+        _without_driver()
         if current().stands_in:
             stand_in.install()

@@ -12,7 +12,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -27,13 +26,12 @@ from harness.backends.base import Compiled
 from harness.backends.patches import watch
 from harness.backends.tilelang_cuda import TileLangCuda
 from harness.backends.tilelang_shared import allowed
-from harness.backends.tilelang_shared.backend import host_compiler, plain
+from harness.backends.tilelang_shared.backend import plain
 from harness.build import cache as build_cache
 from harness.build import lowering
 from harness.build.fingerprint import compiler_settings
 from harness.core import Outcome, Plan, Target, digest
 from harness.core.errors import GoldenError, NoPlanError, UncheckedError
-from harness.core.files import locked
 from harness.core.records import Code
 from harness.core.targets import check_arch
 from harness.intercept.calls import current, flagged
@@ -42,7 +40,6 @@ _CALLBACK = "tilelang_callback_cuda_compile"
 _KERNEL = re.compile(r'^extern "C" __global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(', re.M)
 # They ask the passes to print or to write.
 _NOISY = re.compile(r"print|debug|dump|verbose|visualization|profile|DIFF|TRACE\b|TRACE_|PROFILE|VERBOSE|DIAGNOSTICS")
-_INCLUDES = re.compile(r"\A(?:(?://|#define \w+$|#include).*\n)+", re.M)
 _backend: TileLangCuda = backends.get("tilelang-cuda")  # type: ignore[assignment]
 # Set while this thread is at work for us, and so may start compilers even in a rehearsal.
 ours = threading.local()
@@ -76,9 +73,15 @@ def _identity(tvm_target: Any, configs: dict[str, Any], *, allows: str) -> tuple
     allowed.check("pass config", configs, allowed.PASS_CONFIGS)
     if any(os.environ.get(name) != value for name, value in tools.items()):
         raise NoPlanError("its tools have moved")
-    if not all(re.match(allows, path) for path in patches) or any(map(_NOISY.search, [*configs, *compiler_settings()])):
-        raise NoPlanError("it patches the compiler, or asks it to tell more")
+    if unknown := [path for path in patches if not re.match(allows, path)]:
+        raise NoPlanError(f"the project patches {min(unknown)}")
+    if noisy := list(filter(_NOISY.search, [*configs, *compiler_settings()])):
+        raise NoPlanError(f"it sets {noisy[0]}")
     return target, digest(identity, compiler_settings())
+
+
+def identity_for(tvm_target: Any) -> str:
+    return _identity(tvm_target, {}, allows=allowed.PATCHES)[1]
 
 
 def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
@@ -132,12 +135,14 @@ def compile_batch(batch: lowering.Batch) -> lowering.Attempt:
     return lowering.Attempt(settled, suspects)
 
 
-def _with_cache(original: Callable[..., Any], note: Callable[[Code], None]) -> Callable[..., Any]:
+def _with_cache(original: Callable[..., Any], note: Callable[[Code | str], None]) -> Callable[..., Any]:
     def compile(text: str, tvm_target: Any, configs: Any = None) -> Any:
         found = None
         if not getattr(ours, "work", False):
-            with contextlib.suppress(NoPlanError):
+            try:
                 found = _compiled(str(text), tvm_target, configs)
+            except NoPlanError as reason:
+                note(str(reason))
             if current().is_rehearsal:
                 return bytearray(b"rehearsal")
         if found is None:
@@ -220,45 +225,8 @@ def _without_saving(save: Callable[..., None]) -> Callable[..., None]:
     return saved
 
 
-def link(kernel: Any) -> None:
-    """Ahead of its first call, which would run the C++ compiler on its host code."""
-    executable = getattr(kernel.adapter, "_get_executable", None)
-    is_due = executable and kernel.adapter.executable is None and kernel.target.kind.name == "cuda"
-    if executable and is_due and current().builds and kernel.target_host.kind.name == "c":
-        executable().jit(fcompile=_link)
-
-
-def _link(output: str, files: list[str], options: list[str]) -> None:
-    from tvm.contrib.cc import create_shared
-
-    texts = [Path(each).read_text() for each in files]
-    identity = lowering.identify(Target(_backend.name, current().arch), toolchain())[0]
-    key = digest(identity, compiler_settings(), texts, options)
-    if (library := build_cache.load_bytes(key)) is not None:
-        Path(output).write_bytes(library)
-        return
-    opening = _INCLUDES.match(texts[0])
-    first = ["-include", str(_precompiled(opening[0].partition("\n")[2], tuple(options)))] if opening else []
-    create_shared(output, files, options=[*options, *first, "-pipe"])
-    build_cache.save_bytes(key, Path(output).read_bytes())
-
-
-@functools.cache
-def _precompiled(includes: str, options: tuple[str, ...]) -> Path:
-    """Parsing these takes two thirds of a host compile. It lasts for the run."""
-    import subprocess
-
-    header = current().blobs.folder.parent / digest(includes, options) / "host.h"
-    with locked(header.parent):
-        if not header.exists():
-            header.write_text(includes)
-            command = [host_compiler()[0], "-fPIC", *options, "-x", "c++-header", header, "-o", f"{header}.gch"]
-            subprocess.run(command, capture_output=True, check=False)
-    return header
-
-
-def install(note: Callable[[Code], None], is_compiling: Callable[[], bool]) -> None:
-    """`note` is told of the code that each compile gets. `is_compiling` says that a kernel is being made."""
+def install(note: Callable[[Code | str], None], is_compiling: Callable[[], bool]) -> None:
+    """`note` is told of the code that each compile gets, or why it has none."""
     tvm_ffi.register_global_func(_CALLBACK, _with_cache(tvm.get_global_func(_CALLBACK), note), override=True)
     KernelCache._save_kernel_to_disk = _without_saving(KernelCache._save_kernel_to_disk)
     engine: Any = sys.modules["tilelang.engine.lower"]
