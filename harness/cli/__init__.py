@@ -20,7 +20,7 @@ COMMANDS = {
     "run": ("bundles", "Execute a bundle."),
     "history": ("releases", "The selected cells under every release in a range."),
     "bisect": ("releases", "The first release in which a result changed."),
-    "probe": ("releases", "One step of `git bisect run`."),
+    "probe": ("probe", "One step of `git bisect run`."),
 }
 
 

@@ -21,21 +21,26 @@ from harness.session.selection import Selection
 from harness.session.session import Session
 
 keyword_option = click.option("-k", "keyword", metavar="EXPR", help="Select cells as pytest -k does.")
+model_option = click.option("--model", "--golden-model", "model", is_flag=True, help="Simulate even with a GPU.")
 FILE, FOLDER = click.Path(dir_okay=False, path_type=Path), click.Path(file_okay=False, path_type=Path)
+NONE_SELECTED = "no cell is selected; `golden list` shows them all"
 _SETUP = "golden.pytest_arguments"
 _BARE = "--disable-plugin-autoload --noconftest --assert=plain -s -p pytest_kernel_golden --no-golden-capture"
 # A project's addopts may belong to plugins that are not loaded here.
 _NO_ADDOPTS = "-o addopts= -o required_plugins= -o strict=false -o strict_config=false"
 
 
-def current_project(folder: Path | None = None, *, with_setup: bool = True) -> Project:
-    """The project that `pytest` would see from here, or from that folder, and with the same set-up."""
-
+def configuration(*places: object) -> pytest.Config:
+    """The one that `pytest` would find if it were given these paths."""
     try:
-        config = pytest.Config.fromdictargs({}, [*_BARE.split(), *_NO_ADDOPTS.split(), str(folder or ".")])
+        return pytest.Config.fromdictargs({}, [*_BARE.split(), *_NO_ADDOPTS.split(), *map(str, places)])
     except pytest.UsageError as error:
         raise GoldenError(str(error)) from None
-    settings = Settings.of(config)
+
+
+def current_project(folder: Path | None = None, *, with_setup: bool = True) -> Project:
+    """The project that `pytest` would see from here, or from that folder, and with the same set-up."""
+    settings = Settings.of(configuration(folder or "."))
     if not settings.case_folders:
         raise GoldenError(
             f"no pytest configuration at or above {folder or Path.cwd()} sets golden_cases; `golden init` starts one"
@@ -66,14 +71,18 @@ def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_cells(keyword: str | None, backends: list[str], archs: list[str], exhaustive: bool, **rest: Any) -> Any:
         selection = Selection.parse(current_project(), backends, archs)
-        cells = selection.cells(keyword, exhaustive=exhaustive)
-        for path, reason in selection.project.failures.items():
-            click.echo(f"left out {path}: {reason}", err=True)
-        if not cells:
-            raise GoldenError("no cell is selected; `golden list` shows them all")
+        if not (cells := cells_of(selection, keyword, exhaustive=exhaustive)):
+            raise GoldenError(NONE_SELECTED)
         return command(selection=selection, cells=cells, **rest)
 
     return with_cells
+
+
+def cells_of(selection: Selection, keyword: str | None, *, exhaustive: bool) -> list[Cell]:
+    cells = selection.cells(keyword, exhaustive=exhaustive)
+    for path, reason in selection.project.failures.items():
+        click.echo(f"left out {path}: {reason}", err=True)
+    return cells
 
 
 def scratch_folder() -> Path:

@@ -48,8 +48,9 @@ def under_each(wanted: Wanted, session: Session, with_torch: Server | None, work
     cores = math.ceil(session.cores / at_once)
 
     def install(release: Release) -> tuple[Path, ...] | GoldenError:
+        with_cute = any(len(backends.get(cell.target.backend).packages) > 1 for cell in wanted[release])
         try:
-            return _installed(release, wanted[release])
+            return installed(release, with_cute=with_cute)
         except GoldenError as error:
             return error
 
@@ -69,8 +70,8 @@ def under_each(wanted: Wanted, session: Session, with_torch: Server | None, work
     return dict(zip(wanted, built, strict=True))
 
 
-def _installed(release: Release, cells: Sequence[Cell]) -> tuple[Path, ...]:
-    overlay = search_path(release, with_cute=any(len(backends.get(cell.target.backend).packages) > 1 for cell in cells))
+def installed(release: Release, *, with_cute: bool) -> tuple[Path, ...]:
+    overlay = search_path(release, with_cute=with_cute)
     if not is_within(release.package, overlay):
         raise GoldenError(f"there is no {release.package} in {overlay[0]}")
     return tuple(overlay)

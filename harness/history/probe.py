@@ -9,11 +9,15 @@ import msgspec
 from harness.core import Cell, Record
 from harness.core.errors import GoldenError
 from harness.history.observation import Observation, observe_all
+from harness.session.pytest_runs import TestChoice
 from harness.session.session import Session
 
 
 class Baseline(Record, frozen=True):
-    """`project` is the folder whose pytest configuration names the cases."""
+    """`project` is the folder whose pytest configuration names the cases.
+
+    `owners` has the test of each cell that is no case's, and `tests` is how those were chosen.
+    """
 
     project: str
     backends: list[str]
@@ -21,6 +25,8 @@ class Baseline(Record, frozen=True):
     exhaustive: bool
     cells: dict[str, Observation]
     simulates: bool = False
+    tests: TestChoice | None = None
+    owners: dict[str, str] = {}  # noqa: RUF012  (msgspec copies it)
 
 
 def default_path() -> Path:

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 from harness.core import Cell
 from harness.core.records import HAZARDS
@@ -11,8 +12,20 @@ from harness.explain.wording import SIMULATED
 from harness.history.observation import Observation
 from harness.history.releases import Release, compare_link
 from harness.history.results import ReleaseResults
+from harness.history.tests_by_release import TestCell
 
 _MOVES = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}
+AnyCell = TypeVar("AnyCell", Cell, TestCell)
+
+
+class Trials(Protocol[AnyCell]):
+    """What cells have given under releases: those of cases, or those of ordinary tests."""
+
+    seen: dict[tuple[Release, AnyCell], Observation]
+
+    def try_out(self, wanted: Mapping[Release, Sequence[AnyCell]]) -> None: ...
+
+    def difference(self, cell: AnyCell, old: Release, new: Release) -> list[str]: ...
 
 
 @dataclass
@@ -31,12 +44,12 @@ class Finding:
     source_diff: list[str] = field(default_factory=list)
 
 
-def history(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
+def history(tested: Trials[AnyCell], releases: Sequence[Release], cells: Sequence[AnyCell]) -> list[Finding]:
     tested.try_out(dict.fromkeys(releases, cells))
     return [_conclude(tested, releases, cell) for cell in cells]
 
 
-def bisect(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[Cell]) -> list[Finding]:
+def bisect(tested: Trials[AnyCell], releases: Sequence[Release], cells: Sequence[AnyCell]) -> list[Finding]:
     tested.try_out(dict.fromkeys((releases[0], releases[-1]), cells))
     while True:
         open_ranges = {cell: between for cell in cells if (between := _untried(tested, releases, cell))}
@@ -52,7 +65,7 @@ def bisect(tested: ReleaseResults, releases: Sequence[Release], cells: Sequence[
         tested.try_out(wanted)
 
 
-def _answers(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> dict[int, bool | None]:
+def _answers(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> dict[int, bool | None]:
     """For each release that was tried: whether it gives the old result, or if the new end breaks the case, any."""
     old, seen = tested.seen[releases[0], cell], [tested.seen.get((each, cell)) for each in releases]
 
@@ -63,7 +76,7 @@ def _answers(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) ->
     return {index: works(each) if is_break else each.same_as(old) for index, each in enumerate(seen) if each}
 
 
-def _ends_broken(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> bool:
+def _ends_broken(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> bool:
     """A break that heals before the new end is not what the user is after."""
     return tested.seen[releases[-1], cell].is_broken and tested.seen[releases[0], cell].status != "untestable"
 
@@ -76,16 +89,18 @@ def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
     return max((index for index, same in answers.items() if same and index < high), default=0), high
 
 
-def _untried(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> list[Release]:
+def _untried(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> list[Release]:
     answers, last = _answers(tested, releases, cell), len(releases) - 1
     has_both_ends = all(tested.seen[end, cell].status != "untestable" for end in (releases[0], releases[-1]))
     if answers[last] or not (has_both_ends or _ends_broken(tested, releases, cell)):
+        return []
+    if tested.seen[releases[-1], cell].has_other_inputs(tested.seen[releases[0], cell]):
         return []
     low, high = _bracket(answers) or (0, last)
     return [releases[index] for index in range(low + 1, high) if index not in answers]
 
 
-def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Finding:
+def _conclude(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> Finding:
     seen = {each: tested.seen[each, cell] for each in releases if (each, cell) in tested.seen}
     evidence = sorted({each.evidence for each in seen.values() if each.evidence and each.evidence != "build"})
     statuses: dict[str, str] = {release.name: each.status for release, each in seen.items()}
@@ -113,6 +128,8 @@ def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -
             )
         finding.details = [] if seen[new].is_broken else tested.difference(cell, old, new)
         finding.details += filter(None, [compare_link(old, new)])
+    elif moved := [at.name for at, each in seen.items() if each.has_other_inputs(seen[releases[0]])]:
+        finding.summary = f"cannot be told: its inputs in {moved[0]} are not those in {releases[0].name}"
     elif any(each.lacks_values and answers[releases.index(release)] is None for release, each in seen.items()):
         built = [(release, each.code) for release, each in seen.items() if each.status != "untestable"]
         steps = [(old.name, new.name) for (old, before), (new, after) in itertools.pairwise(built) if before != after]
@@ -132,7 +149,7 @@ def _conclude(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -
     return finding
 
 
-def folded(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> Iterator[tuple[str, str]]:
+def folded(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> Iterator[tuple[str, str]]:
     """Stretches of releases with one result, which has a letter, so that one that comes back shows."""
     kinds: list[Observation] = []
 
@@ -144,6 +161,7 @@ def folded(tested: ReleaseResults, releases: Sequence[Release], cell: Cell) -> I
         if index == len(kinds):
             kinds.append(seen)
         notes = sorted(HAZARDS.keys() & seen.exact.values()) + ["by machine code"] * seen.lacks_values
+        notes += ["other inputs"] * seen.has_other_inputs(kinds[0])
         return f"{chr(ord('A') + index % 26)}  {seen.status}{''.join(f' ({each})' for each in notes)}"
 
     for text, group in itertools.groupby(releases, described):

@@ -12,6 +12,8 @@ from syrupy.extensions.base import AbstractSyrupyExtension
 from harness.core import Entry
 from harness.core.errors import GoldenError
 
+OBSERVER = "kernel-golden-observer"
+
 
 @dataclass
 class _Handle:
@@ -73,6 +75,8 @@ class Compared:
 
 
 def is_updating(config: pytest.Config, *, has_golden: bool) -> bool:
+    if config.pluginmanager.has_plugin(OBSERVER):
+        return True
     return bool(config.option.update_snapshots or (config.option.update_new_snapshots_only and not has_golden))
 
 
