@@ -16,6 +16,7 @@ import cutlass
 import cutlass.cute as cute
 import pytest
 import torch
+from cuda.bindings.driver import CUstream
 from cutlass.cute.runtime import from_dlpack, make_fake_stream, make_fake_tensor, make_ptr
 
 @cute.kernel
@@ -40,10 +41,10 @@ def add_at(x: cute.Pointer, y: cute.Pointer):
     layout = cute.make_layout((3, 8), stride=(8, 1))
     add(cute.make_tensor(x, layout), cute.make_tensor(y, layout), cutlass.Float32(2))
 
-def through_ffi():
+def through_ffi(takes_stream=False):
     rows = cute.sym_int()
     x, y = (make_fake_tensor(cutlass.Float32, (rows, 8), (cute.sym_int64(), 1), assumed_align=16) for _ in "xy")
-    stream = make_fake_stream(use_tvm_ffi_env_stream=True)
+    stream = make_fake_stream(use_tvm_ffi_env_stream=not takes_stream)
     return cute.compile(add_on_stream, x, y, cutlass.Float32(0), stream, options="--enable-tvm-ffi")
 
 def pair(rows=3):
@@ -80,9 +81,9 @@ def test_ffi():
     check(x, y)
 
 def test_object_file(tmp_path):
-    through_ffi().export_to_c(str(tmp_path / "add.o"), "add")
-    x, y = pair()
-    cute.runtime.load_module(str(tmp_path / "add.o"), enable_tvm_ffi=True)["add"](x, y, 2.0)
+    through_ffi(takes_stream=True).export_to_c(str(tmp_path / "add.o"), "add")
+    (x, y), stream = pair(), CUstream(torch.cuda.current_stream().cuda_stream)
+    cute.runtime.load_module(str(tmp_path / "add.o"), enable_tvm_ffi=True)["add"](x, y, 2.0, stream)
     check(x, y)
 
 def test_objections():

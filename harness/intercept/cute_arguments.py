@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -71,8 +72,10 @@ class Arguments:
             self.flat.append(offset)
         elif isinstance(value, Numeric):
             self.flat.append(value.value)
-        elif not (isinstance(value, type | str) or (isinstance(value, CUstream) and not int(value))):
-            self.flat.append(0 if address == 0 else int(value) if _is_enum(value) else value)
+        elif address == 0 or isinstance(value, enum.IntEnum):
+            self.flat.append(int(value) if address is None else 0)
+        elif not (isinstance(value, type | str) or is_default_stream(value)):
+            self.flat.append(value)
 
     def _add_tensor(self, tensor: Any, offset: int) -> None:
         if _start(tensor) and _start(tensor) + offset not in self._places:
@@ -122,8 +125,10 @@ def address_of(value: Any) -> int | None:
     return number if type(number) is int else None
 
 
-def _is_enum(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
+def is_default_stream(value: Any) -> bool:
+    if isinstance(value, torch.cuda.Stream):
+        return not value.cuda_stream
+    return isinstance(value, CUstream) and not int(value)
 
 
 def _start(tensor: Any) -> int:
@@ -138,7 +143,7 @@ def _storage_at(address: int) -> Any:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.cuda.Stream):
         value = [getattr(value, each.name) for each in dataclasses.fields(value)]
     if isinstance(value, tuple | list | dict):
         for each in value.values() if isinstance(value, dict) else value:

@@ -17,7 +17,7 @@ from harness.backends.cute_host import Addresses, stack_cleaner
 from harness.build import cache as build_cache
 from harness.core import digest
 from harness.core.errors import NoPlanError
-from harness.intercept.cute_arguments import Arguments, address_of, tensor_of
+from harness.intercept.cute_arguments import Arguments, address_of, is_default_stream, tensor_of
 from harness.intercept.cute_kernels import Convention, Kernel, Loaded, Parts, being_compiled, kernel_of
 
 _REAL = ("TVMFFIErrorSetRaisedFromCStr", "TVMFFIErrorSetRaisedFromCStrParts", "TVMFFIEnvGetStream")
@@ -45,6 +45,8 @@ def _prepare(parts: Parts) -> tuple[str, dict[str, int]]:
 def _moved(value: Any, arguments: Arguments, addresses: Addresses) -> Any:
     if isinstance(value, tuple | list):
         return tuple(_moved(each, arguments, addresses) for each in value)
+    if is_default_stream(value):
+        return ctypes.c_void_p(0)
     if (tensor := tensor_of(value)) is not None:
         if type(value) is runtime._Tensor:
             value.__tvm_ffi_object__()  # It objects if it was not made for TVM FFI.
