@@ -15,7 +15,7 @@ COMMANDS = {
     "diff": ("review", "What changed in the goldens, by value."),
     "report": ("review", "A page or a summary of a run."),
     "repro": ("review", "A standalone script that shows one cell's fault."),
-    "prune": ("manage", "Delete the records of cases that are gone."),
+    "prune": ("manage", "Delete the records of cases and tests that are gone."),
     "build": ("bundles", "Compile cells into a bundle."),
     "run": ("bundles", "Execute a bundle."),
     "history": ("releases", "The selected cells under every release in a range."),

@@ -5,16 +5,17 @@ from functools import cache
 import click
 
 from harness import backends
-from harness.cli.common import only_cell, selecting, session_for
+from harness.cli.choice import Choice, choosing
+from harness.cli.common import NONE_SELECTED, only_cell, selecting, session_for
 from harness.core import Cell, Native, Outcome
 from harness.core.errors import GoldenError, amount
 from harness.core.targets import GPU_ARCHS, HOST, hardware
 from harness.report.code import machine_code_of, ptx_of
-from harness.report.show import describe
+from harness.report.show import Shown, describe
 from harness.session import jobs
 from harness.session.router import way_to_run
 from harness.session.selection import Selection
-from harness.store.folder import CaseStore
+from harness.store.folder import CaseStore, target_of
 
 
 @click.command()
@@ -41,29 +42,38 @@ def targets_command() -> None:
 
 
 @click.command()
-@selecting
-def list_command(selection: Selection, cells: list[Cell]) -> None:
-    """The selected cells, and what is recorded for each."""
-
-    entries, lines = cache(CaseStore.entries), []
-    for cell in cells:
-        entry = entries(selection.store.case(cell.folder), str(cell.target)).get(cell.point.name)
+@choosing
+def list_command(choice: Choice) -> None:
+    """The selected cells, and what is recorded for each. Of ordinary tests, only those that have a record."""
+    entries, lines, store = cache(CaseStore.entries), [], choice.selection.store
+    for each in _chosen(choice):
+        entry = entries(store.case(each.folder), each.target).get(each.point)
         kinds = dict.fromkeys(kind for kind, _ in entry.outcomes.values()) if entry else ["no golden"]
-        lines.append(f"{cell.id}  {', '.join(kinds)}{' (model)' if entry and entry.is_modelled else ''}")
+        marks = " (model)" * entry.is_modelled + " (optional)" * entry.is_optional if entry else ""
+        lines.append(f"{each.id}  {', '.join(kinds)}{marks}")
     click.echo("\n".join(lines))
-    recorded = " ".join(sorted(selection.recorded)) or "none"
-    click.echo(f"{amount(len(cells), 'cell')}; recorded targets: {recorded}", err=True)
+    recorded = " ".join(sorted(choice.selection.recorded.union(map(target_of, store.test_ledgers())))) or "none"
+    click.echo(f"{amount(len(lines), 'cell')}; recorded targets: {recorded}", err=True)
 
 
 @click.command()
-@selecting
+@choosing
 @click.option(
     "-n", "--rows", type=click.IntRange(0), default=8, show_default=True, help="Elements to print; 0 for all."
 )
-def show_command(selection: Selection, cells: list[Cell], rows: int) -> None:
+def show_command(choice: Choice, rows: int) -> None:
     """The recorded outcomes of the selected cells, with evidence and values."""
-    for cell in cells:
-        click.echo("\n".join(describe(cell, selection.store.case(cell.folder), rows)))
+    for each in _chosen(choice):
+        click.echo("\n".join(describe(each, choice.selection.store.case(each.folder), rows)))
+
+
+def _chosen(choice: Choice) -> list[Shown]:
+    chosen = [Shown(each.id, each.folder, str(each.target), each.point.name, each.doc) for each in choice.cells()]
+    chosen += [Shown(name, each.folder, each.target, each.point) for each, name in choice.records().items()]
+    if not chosen:
+        choice.check_in_use()
+        raise GoldenError(NONE_SELECTED)
+    return chosen
 
 
 @click.command()

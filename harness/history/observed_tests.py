@@ -75,7 +75,7 @@ def observe_tests(choice: TestChoice, options: Sequence[str], request: Request) 
         folder = Path(name)
         (folder / REQUEST).write_bytes(msgspec.json.encode(request))
         (folder / ANSWERS).mkdir()
-        options = [*options, "-p", PLUGIN, f"--observe-in={folder}", "--continue-on-collection-errors"]
+        options = [*options, "-p", PLUGIN, f"--observe-in={folder}"]
         while True:
             ended = run_aside(choice, options, folder, _environment(request.overlay))
             answers = [

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pytest
+from msgspec.structs import replace as changed
 
 from harness.core import tensors
 from harness.core.errors import GoldenError
@@ -17,7 +18,9 @@ from harness.core.targets import HOST, hardware
 from harness.plugin.check import compare
 from harness.plugin.extension import check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
+from harness.plugin.snapshot_rows import add_row
 from harness.session.checking import check_tensors
+from harness.session.recorded_tests import record_id
 from harness.store.folder import CaseStore, store_at
 from harness.store.places import Place, safe
 
@@ -97,6 +100,7 @@ class TensorSnapshot:
         kept: tensors.Tensors = {}
         snapshot, may_write = self._snapshot, self._may_write
         holds = compare(self._config, lambda: snapshot, checked, store, point, lambda _: kept, may_write=may_write)
+        add_row(self._config, changed(checked.row, id=record_id(self._node.nodeid, point, target), failed=not holds))
         if checked.row.recorded:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
             kept |= {key: array.copy() for key, array in arrays.items()}

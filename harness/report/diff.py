@@ -40,6 +40,11 @@ def checked_out(snapshots: Path, revision: str, folder: Path) -> Path:
     return folder / snapshots.name
 
 
+def is_revision(name: str, folder: Path) -> bool:
+    command = ["git", "rev-parse", "--verify", "--end-of-options", f"{name}^{{tree}}"]
+    return subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode == 0
+
+
 def _ledgers(root: Path) -> set[Path]:
     return {path.relative_to(root) for path in root.rglob("*" + LEDGER)}
 
