@@ -103,7 +103,8 @@ class Launches:
             # The launcher may have been given a stream.
             torch.cuda.synchronize()
         program = None
-        with contextlib.suppress(NoPlanError, GoldenError):
+        # It only adds evidence, and must not change what the test sees.
+        with contextlib.suppress(Exception):
             program = call.program()
         with torch._C.DisableTorchFunction():
             outputs = values.written(returned)

@@ -9,7 +9,7 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,7 +25,7 @@ from harness.core.cache import cache_folder, trim
 from harness.core.errors import GoldenError, UncheckedError
 from harness.core.files import file_digest
 from harness.core.settings import cores
-from harness.intercept import current
+from harness.intercept import current, failures
 from harness.pool import worker
 from harness.pool.pool import Pool
 from harness.pool.process import Process
@@ -60,7 +60,7 @@ class _ThisProcess:
         return self._forks.pop()
 
 
-def build_for(items: Sequence[pytest.Item], folder: Path) -> None:
+def build_for(items: Sequence[pytest.Item], folder: Path, let_tests_start: Callable[[], None]) -> None:
     global _items
     backend = backends.get("tilelang-cuda")
     texts = {path: path.read_bytes() for path in {each.path for each in items}}
@@ -80,7 +80,7 @@ def build_for(items: Sequence[pytest.Item], folder: Path) -> None:
     _items = [each for each in items if digest(ascii(each.nodeid)) not in done[each.path]]
     if len(_items) < _FEWEST_TESTS:
         return
-    _build(folder)
+    _build(folder, let_tests_start)
     for each in _items:
         done[each.path].append(digest(ascii(each.nodeid)))
     for path, key in memos.items():
@@ -88,24 +88,26 @@ def build_for(items: Sequence[pytest.Item], folder: Path) -> None:
     trim()
 
 
-def _build(folder: Path) -> None:
+def _build(folder: Path, let_tests_start: Callable[[], None]) -> None:
     from harness.intercept import tilelang_build, tilelang_host
 
-    server = Server(folder, (_enter,), parent=_ThisProcess())  # type: ignore[arg-type]
+    parent: Any = _ThisProcess()
+    server = Server(folder, (_enter,), parent=parent)
     pool = Pool(server, "building")
     try:
         pool.grow(cores())
         for index in range(len(_items)):
             pool.submit(index, _rehearse, index)
         replies = [each for _, each in pool.finished() if not isinstance(each, Outcome)]
-        batches.compile_all(
-            [each for kernels, _ in replies for each in kernels], pool, (tilelang_build.compile_batch,), cores()
-        )
-        hosts = {key: each for _, found in replies for key, each in found.items() if not current().stands_in}
+        hosts = [each for _, found in replies for each in found.items() if not current().stands_in]
         count = min(len(hosts), max(cores(), len(hosts) // _MOST_HOSTS))
         for first in range(count):
-            pool.submit(first, tilelang_host.compile_all, dict(list(hosts.items())[first::count]))
+            pool.submit(first, tilelang_host.compile_all, dict(hosts[first::count]))
         list(pool.finished())
+        # A few slow batches must not keep all other cores waiting.
+        pool.on_idle = let_tests_start
+        kernels = [each for found, _ in replies for each in found]
+        batches.compile_all(kernels, pool, (tilelang_build.compile_batch,), cores())
     finally:
         pool.dismiss()
         pool.join()
@@ -168,6 +170,7 @@ def _rehearse(index: int) -> tuple[list[tuple[Target, lowering.Pending]], dict[s
         return [], {}
     tilelang_build.pending.clear()
     tilelang_host.pending.clear()
+    failures.forget()
     with worker.time_limit(_SECONDS):
         _is_in_test = True
         with contextlib.suppress(BaseException):

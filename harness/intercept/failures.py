@@ -36,7 +36,7 @@ def forget() -> None:
     """What the last test left."""
     current().lack, current().doubt, current().has_child = None, None, False
     if trail := _trail():
-        trail.was_used, trail.error, trail.compared = False, None, None
+        trail.was_used, trail.operations, trail.error, trail.compared = False, 0, None, None
 
 
 def excuse(error: BaseException) -> str | None:

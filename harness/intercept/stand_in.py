@@ -32,6 +32,7 @@ _EXACT = re.compile(
 _DRAWS = re.compile(r"rand|(normal|uniform|bernoulli|exponential|multinomial|poisson|dropout)_?$")
 # In a rehearsal these say yes, so that a test goes on to its next kernel.
 _ASSUMED = {"equal": True, "allclose": True, "__bool__": True, "item": 0, "__int__": 0, "__float__": 0.0}
+_MOST_REHEARSED = 2000
 _inside = threading.local()
 
 
@@ -39,6 +40,7 @@ class Trail:
     """What tells whether a failure may be the stand-in's doing."""
 
     was_used = False
+    operations = 0
     # The error that torch last raised on a GPU's tensors, and the last two that were compared.
     error: BaseException | None = None
     compared: tuple[Any, Any] | None = None
@@ -153,6 +155,9 @@ def _keeping_host_generator() -> Iterator[None]:
 
 
 def _rehearsed(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    trail.operations += 1
+    if trail.operations > _MOST_REHEARSED:
+        needs_gpu("it computes element by element, which takes as long with no values")
     if name in _ASSUMED:
         return _ASSUMED[name]
     kwargs.pop("generator", None)

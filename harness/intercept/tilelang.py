@@ -1,6 +1,7 @@
 """Catches the calls of TileLang's compiled kernels. Importing this module imports TileLang and torch."""
 
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -120,8 +121,10 @@ def _signature(kernel: Any, args: tuple[Any, ...]) -> signature.Signature:
     try:
         given = Inputs(tuple(map(_input, taken, args)))
         bound = signature.bind(function, given, returned)
-    except GoldenError as error:
-        raise NoPlanError(f"TileLang's launcher may reject its arguments: {error}") from None
+    except (GoldenError, ValueError) as error:
+        raise NoPlanError(
+            f"TileLang's launcher may reject its arguments: {str(error).partition('; choose')[0]}"
+        ) from None
     for buffer in (each for each in bound.buffers if each.source is not None):
         array = given.arguments[buffer.source or 0].value
         dense = np.cumprod([1, *buffer.shape[:0:-1]])[::-1]
@@ -199,16 +202,18 @@ def _note_code(code: Code | str) -> None:
         parts.code = code
 
 
-def _without_driver() -> None:
+def _adapt_launchers() -> None:
     """These launchers are linked to the driver as a kernel is compiled."""
     from tilelang.jit.adapter.cutedsl.libgen import CuTeDSLLibraryGenerator
     from tilelang.jit.adapter.libgen import LibraryGenerator
 
     write, link = CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib
 
-    def write_only(generator: Any, *args: Any, **kwargs: Any) -> None:
+    def write_and_link(generator: Any, *args: Any, **kwargs: Any) -> None:
         if current().stands_in:
             generator.launcher_cpp_code, generator.load_lib = None, lambda: None
+        elif generator.launcher_cpp_code:
+            generator.launcher_cpp_code = tilelang_host.with_precompiled_headers(generator.launcher_cpp_code)
         write(generator, *args, **kwargs)
 
     def link_unless_cuda(generator: Any, *args: Any, **kwargs: Any) -> None:
@@ -216,7 +221,7 @@ def _without_driver() -> None:
             needs_gpu("it asks for the execution backend cython")
         link(generator, *args, **kwargs)
 
-    CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib = write_only, link_unless_cuda
+    CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib = write_and_link, link_unless_cuda
 
 
 def install() -> None:
@@ -227,6 +232,6 @@ def install() -> None:
         engine.host_codegen = _noting_host(engine.host_codegen)
         tilelang_build.install(_note_code, is_compiling=lambda: bool(getattr(_compiling, "parts", None)))
         tilelang_tuning.install()
-        _without_driver()
+        _adapt_launchers()
         if current().stands_in:
             stand_in.install()

@@ -40,6 +40,7 @@ _CALLBACK = "tilelang_callback_cuda_compile"
 _KERNEL = re.compile(r'^extern "C" __global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(', re.M)
 # They ask the passes to print or to write.
 _NOISY = re.compile(r"print|debug|dump|verbose|visualization|profile|DIFF|TRACE\b|TRACE_|PROFILE|VERBOSE|DIAGNOSTICS")
+_OF_ITS_CACHE = r"tilelang\.env\.Environment\.TILELANG_DISABLE_CACHE\."
 _backend: TileLangCuda = backends.get("tilelang-cuda")  # type: ignore[assignment]
 # Set while this thread is at work for us, and so may start compilers even in a rehearsal.
 ours = threading.local()
@@ -73,7 +74,7 @@ def _identity(tvm_target: Any, configs: dict[str, Any], *, allows: str) -> tuple
     allowed.check("pass config", configs, allowed.PASS_CONFIGS)
     if any(os.environ.get(name) != value for name, value in tools.items()):
         raise NoPlanError("its tools have moved")
-    if unknown := [path for path in patches if not re.match(allows, path)]:
+    if unknown := [path for path in patches if not re.match(f"{allows}|{_OF_ITS_CACHE}", path)]:
         raise NoPlanError(f"the project patches {min(unknown)}")
     if noisy := list(filter(_NOISY.search, [*configs, *compiler_settings()])):
         raise NoPlanError(f"it sets {noisy[0]}")
@@ -186,6 +187,9 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
         try:
             if not (is_compiling() and _has_our_cache() and tilelang.env.is_cache_enabled()) or passes.instruments:
                 raise NoPlanError("its passes must run")
+            # The other launchers find the parameters in the lowered code by identity.
+            if context.execution_backend.name != _backend.execution_backends[0]:
+                raise NoPlanError("it asks for another execution backend")
             configs = plain(passes.config)
             identity = _identity(context.target, configs, allows="(?!)")[1]
         except NoPlanError:
@@ -201,6 +205,8 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
             )
         if not current().is_rehearsal:
             return lower(function, context, runtime_only)
+        # Raises FileExistsError, and so ends this test's rehearsal, if another has come to the same kernel first.
+        (current().blobs.folder.parent / f"lowering-{key}").touch(exist_ok=False)
         with _listening() as heard:
             made = lower(function, context, runtime_only)
         watch.accept(_backend.modules, {})

@@ -4,6 +4,7 @@ import os
 import shlex
 import tempfile
 from collections.abc import Generator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 NAME = "kernel-golden-capture"
 _SHARED_FOLDER = "GOLDEN_CAPTURE_FOLDER"
 _USUAL_ARCH = "sm_90"
+_MOST_DEALT = 4
 
 
 def install(config: pytest.Config, option: Any) -> None:
@@ -100,6 +102,8 @@ class Capture:
         self._store = store_at(Settings.of(config).snapshots)
         # pytest-randomly would seed each run in another way.
         vars(config.option).update(randomly_reset_seed=False)
+        # xdist would deal out long runs of tests, and one worker would be left with all of a slow file.
+        vars(config.option).update(maxschedchunk=getattr(config.option, "maxschedchunk", None) or _MOST_DEALT)
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):
@@ -121,10 +125,11 @@ class Capture:
         will_run = not (self._config.option.collectonly or session.testsfailed)
         if will_run and self._has_gpu and intercept.current().builds and getattr(session, "items", None):
             # Under xdist the first worker to get here does it for all, on every core.
-            with locked(first := self._folder / "rehearsal"):
+            with ExitStack() as lock:
+                lock.enter_context(locked(first := self._folder / "rehearsal"))
                 if not any(first.iterdir()):
                     (first / "begun").touch()
-                    rehearsal.build_for(list(filter(_is_test, session.items)), first)
+                    rehearsal.build_for(list(filter(_is_test, session.items)), first, lock.close)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -26,6 +26,8 @@ class Pool:
         self._jobs: queue.SimpleQueue[tuple[Any, Job] | None] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._waiting, self._is_closed = 0, False
+        # Called whenever a job ends and leaves most workers with nothing to do.
+        self.on_idle: Callable[[], None] = lambda: None
         self._threads: list[threading.Thread] = []
         # By worker, whether it has the project's fixtures to tear down.
         self._workers: dict[Process, bool] = {}
@@ -47,6 +49,8 @@ class Pool:
                 bar.total, self._waiting = getattr(bar, "n", 0) + self._waiting, self._waiting - 1
                 bar.update()
                 yield reply
+                if self._waiting < len(self._threads) / 2:
+                    self.on_idle()
         # The next pool's workers may need what these ones' fixtures hold.
         for process in [each for each, has_closers in dict(self._workers).items() if has_closers]:
             with contextlib.suppress(DiedError):

@@ -330,4 +330,9 @@ def plain(value: Any) -> Any:
         return {str(key): plain(each) for key, each in value.items()}
     if isinstance(value, str):
         return str(value)
-    return [plain(each) for each in value] if hasattr(value, "__len__") else getattr(value, "value", value)
+    if hasattr(value, "__len__"):
+        return [plain(each) for each in value]
+    from tilelang import tvm
+
+    value = getattr(value, "value", value)
+    return value if isinstance(value, bool | int | float | str | None) else tvm.ir.save_json(value)
