@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import capture
 import casts
 import cells
 import click
@@ -35,6 +36,8 @@ OTHERS = {
     "exhaustive": cells.exhaustive,
     "simulation": simulation.run,
     "real-kernels": real_kernels.run,
+    "capture": capture.run,
+    "planted-ulp": capture.planted,
     "bisect": releases.bisect,
 }
 NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", "history", *OTHERS]

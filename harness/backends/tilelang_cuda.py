@@ -42,7 +42,7 @@ class TileLangCuda(TileLangBackend):
         self._host, host = backend.host_compiler()
         self._include_folders = [*filter(None, [TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR]), f"{CUDA_HOME}/include"]
         tools = [nvcc, *map(nvcc.resolve().with_name, ["ptxas", "cudafe++"]), nvcc.resolve().parents[1] / "nvvm"]
-        self._ptxas = nvcc.resolve().with_name("ptxas")
+        self._ptxas = str(nvcc.resolve().with_name("ptxas"))
         self._version = re.findall(r"\bV([\d.]+)", banner)[0]
         versions = tilelang.versions | {"nvcc": self._version}
         return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])

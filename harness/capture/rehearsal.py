@@ -38,10 +38,16 @@ _SECONDS = 30
 _MOST_HOSTS = 40
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Audit events, and the positions of the paths that they change.
-_CHANGES_FILES = {f"os.{name}": (0,) for name in ("mkdir", "remove", "rmdir", "truncate", "chmod", "chown", "utime")}
-_CHANGES_FILES |= {"os.rename": (0, 1), "os.link": (1,), "os.symlink": (1,), "shutil.rmtree": (0,)}
+_CHANGES_FILES: dict[str, tuple[int, ...]] = {
+    "os.rename": (0, 1),
+    "os.link": (1,),
+    "os.symlink": (1,),
+    "shutil.rmtree": (0,),
+}
+_CHANGES_FILES |= {f"os.{name}": (0,) for name in ("mkdir", "remove", "rmdir", "truncate", "chmod", "chown", "utime")}
 _REACHES_OUT = ("socket.", "sqlite3.", "subprocess.", "os.exec", "os.fork", "os.kill", "os.posix_spawn", "os.system")
 _items: Sequence[pytest.Item] = ()
+_is_in_test = False
 
 
 class _EndedError(BaseException):
@@ -155,9 +161,6 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
             event == "os.mkdir" and real.is_dir()
         ):
             _end()
-
-
-_is_in_test = False
 
 
 def _rehearse(index: int) -> tuple[list[tuple[Target, lowering.Pending]], dict[str, Any]]:

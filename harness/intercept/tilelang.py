@@ -122,9 +122,8 @@ def _signature(kernel: Any, args: tuple[Any, ...]) -> signature.Signature:
         given = Inputs(tuple(map(_input, taken, args)))
         bound = signature.bind(function, given, returned)
     except (GoldenError, ValueError) as error:
-        raise NoPlanError(
-            f"TileLang's launcher may reject its arguments: {str(error).partition('; choose')[0]}"
-        ) from None
+        reason = re.split("; choose|: mark", str(error))[0]
+        raise NoPlanError(f"only TileLang's launcher knows what to make of its arguments: {reason}") from None
     for buffer in (each for each in bound.buffers if each.source is not None):
         array = given.arguments[buffer.source or 0].value
         dense = np.cumprod([1, *buffer.shape[:0:-1]])[::-1]
@@ -225,7 +224,7 @@ def _adapt_launchers() -> None:
 
 
 def install() -> None:
-    engine = sys.modules["tilelang.engine.lower"]
+    engine: Any = sys.modules["tilelang.engine.lower"]
     with watch.trusting():
         JITKernel.__init__ = _noting_parts(JITKernel.__init__)
         JITKernel.from_database = _loaded(JITKernel.from_database.__func__)

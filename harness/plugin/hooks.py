@@ -51,7 +51,7 @@ def install(config: pytest.Config) -> None:
             raise GoldenError("captured launches cannot travel: --golden-emit and --golden-results need golden_cases")
         recorder_of(config)
         if not hasattr(config, "workerinput"):
-            config.pluginmanager.register(Summary(config, hooks and hooks.selection), "kernel-golden-summary")
+            config.pluginmanager.register(Summary(config, hooks.selection if hooks else None), "kernel-golden-summary")
 
 
 def _check_options(option: Any) -> None:
