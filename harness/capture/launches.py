@@ -26,6 +26,8 @@ from harness.store.places import Place
 
 # Of one kernel in one test. A loop that makes new tensors in each turn has no other end.
 MOST_LAUNCHES = 32
+# How often the very same call has its tensors read again. After that it is a timing loop, which must not be slowed.
+_MOST_DOUBTED = 3
 # How often an update repeats a launch to see whether its bits vary: with atomics, and without.
 _REPEATS = {True: 24, False: 2}
 _ATOMIC = re.compile(r"\b(atom|red|cp\.reduce)\.")
@@ -44,40 +46,56 @@ class Launches:
         self.repeats = 0
         self._counts: Counter[Hashable] = Counter()
         self._calls: dict[Hashable, list[Any]] = {}
-        self._inputs: set[tuple[Hashable, str]] = set()
+        # By call, the values that it last left in its tensors, and how often it has found them so.
+        self._left: dict[Hashable, tuple[str, int]] = {}
+        self._inputs: set[Hashable] = set()
 
     def handle(self, call: Call) -> Any:
-        if self._is_repeat(call):
+        key, is_same_call = self._identify(call)
+        left, times = self._left.pop(key, (None, 0))
+        if is_same_call and left is None:
             self.repeats += 1
             return simulation.carry_out(call)
         try:
             self._check_capturable(call)
             with torch._C.DisableTorchFunction():
                 values = Values(call)
-        except (NoPlanError, GoldenError, torch.OutOfMemoryError) as reason:
-            self.uncaptured[str(call.target), str(reason)] += 1
+        except (NoPlanError, GoldenError, RuntimeError, TypeError) as reason:
+            if is_same_call and self._counts[call.kernel] <= MOST_LAUNCHES:
+                self.repeats += 1
+            else:
+                self.uncaptured[str(call.target), str(reason).partition("\n")[0]] += 1
             return simulation.carry_out(call)
-        if (seen := (call.kernel, values.inputs.digest)) in self._inputs:
+        # torch does not count what a kernel, NumPy or `.data` writes.
+        times = times + 1 if is_same_call and left == values.state() else 0
+        self._counts[call.kernel] -= bool(times)
+        if times or (seen := (call.kernel, values.inputs.digest, values.layouts)) in self._inputs:
             self.repeats += 1
-            return simulation.carry_out(call)
-        cell = CapturedCell.of(self._nodeid, self._place, len(self.captured) + 1, call.target, values.inputs)
-        returned = (self._stand_in if current().stands_in and call.on_gpu else self._run)(call, cell, values)
-        self._inputs.add(seen)
+            returned = simulation.carry_out(call)
+        else:
+            # By target, so that a number does not depend on which backends a run has chosen.
+            number = 1 + sum(each.result.target == str(call.target) for each in self.captured)
+            cell = CapturedCell.of(self._nodeid, self._place, number, call.target, values.inputs)
+            returned = (self._stand_in if current().stands_in and call.on_gpu else self._run)(call, cell, values)
+            self._inputs.add(seen)
+        if times < _MOST_DOUBTED:
+            with torch._C.DisableTorchFunction():
+                self._left[key] = values.state(values.written(None)), times
         return returned
 
-    def _is_repeat(self, call: Call) -> bool:
-        """The very same call, with tensors that torch has not written since, as in a timing loop."""
+    def _identify(self, call: Call) -> tuple[Hashable, bool]:
+        """And whether the very same call has been made, with tensors that torch has not written since."""
         with torch._C.DisableTorchFunction():
             tensors = [each for each in call.arguments if memory.is_plain(each)]
             if any(each.is_inference() for each in tensors):
-                return False
+                return None, False
             key = (
                 call.kernel,
                 tuple(_identity(each) if memory.is_plain(each) else repr(each) for each in call.arguments),
             )
-            is_repeat = key in self._calls and all(each() is not None for each in self._calls[key])
+            is_same = key in self._calls and all(each() is not None for each in self._calls[key])
             self._calls[key] = [weakref.ref(each.untyped_storage()) for each in tensors]
-        return is_repeat
+        return key, is_same
 
     def _check_capturable(self, call: Call) -> None:
         if call.on_gpu and torch.cuda.is_initialized():

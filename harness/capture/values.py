@@ -10,7 +10,7 @@ import torch
 
 from harness.core import Input, Inputs, Tensors
 from harness.core.errors import NoPlanError
-from harness.core.tensors import as_array
+from harness.core.tensors import as_array, content_digest
 from harness.intercept import Call, memory
 from harness.numerics import FORMATS, Array
 
@@ -46,6 +46,12 @@ class Values:
         pointed = [self._arrays[name].values() for name in self.given if name.startswith("pointed")]
         parts += [[Input("in", each) for each in arrays] for arrays in (*pointed, _overlaps(list(spans.values())))]
         self.inputs = Inputs(tuple(itertools.chain(*parts)))
+        self.layouts = tuple((tuple(each.shape), each.stride()) for each in self.given.values())
+
+    def state(self, written: Tensors | None = None) -> str:
+        """A digest of its tensors before the call, or with what that has `written`."""
+        before = {name: each for arrays in self._arrays.values() for name, each in arrays.items()}
+        return content_digest(before | (written or {}))
 
     def _number(self, value: Any, position: int) -> Any:
         return self._portable(np.array(value)).item() if position in self.reach.tables else value
@@ -85,7 +91,9 @@ class Values:
 
     def _restore(self, copies: Mapping[str, Any]) -> None:
         for name, each in copies.items():
-            self._spans[name].copy_(each)
+            # An input may lie in memory that cannot be written.
+            if not torch.equal(self._spans[name], each):
+                self._spans[name].copy_(each)
 
     def write(self, outputs: Tensors, returned: Any) -> bool:
         """Puts a record in the place of a run, if it has all values."""

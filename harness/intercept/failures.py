@@ -11,9 +11,11 @@ from harness.intercept.calls import current
 
 _LACKS_A_GPU = re.compile(
     r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda(rt)?\.so|-lcuda\b"
-    r"|_cuda_\w+|CUDA driver|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|cudaError(InsufficientDriver|NoDevice)"
+    r"|\b_cuda_\w+|CUDA driver|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|cudaError(InsufficientDriver|NoDevice)"
     r"|'CUDA' backend|active drivers|ATen_cuda|GPU is available|libnvrtc|curand\w*\.h: No such"
 )
+# The attribute that marks an error which torch has raised on the stand-in's tensors.
+FROM_TORCH = "_golden_is_from_torch"
 # A gap of more than this part of the largest value is no matter of rounding.
 _ROUNDING = 1 / 16
 
@@ -36,7 +38,7 @@ def forget() -> None:
     """What the last test left."""
     current().lack, current().doubt, current().has_child = None, None, False
     if trail := _trail():
-        trail.was_used, trail.operations, trail.error, trail.compared = False, 0, None, None
+        trail.was_used, trail.operations, trail.compared = False, 0, None
 
 
 def excuse(error: BaseException) -> str | None:
@@ -48,11 +50,11 @@ def excuse(error: BaseException) -> str | None:
         return f"it needs a GPU or its driver ({found[0]})"
     if current().has_child:
         return "it fails, and has started a Python of its own, which has no stand-in"
-    if not (trail and trail.was_used):
+    if refusal := next((each for each in chain if hasattr(each, FROM_TORCH)), None):
+        return f"torch cannot do this on the CPU: {gist(str(refusal))}"
+    if not (trail and (trail.was_used or current().doubt)):
         return None
-    if any(each is trail.error for each in chain):
-        return f"torch cannot do this on the CPU: {gist(str(trail.error))}"
-    if isinstance(error, Failed) and "DID NOT" in str(error):
+    if isinstance(error, Failed | AssertionError) and re.match(r"DID NOT |\w+ not (raised|triggered)\b", str(error)):
         return "it expects an error that may need a GPU"
     if isinstance(error, AssertionError) and current().doubt and not _is_far_apart(trail.compared):
         return f"an assertion fails, but {current().doubt}, so a GPU may give other bits"
@@ -66,6 +68,8 @@ def _is_far_apart(pair: tuple[Any, Any] | None) -> bool:
         if pair is None or pair[0].shape != pair[1].shape or not all(each.is_floating_point() for each in pair):
             return False
         a, b = (each.detach().double() for each in pair)
+        if bool((a.isnan() != b.isnan()).any()):
+            return True
         is_finite = a.isfinite() & b.isfinite()
         a, b = a[is_finite], b[is_finite]
         step = max(_ROUNDING, *(2 * torch.finfo(each.dtype).eps for each in pair))

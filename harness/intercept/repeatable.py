@@ -94,7 +94,7 @@ def _drawn_here(function: Callable[..., Any], draw: _Draw) -> Callable[..., Any]
         before = _state(kwargs.get("generator"))
         # torch checks the arguments and makes the tensor.
         tensor = function(*args, **kwargs)
-        if tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+        if isinstance(tensor, torch.Tensor) and tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
             generator = kwargs.get("generator") or torch.cuda.default_generators[tensor.device.index]
             offset = before.get(id(generator), 0)
             generator.set_offset(offset + 4)

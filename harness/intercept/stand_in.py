@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from harness.intercept import stand_in_card
+from harness.intercept import failures, stand_in_card
 from harness.intercept.calls import current, flagged, needs_gpu
 
 _DEVICE = torch.device("cuda", 0)
@@ -41,8 +41,7 @@ class Trail:
 
     was_used = False
     operations = 0
-    # The error that torch last raised on a GPU's tensors, and the last two that were compared.
-    error: BaseException | None = None
+    # The last two tensors that were compared.
     compared: tuple[Any, Any] | None = None
 
 
@@ -103,12 +102,15 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
             return _DEVICE if args == (0,) else function(*args, **kwargs)
         if name in _ANSWERS:
             return _ANSWERS[name] if is_on_gpu(args[0]) else function(*args, **kwargs)
-        if name in ("cuda", "cpu", "to", "pin_memory") and args and isinstance(args[0], torch.Tensor):
+        if name in ("cuda", "cpu", "to", "type_as", "pin_memory") and args and isinstance(args[0], torch.Tensor):
             return _moved(name, args[0], args[1:], kwargs)
         kwargs.pop("pin_memory", None)
         if kwargs.get("device") is None and _device.CURRENT_DEVICE and function in _device._device_constructors():
             kwargs["device"] = _device.CURRENT_DEVICE
         given = list(_tensors([args, list(kwargs.values())]))
+        # Also of tensors that have been copied to the CPU for it.
+        if name in _COMPARISONS and len(given) == 2:
+            trail.compared = given[0], given[1]
         if kwargs.get("device") is not None:
             if not _names_gpu(kwargs["device"]):
                 return function(*args, **kwargs)
@@ -121,13 +123,12 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _computed(function: Any, name: str, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
-    if name in _COMPARISONS and len(given) == 2:
-        trail.compared = given[0], given[1]
     try:
         with _keeping_host_generator() if _DRAWS.match(name) else contextlib.nullcontext():
             result = function(*args, **kwargs)
     except Exception as error:
-        trail.error = error
+        # On the error itself, since pytest gives that of a shared fixture to each of its tests.
+        setattr(error, failures.FROM_TORCH, True)
         raise
     if _DRAWS.match(name) and not current().is_repeatable:
         current().doubt = current().doubt or f"torch's {name.strip('_')} drew on the CPU"
@@ -146,11 +147,11 @@ def _computed(function: Any, name: str, args: Any, kwargs: dict[str, Any], given
 def _keeping_host_generator() -> Iterator[None]:
     """A GPU's draws leave the CPU's generator alone."""
     state, own = torch.get_rng_state(), torch.cuda.default_generators[0]
-    torch.set_rng_state(own.get_state())
+    torch.set_rng_state(stand_in_card.RealGenerator.get_state(own))
     try:
         yield
     finally:
-        own.set_state(torch.get_rng_state())
+        stand_in_card.RealGenerator.set_state(own, torch.get_rng_state())
         torch.set_rng_state(state)
 
 
@@ -167,6 +168,8 @@ def _rehearsed(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> A
 def _moved(name: str, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name == "pin_memory":
         return tensor.clone()
+    if name == "type_as":
+        name, args, kwargs = "to", (*args, *kwargs.values()), {}
     was_on_gpu, place = is_on_gpu(tensor), kwargs.pop("device", None)
     if args and isinstance(args[0], torch.Tensor):
         place, args = _DEVICE if is_on_gpu(args[0]) else args[0].device, (args[0].dtype, *args[1:])

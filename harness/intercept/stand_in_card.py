@@ -26,7 +26,7 @@ _CARDS = {
     120: ("GeForce RTX 5090", 170, 32 * _GIB, 96 << 20),
 }
 _CUDA_IN_DLPACK = 2
-_RealGenerator: Any = torch._C.Generator
+RealGenerator: Any = torch._C.Generator
 
 
 def properties(*_: Any, **__: Any) -> SimpleNamespace:
@@ -49,17 +49,19 @@ def properties(*_: Any, **__: Any) -> SimpleNamespace:
     )
 
 
-class _LikeGenerators(type(_RealGenerator)):  # type: ignore[misc]
+class _LikeGenerators(type(RealGenerator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, _RealGenerator)
+        return isinstance(instance, RealGenerator)
 
 
-class Generator(_RealGenerator, metaclass=_LikeGenerators):  # type: ignore[misc]
+class Generator(RealGenerator, metaclass=_LikeGenerators):  # type: ignore[misc]
     """One of the CPU, which may keep a seed and an offset as a GPU's does."""
+
+    device = torch.device("cuda", 0)
 
     def __new__(cls, device: Any = "cpu") -> Any:
         if not (isinstance(device, int) or torch.device(device).type == "cuda"):
-            return _RealGenerator(device)
+            return RealGenerator(device)
         return super().__new__(cls)
 
     def __init__(self, device: Any = "cpu") -> None:
@@ -68,6 +70,14 @@ class Generator(_RealGenerator, metaclass=_LikeGenerators):  # type: ignore[misc
     def manual_seed(self, seed: int) -> Self:
         super().manual_seed(seed)
         self._offset = 0
+        return self
+
+    def get_state(self) -> Any:
+        return torch.cat([super().get_state(), torch.tensor([self._offset], device="cpu").view(torch.uint8)])
+
+    def set_state(self, state: Any) -> Self:
+        super().set_state(state[:-8].clone())
+        self._offset = int(state[-8:].clone().view(torch.int64))
         return self
 
     def get_offset(self) -> int:
@@ -117,6 +127,11 @@ def _graph(*_: Any, **__: Any) -> NoReturn:
     needs_gpu("it uses a CUDA graph")
 
 
+def _measured(*_: Any, **__: Any) -> int:
+    current().doubt = current().doubt or "it measures memory that is not there"
+    return 0
+
+
 class _Graph:
     __init__ = _graph
 
@@ -148,6 +163,8 @@ def install() -> None:
     vars(torch.cuda).update(Stream=_Stream, Event=_Event, CUDAGraph=_Graph, stream=_Scope, device=_Scope)
     vars(torch.cuda).update(default_generators=(generator,), initial_seed=generator.initial_seed)
     vars(torch.cuda).update(manual_seed=generator.manual_seed, manual_seed_all=generator.manual_seed)
+    measures = (f"{most}memory_{kind}" for most in ("", "max_") for kind in ("allocated", "reserved"))
+    vars(torch.cuda).update(dict.fromkeys(measures, _measured))
     vars(torch.cuda.nvtx).update(range_push=always(0), range_pop=always(0), mark=always(None))
     torch.Generator = Generator
 

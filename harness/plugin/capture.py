@@ -3,6 +3,7 @@
 import os
 import shlex
 import tempfile
+import unittest
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -41,7 +42,8 @@ if TYPE_CHECKING:
 NAME = "kernel-golden-capture"
 _SHARED_FOLDER = "GOLDEN_CAPTURE_FOLDER"
 _USUAL_ARCH = "sm_90"
-_MOST_DEALT = 4
+_ENDINGS = (Exception, pytest.fail.Exception, pytest.skip.Exception)
+_MOST_DEALT = 1
 
 
 def install(config: pytest.Config, option: Any) -> None:
@@ -74,6 +76,8 @@ class Capture:
         self._launches: Launches | None = None
         self._rows: list[Row] = []
         self._is_shared_fixture, self._repeats = False, 0
+        # By file or shared fixture, why the values that it has computed need not be a GPU's.
+        self._doubts: dict[object, str | None] = {}
         (arch, stands_in), self._folder = _arch(option), self._shared_folder()
         if stands_in and option.golden_native:
             raise GoldenError("--golden-native needs the arch's own GPU")
@@ -109,6 +113,19 @@ class Capture:
         if isinstance(collector, pytest.Module):
             seeds.seed(ascii(os.path.relpath(collector.path, project_root(self._config))))
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        """A file whose import needs what the stand-in lacks is unchecked, as a test would be."""
+        failures.forget()
+        report = yield
+        if isinstance(collector, pytest.Module):
+            self._doubts[collector.path] = intercept.current().doubt
+        raised = getattr(getattr(report, "call", None), "excinfo", None)
+        if report.failed and raised and (reason := _lack(raised.value)):
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: unchecked: {reason}")
+            del report.call
+        return report
+
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         try:
             check_apart(config, self._store.root, {path.parent for path in {item.path for item in items}})
@@ -137,31 +154,40 @@ class Capture:
         self._item, self._launches, self._rows, self.seen = item if _is_test(item) else None, None, [], []
         self._repeats = 0
         failures.forget()
-        self._seed()
+        sources = item.path, *getattr(item, "fixturenames", ())
+        intercept.current().doubt = next(filter(None, map(self._doubts.get, sources)), None)
+        if self._item:
+            seeds.seed(*vars(Place.of(item)).values())
         try:
             return (yield)
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
+        except _ENDINGS as error:
             if reason := _lack(error):
                 self._rows = [self._unchecked(item, reason)]
                 raise _skip(reason) from None
             raise
 
-    def _seed(self) -> None:
-        if self._item:
-            seeds.seed(*vars(Place.of(self._item)).values())
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        except Exception as error:
+            if reason := _excuse(error):
+                raise _skip(reason) from None
+            raise
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         """One that tests share must be the same whichever of them is first, and belongs to none."""
         if fixturedef.scope == "function":
             return (yield)
-        was_shared, self._is_shared_fixture = self._is_shared_fixture, True
-        seeds.seed(fixturedef.argname, request.param_index)
+        was_shared, self._is_shared_fixture, now = self._is_shared_fixture, True, intercept.current()
+        doubt, now.doubt = now.doubt, None
         try:
-            return (yield)
+            with seeds.apart(fixturedef.argname, request.param_index):
+                return (yield)
         finally:
-            self._is_shared_fixture = was_shared
-            self._seed()
+            self._is_shared_fixture, self._doubts[fixturedef.argname] = was_shared, now.doubt
+            now.doubt = doubt or now.doubt
 
     def _handle(self, call: Call) -> Any:
         from harness.capture.launches import Launches
@@ -189,7 +215,7 @@ class Capture:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
             yield
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
+        except _ENDINGS as error:
             self._conclude(item, error)
             raise
         self._conclude(item, None)
@@ -207,7 +233,7 @@ class Capture:
         if has_passed and not lack:
             self._compare(item, store)
         else:
-            has_failed = not (lack or isinstance(error, pytest.skip.Exception))
+            has_failed = not lack and (error is None or _is_failure(error))
             self._rows = [_of_unfinished(each, has_failed=has_failed) for each in self.seen]
         uncaptured = launches.uncaptured.items() if launches else ()
         for number, ((target, reason), count) in enumerate(uncaptured, 1):
@@ -230,7 +256,7 @@ class Capture:
             for row in self._rows
             if row.failed
         ]
-        if error and not lack and not isinstance(error, pytest.skip.Exception):
+        if _is_failure(error) and not lack:
             item.add_report_section("call", "launches", "\n".join(lines))
         elif lines or lack:
             vars(item).pop("_excinfo", None)
@@ -255,7 +281,8 @@ class Capture:
         for update in recorder.updates:
             if ":" in update.target:
                 update.limits = self._limits
-        self._find_missing(item, store)
+        if not self._why_not(item):
+            self._find_missing(item, store)
 
     def _find_missing(self, item: pytest.Item, store: CaseStore) -> None:
         """A test that has passed must have launched all that it has goldens for."""
@@ -280,13 +307,19 @@ class Capture:
                 self._rows.append(Row(name_of_cell, name, "changed", None, cause, [step], cause, failed=True))
 
     def _command(self, item: pytest.Item) -> str:
-        words = ["pytest", self._config.cwd_relative_nodeid(item.nodeid)]
+        path = os.path.relpath(item.path, self._config.invocation_params.dir)
+        words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
         words += [] if self._config.getini("golden_capture") else ["--golden-capture"]
         words += [f"--golden-arch={intercept.current().arch}"] if intercept.current().stands_in else []
         return shlex.join([*words, *["--golden-model"] * self._config.option.golden_model])
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        is_subtest = call.when == "call" and self._item is item
+        if is_subtest and call.excinfo and (reason := _excuse(call.excinfo.value)):
+            call.excinfo = pytest.ExceptionInfo.from_exception(_skip(reason).with_traceback(call.excinfo.tb))
         report = yield
         if report.when == "call" or not report.passed:
             if self._rows or self._repeats:
@@ -304,12 +337,17 @@ def _is_test(item: pytest.Item) -> bool:
     return isinstance(item, pytest.Function) and not hasattr(item, "cell")
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    return not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest | None)
+
+
 def _lack(error: BaseException | None) -> str | None:
     """Why the test has no result with no GPU."""
-    if not intercept.current().stands_in:
-        return None
-    is_failure = error is not None and not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception)
-    return intercept.current().lack or (failures.excuse(error) if error and is_failure else None)
+    return intercept.current().lack or _excuse(error) if intercept.current().stands_in else None
+
+
+def _excuse(error: BaseException | None) -> str | None:
+    return failures.excuse(error) if intercept.current().stands_in and error and _is_failure(error) else None
 
 
 def _skip(reason: str) -> BaseException:

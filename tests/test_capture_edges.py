@@ -1,0 +1,198 @@
+"""Captured tests that end, repeat or draw in unusual ways."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+KERNELS = """
+import functools, os, random, unittest
+import numpy as np, pytest, tilelang, tilelang.language as T, torch
+
+@functools.cache
+def step():
+    # With MOVED set, only an input of 2 gives other bits.
+    extra = int(os.environ.get("MOVED", 0))
+
+    @T.prim_func
+    def main(A: T.Tensor((4,), "float32"), C: T.Tensor((4,), "float32")):
+        with T.Kernel(4, threads=1) as i:
+            C[i] = A[i] + T.if_then_else(A[i] == 2, 1 + extra, 1)
+
+    return tilelang.compile(main, target="c", execution_backend="cython")
+
+def launch(value=2.0):
+    step()(torch.full((4,), value), torch.zeros(4))
+"""
+ON_THE_CPU = """
+from kernels import *
+
+def test_ping_pong():
+    a, b = torch.zeros(4), torch.zeros(4)
+    step()(a, b), step()(b, a), step()(a, b)
+
+def test_written_behind_torch():
+    a, b = torch.zeros(4), torch.zeros(4)
+    step()(a, b)
+    a.data.fill_(2)
+    step()(a, b)
+
+def test_timing_loop():
+    a, b = torch.zeros(4), torch.zeros(4)
+    for _ in range(100):
+        step()(a, b)
+
+def test_gives_up():
+    launch()
+    if "MOVED" in os.environ:
+        pytest.xfail("later")
+
+def test_gives_up_unmoved():
+    launch(0.0)
+    pytest.xfail("later")
+
+def test_skips_as_unittest_does():
+    launch(0.0)
+    raise unittest.SkipTest("later")
+
+@pytest.mark.xfail("MOVED" in os.environ, reason="broken", strict=True)
+def test_passes_against_its_mark():
+    launch(0.0)
+
+def test_subtests(subtests):
+    for value in (0.0, 2.0):
+        with subtests.test(value=value):
+            launch(value)
+
+class TestOld(unittest.TestCase):
+    def test_moves(self):
+        with self.subTest():
+            launch()
+
+    @unittest.expectedFailure
+    def test_expected(self):
+        launch(0.0)
+        self.fail()
+
+@pytest.fixture(scope="module")
+def shared():
+    return torch.rand(4), random.random(), np.random.rand()
+
+def test_late_fixture(request):
+    def draws(between):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0), torch.rand(1)
+        between()
+        return torch.rand(1).item(), random.random(), np.random.rand()
+
+    assert draws(lambda: request.getfixturevalue("shared")) == draws(list)
+
+def test_traced():
+    torch.fx.symbolic_trace(lambda x: torch.randn_like(x) + torch.empty_like(x))
+
+def test_launcher_gives_the_error():
+    with pytest.raises(ValueError, match="device"):
+        step()(torch.zeros(4, device="meta"), torch.zeros(4))
+"""
+WITH_NO_GPU = """
+import pytest, torch, unittest
+
+def reference():
+    return torch.rand(8, device="cuda").exp()
+
+def test_wrong_on_the_cpu():
+    torch.testing.assert_close(reference().cpu(), torch.zeros(8))
+
+def test_wrong_nan():
+    torch.testing.assert_close(reference(), torch.full((8,), torch.nan, device="cuda"))
+
+def test_wrong_by_name():
+    raise ValueError("my_cuda_kernel is broken")
+
+def test_rounding():
+    torch.testing.assert_close((values := reference()).cpu(), values.cpu() * 1.001)
+
+@pytest.fixture(scope="module")
+def inexact():
+    return reference()
+
+@pytest.fixture(scope="module")
+def refused():
+    torch._int_mm(*torch.ones(2, 32, 32, device="cuda"))
+
+@pytest.mark.parametrize("turn", [1, 2])
+class TestShared:
+    def test_inexact(self, inexact, turn):
+        assert torch.equal(inexact, inexact * 1.001)
+
+    def test_refused(self, refused, turn):
+        pass
+
+def test_subtest(subtests):
+    with subtests.test():
+        torch.cuda.reset_peak_memory_stats()
+
+class TestOld(unittest.TestCase):
+    def test_subtest(self):
+        with self.subTest():
+            torch.cuda.reset_peak_memory_stats()
+
+    def test_raises(self):
+        with self.assertRaises(RuntimeError):
+            torch.ones(2, device="cuda") + torch.ones(2)
+
+def test_memory():
+    values = torch.ones(8, device="cuda")
+    assert torch.cuda.memory_allocated() >= values.nbytes
+
+def test_generator():
+    state = (generator := torch.Generator("cuda")).get_state()
+    first = torch.rand(4, device=generator.device, generator=generator)
+    assert torch.equal(first, torch.rand(4, device="cuda", generator=generator.set_state(state)))
+    assert torch.ones(4).type_as(first).is_cuda
+
+@pytest.fixture
+def peak():
+    yield
+    torch.cuda.reset_peak_memory_stats()
+
+def test_torn_down(peak):
+    pass
+
+@pytest.fixture(scope="module")
+def shared():
+    return torch.rand(4, device="cuda")
+
+def test_late_fixture(request):
+    def draws(between):
+        torch.manual_seed(0), torch.rand(1, device="cuda")
+        between()
+        return torch.rand(1, device="cuda").item()
+
+    assert draws(lambda: request.getfixturevalue("shared")) == draws(list)
+"""
+
+
+def failed(run):
+    return {line.split()[1].rpartition("::")[2] for line in run.text.splitlines() if line.startswith("FAILED test_")}
+
+
+def test_moved_bits_fail_however_a_test_repeats_or_ends(empty):
+    empty.write("kernels.py", KERNELS)
+    empty.write("test_edges.py", ON_THE_CPU)
+    first = empty.update("--golden-capture")
+    assert first.status == 0 and not any(row.get("failed") for row in first.rows.values())
+    assert sum("timing_loop" in name for name in first.rows) == 1
+    stored, moved = empty.stored(), empty.pytest("--golden-capture", MOVED="1")
+    names = "ping_pong", "written_behind_torch", "gives_up", "passes_against_its_mark", "subtests", "moves"
+    assert failed(moved) == {f"test_{name}" for name in names} and empty.stored() == stored
+    empty.write("pytest.ini", "[pytest]")
+    empty.write("below/empty.txt", "")
+    below = empty.run("sh", "-c", "cd below && MOVED=1 pytest --golden-capture ../test_edges.py -k pong")
+    assert "pytest ../test_edges.py::test_ping_pong --golden-capture" in below.text
+
+
+def test_the_stand_in_excuses_only_what_may_be_its_doing(empty):
+    empty.write("test_edges.py", WITH_NO_GPU)
+    empty.write("test_import.py", "import torch\ntorch.cuda.reset_peak_memory_stats()")
+    run = empty.pytest("--golden-capture", arch="sm_90")
+    assert failed(run) == {"test_wrong_on_the_cpu", "test_wrong_nan", "test_wrong_by_name"}
+    assert "ERROR" not in run.text and "SUBFAILED" not in run.text and "NOT CHECKED: test_import.py" in run.text
