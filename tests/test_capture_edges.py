@@ -93,7 +93,8 @@ def test_launcher_gives_the_error():
         step()(torch.zeros(4, device="meta"), torch.zeros(4))
 """
 WITH_NO_GPU = """
-import pytest, torch, unittest
+import pickle, pytest, torch, unittest
+from concurrent.futures import ThreadPoolExecutor
 
 def reference():
     return torch.rand(8, device="cuda").exp()
@@ -149,6 +150,24 @@ def test_generator():
     assert torch.equal(first, torch.rand(4, device="cuda", generator=generator.set_state(state)))
     assert torch.ones(4).type_as(first).is_cuda
 
+def test_copies(tmp_path):
+    values = torch.ones(4, device="cuda")
+    assert not torch.as_tensor(values, device="cpu").is_cuda and torch.accelerator.is_available()
+    torch.save([values, values.cpu()], tmp_path / "saved")
+    assert [each.is_cuda for each in torch.load(tmp_path / "saved")] == [True, False]
+    assert all(each.is_cuda for each in torch.load(tmp_path / "saved", map_location="cuda"))
+
+@pytest.mark.parametrize("way", range(7))
+def test_true_on_a_gpu(way):
+    x = torch.ones(4, device="cuda")
+    assert way != 0 or x.type() == "torch.cuda.FloatTensor"
+    assert way != 1 or x.cpu().pin_memory().is_pinned()
+    assert way != 2 or x.untyped_storage().device == x.device
+    assert way != 3 or torch.from_dlpack(x).is_cuda
+    assert way != 4 or pickle.loads(pickle.dumps(x)).is_cuda
+    assert way != 5 or ThreadPoolExecutor().submit(lambda: x.device).result() == x.device
+    assert way != 6 or torch.cuda.Stream() != torch.cuda.current_stream()
+
 @pytest.fixture
 def peak():
     yield
@@ -196,3 +215,39 @@ def test_the_stand_in_excuses_only_what_may_be_its_doing(empty):
     run = empty.pytest("--golden-capture", arch="sm_90")
     assert failed(run) == {"test_wrong_on_the_cpu", "test_wrong_nan", "test_wrong_by_name"}
     assert "ERROR" not in run.text and "SUBFAILED" not in run.text and "NOT CHECKED: test_import.py" in run.text
+
+
+def test_a_rehearsal_leaves_a_mapped_file_alone(empty):
+    empty.write("test_mapped.py", """
+    import numpy as np, pytest, tilelang
+    counts = np.memmap("counts", "u1", "w+", shape=8)
+
+    @pytest.mark.parametrize("turn", range(8))
+    def test_once(turn):
+        counts[turn] += 1
+        assert counts[turn] == 1
+    """)  # fmt: skip
+    assert "8 passed" in empty.pytest("--golden-capture", arch="sm_90").text
+
+
+def test_a_header_that_a_test_edits_is_read_again(empty, tilelang_copy):
+    empty.write("test_header.py", """
+    import pathlib, tilelang, tilelang.language as T
+
+    def source():
+        @T.prim_func
+        def main(C: T.Tensor((1,), "int32")):
+            with T.Kernel(1, threads=1):
+                C[0] = 1
+
+        with (target := tilelang.tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})):
+            return tilelang.lower(main, target=target, enable_device_compile=True, enable_host_codegen=True)
+
+    def test_edit():
+        source()
+        header = pathlib.Path(tilelang.__file__).parent / "src/tl_templates/cuda/common.h"
+        header.write_text(header.read_text() + "\\n#error edited")
+        source()
+    """)  # fmt: skip
+    run = empty.pytest("--golden-capture", arch="sm_90", PYTHONPATH=str(tilelang_copy.parent))
+    assert run.status == 1 and "#error edited" in run.text

@@ -69,6 +69,14 @@ def are_unchanged(name: str, blobs: Blobs) -> bool:
     )
 
 
+def are_untouched(name: str, blobs: Blobs) -> bool:
+    """Since the run began. `are_unchanged` looks only once, and a test may edit a header between two compiles."""
+    headers = load(name, blobs)
+    return sorted(_existing(headers.folders, headers.names)) == headers.found and all(
+        path.is_file() and path.stat().st_ctime_ns < STARTED for path in map(Path, headers.read)
+    )
+
+
 def _existing(folders: list[str], names: list[str]) -> Iterator[str]:
     """Also precompiled headers, which GCC prefers."""
     tops = [(name.partition("/")[0], name) for each in names for name in (each, f"{each}.gch")]

@@ -7,6 +7,7 @@ outside. It is only a guess: a kernel that it misses is compiled when its test a
 import contextlib
 import io
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -71,7 +72,7 @@ def build_for(items: Sequence[pytest.Item], folder: Path, let_tests_start: Calla
     backend = backends.get("tilelang-cuda")
     texts = {path: path.read_bytes() for path in {each.path for each in items}}
     items = [each for each in items if "tilelang" in sys.modules or b"tilelang" in texts[each.path]]
-    if len(items) < _FEWEST_TESTS or backend.missing():
+    if len(items) < _FEWEST_TESTS or backend.missing() or _shares_a_file():
         return
     import tilelang  # noqa: F401
 
@@ -92,6 +93,12 @@ def build_for(items: Sequence[pytest.Item], folder: Path, let_tests_start: Calla
     for path, key in memos.items():
         build_cache.save_bytes(key, " ".join(done[path]).encode())
     trim()
+
+
+def _shares_a_file() -> bool:
+    """A fork would write to it through the mapping, as of a module's `np.memmap`, where no guard sees that."""
+    mapped = re.findall(rb"(?m)^\S+ rw.s \S+ \S+ \d+ +(/.*)", Path("/proc/self/maps").read_bytes())
+    return any(Path(os.fsdecode(each)).is_file() for each in mapped)
 
 
 def _build(folder: Path, let_tests_start: Callable[[], None]) -> None:

@@ -14,6 +14,8 @@ _LACKS_A_GPU = re.compile(
     r"|\b_cuda_\w+|CUDA driver|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|cudaError(InsufficientDriver|NoDevice)"
     r"|'CUDA' backend|active drivers|ATen_cuda|GPU is available|libnvrtc|curand\w*\.h: No such"
 )
+# A tensor loses its mark in a pickle, through DLPack and in another thread, and all streams are one.
+_ASKS_WHERE = re.compile(r"\bis_(cuda|cpu|pinned)\b|device\(type='cpu'\)|'torch\.cuda\.\w+Tensor'|\b_Stream\(")
 # The attribute that marks an error which torch has raised on the stand-in's tensors.
 FROM_TORCH = "_golden_is_from_torch"
 # A gap of more than this part of the largest value is no matter of rounding.
@@ -56,6 +58,8 @@ def excuse(error: BaseException) -> str | None:
         return None
     if isinstance(error, Failed | AssertionError) and re.match(r"DID NOT |\w+ not (raised|triggered)\b", str(error)):
         return "it expects an error that may need a GPU"
+    if isinstance(error, AssertionError) and _ASKS_WHERE.search(str(error)):
+        return "an assertion about a device or a stream fails, and the stand-in may be why"
     if isinstance(error, AssertionError) and current().doubt and not _is_far_apart(trail.compared):
         return f"an assertion fails, but {current().doubt}, so a GPU may give other bits"
     return None

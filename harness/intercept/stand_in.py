@@ -113,7 +113,9 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
             trail.compared = given[0], given[1]
         if kwargs.get("device") is not None:
             if not _names_gpu(kwargs["device"]):
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                # torch.as_tensor had no need to copy.
+                return result.clone() if isinstance(result, torch.Tensor) and is_on_gpu(result) else result
             kwargs["device"] = _home()
         elif not any(map(is_on_gpu, given)) and not (current().is_rehearsal and any(each.is_meta for each in given)):
             return function(*args, **kwargs)
@@ -221,12 +223,23 @@ def _with_compile(compile: Callable[..., Any]) -> Callable[..., Any]:
     return compiled
 
 
+def _restored(storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    if not location.startswith("cuda") or not _names_gpu(location):
+        return None
+    setattr(storage, _MARK, True)
+    return storage
+
+
 def install() -> None:
     """On this thread, and for good."""
     if torch.compile.__module__ != __name__:
         stand_in_card.install()
         torch.autograd._engine_run_backward = _with_backward(torch.autograd._engine_run_backward)
         torch.compile = _with_compile(torch.compile)
+        torch.serialization.register_package(
+            0, lambda storage: "cuda:0" if hasattr(storage, _MARK) else None, _restored
+        )
         _Mode().__enter__()
     if "tvm" in sys.modules:
         stand_in_card.install_in_tvm()

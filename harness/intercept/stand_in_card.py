@@ -166,6 +166,9 @@ def install() -> None:
     measures = (f"{most}memory_{kind}" for most in ("", "max_") for kind in ("allocated", "reserved"))
     vars(torch.cuda).update(dict.fromkeys(measures, _measured))
     vars(torch.cuda.nvtx).update(range_push=always(0), range_pop=always(0), mark=always(None))
+    vars(torch.accelerator).update(current_accelerator=always(torch.device("cuda")), current_device_index=always(0))
+    shared = "is_available", "device_count", "synchronize", "current_stream"
+    vars(torch.accelerator).update({name: always(answers[name]) for name in shared})
     torch.Generator = Generator
 
 

@@ -21,7 +21,7 @@ from tilelang import tvm
 from tilelang.cache.kernel_cache import KernelCache
 
 from harness import backends
-from harness.backends import base, units
+from harness.backends import base, headers, units
 from harness.backends.base import Compiled
 from harness.backends.patches import watch
 from harness.backends.tilelang_cuda import TileLangCuda
@@ -105,6 +105,8 @@ def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
         found = compile_batch(lowering.Batch(target, waiting.settings, {key: source})).settled[key]
     if not isinstance(found, Compiled):
         raise NoPlanError("it does not compile")
+    if found.includes and not headers.are_untouched(found.includes, current().blobs):
+        raise NoPlanError("a header has changed during the run")
     return found
 
 
