@@ -217,6 +217,23 @@ def test_the_stand_in_excuses_only_what_may_be_its_doing(empty):
     assert "ERROR" not in run.text and "SUBFAILED" not in run.text and "NOT CHECKED: test_import.py" in run.text
 
 
+def test_a_pass_config_may_be_a_structure(empty):
+    empty.write("test_config.py", """
+    import pytest, tilelang, tilelang.language as T, torch
+
+    @pytest.mark.parametrize("inlines", [False, True])
+    def test_it(inlines):
+        @T.prim_func
+        def main(C: T.Tensor((1,), "int32")):
+            with T.Kernel(1, threads=1):
+                C[0] = 1
+
+        configs = {"tl.Simplify": {"enable_simplify_let_inline": inlines}}
+        assert tilelang.compile(main, out_idx=[0], pass_configs=configs)().item() == 1
+    """)  # fmt: skip
+    assert "2 passed" in empty.pytest("--golden-capture", arch="sm_90").text
+
+
 def test_a_rehearsal_leaves_a_mapped_file_alone(empty):
     empty.write("test_mapped.py", """
     import numpy as np, pytest, tilelang

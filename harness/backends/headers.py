@@ -72,9 +72,11 @@ def are_unchanged(name: str, blobs: Blobs) -> bool:
 def are_untouched(name: str, blobs: Blobs) -> bool:
     """Since the run began. `are_unchanged` looks only once, and a test may edit a header between two compiles."""
     headers = load(name, blobs)
-    return sorted(_existing(headers.folders, headers.names)) == headers.found and all(
-        path.is_file() and path.stat().st_ctime_ns < STARTED for path in map(Path, headers.read)
-    )
+    try:
+        is_old = all(each.st_ctime_ns < STARTED for each in map(os.stat, headers.read))
+    except FileNotFoundError:
+        return False
+    return is_old and sorted(_existing(headers.folders, headers.names)) == headers.found
 
 
 def _existing(folders: list[str], names: list[str]) -> Iterator[str]:

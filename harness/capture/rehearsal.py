@@ -5,6 +5,7 @@ outside. It is only a guess: a kernel that it misses is compiled when its test a
 """
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -151,8 +152,16 @@ def _end(*_: Any, **__: Any) -> NoReturn:
     raise _EndedError
 
 
+@functools.cache
+def _is_guarded(event: str) -> bool:
+    return event == "open" or event in _CHANGES_FILES or event.startswith(_REACHES_OUT)
+
+
 def _guard(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _is_in_test or getattr(sys.modules["harness.intercept.tilelang_build"].ours, "work", False):
+    # Even id() is an event, so most must end here.
+    if not (_is_in_test and _is_guarded(event)):
+        return
+    if getattr(sys.modules["harness.intercept.tilelang_build"].ours, "work", False):
         return
     if event.startswith(_REACHES_OUT):
         # TileLang asks its compilers for their versions.
@@ -160,6 +169,8 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
             _end()
         return
     positions = (0,) if event == "open" and arguments[2] & _WRITES else _CHANGES_FILES.get(event, ())
+    if not positions:
+        return
     own = tempfile.gettempdir(), str(cache_folder()), str(current().blobs.folder.parent), os.devnull
     for path in (arguments[each] for each in positions if not isinstance(arguments[each], int)):
         is_below = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)

@@ -335,4 +335,4 @@ def plain(value: Any) -> Any:
     from tilelang import tvm
 
     value = getattr(value, "value", value)
-    return value if isinstance(value, bool | int | float | str | None) else tvm.ir.save_json(value)
+    return value if isinstance(value, bool | int | float | str | None) else str(tvm.ir.save_json(value))
