@@ -8,17 +8,29 @@ if TYPE_CHECKING:
     from harness.declare.case import bind, case
     from harness.declare.reference import tolerance, torch_reference
     from harness.declare.rules import fault, policy
+    from harness.sequential import sequential_reference
 
-__all__ = ["bind", "case", "fault", "inputs", "numerics", "policy", "tolerance", "torch_reference"]
+__all__ = [
+    "bind",
+    "case",
+    "fault",
+    "inputs",
+    "numerics",
+    "policy",
+    "sequential_reference",
+    "tolerance",
+    "torch_reference",
+]
 
-_HOMES = {"bind": "case", "case": "case", "fault": "rules", "policy": "rules"}
-_HOMES |= {"tolerance": "reference", "torch_reference": "reference"}
+_HOMES = {"bind": "declare.case", "case": "declare.case", "fault": "declare.rules", "policy": "declare.rules"}
+_HOMES |= {"tolerance": "declare.reference", "torch_reference": "declare.reference"}
+_HOMES |= {"sequential_reference": "sequential"}
 
 
 def __getattr__(name: str) -> Any:
     # NumPy waits until a case asks for it, so that `golden --help` is instant.
     if name in _HOMES:
-        return getattr(import_module(f"harness.declare.{_HOMES[name]}"), name)
+        return getattr(import_module(f"harness.{_HOMES[name]}"), name)
     if name in __all__:
         return import_module(f"harness.{name}")
     raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -21,6 +21,7 @@ COMMANDS = {
     "history": ("releases", "The selected cells under every release in a range."),
     "bisect": ("releases", "The first release in which a result changed."),
     "probe": ("probe", "One step of `git bisect run`."),
+    "fuzz": ("fuzz", "Generate programs, and shrink those that go wrong."),
 }
 
 

@@ -16,6 +16,7 @@ from harness.core.targets import check_arch, check_arch_pattern
 from harness.core.tolerance import Tolerances
 from harness.declare import module
 from harness.declare.grid import Grid, points
+from harness.sequential import SequentialReference, sequential_reference
 
 Function = Callable[..., Any]
 
@@ -128,6 +129,8 @@ def case(
             pass_configs=pass_configs or {},
             options=options | {"doc": inspect.getdoc(builder) or ""},
         )
+        if reference is sequential_reference:
+            declared.options["reference"] = SequentialReference(builder)
         patterns(list(declared.pass_configs), registry.matching)
         _check_variants(declared, builder)
         declared.kernel(dsl)(builder)

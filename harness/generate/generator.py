@@ -1,0 +1,46 @@
+"""The kernel of a seed and a number."""
+
+import itertools
+import random
+from functools import partial
+
+from harness.generate.draft import Draft, Style, finished
+from harness.generate.features import add_features, write_out
+from harness.generate.kernel import GeneratedKernel
+
+_DTYPES = {"float32": 6, "int32": 6, "float16": 6, "bfloat16": 2, "int8": 2, "uint8": 1.5, "int16": 1, "uint16": 0.7}
+_DTYPES |= {"uint32": 1, "int64": 1.5, "uint64": 0.5, "float64": 0.7, "bool": 0.7}
+_DTYPES |= {"float8_e4m3fn": 0.5, "float8_e5m2": 0.3}
+_NOT_IN_C = "bfloat16", "float8_e4m3fn", "float8_e5m2"
+
+
+def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
+    threads = 1 if is_for_cpu else chance.choice([32, 64, 64, 128, 128, 128, 128, 128, 256, 256, 96])
+    is_odd = chance.random() < 0.25
+    rows = chance.choice([3, 5, 6, 7, 12, 17, 24] if is_odd and chance.random() < 0.6 else [2, 4, 8, 16, 16, 32, 64])
+    columns = chance.choice([7, 12, 24, 33, 48, 63, 100] if is_odd else [8, 16, 32, 32, 64, 64, *[max(threads, 4)] * 2])
+    dtypes = {name: weight for name, weight in _DTYPES.items() if not (is_for_cpu and name in _NOT_IN_C)}
+    scopes = ["shared"] * chance.randint(1, 4) + ["fragment"] * chance.randint(0, 4) + ["global"] * chance.randint(0, 2)
+    return Style(
+        is_for_cpu=is_for_cpu,
+        threads=threads,
+        blocks=chance.choice([1, 1, 1, 2, 3]),
+        rows=min(rows, max(2, (256 if is_for_cpu else 2048) // columns)),
+        columns=columns,
+        dtypes=chance.choices(list(dtypes), list(dtypes.values()), k=chance.choice([1, 1, 2, 3])),
+        scopes=scopes,
+        reach=chance.choice([1, 3, 7, 7, 15, 15, 100, 400, 2**34]),
+        divisor=chance.choice([1, 1, 4]),
+    )
+
+
+def generate(seed: int, number: int, *, is_for_cpu: bool) -> GeneratedKernel:
+    for attempt in itertools.count():
+        chance = random.Random(f"{seed} {number} {attempt}")
+        draft = Draft(chance, _style(chance, is_for_cpu=is_for_cpu))
+        add_features(draft, chance.choice([1, 2, 2, 2, 3, 3]))
+        for tile in [each for each in draft.text.tiles if each.scope != "global"][-2:]:
+            draft.attempt(partial(write_out, source=tile))
+        if draft.text.lines and (written := draft.kernel().meaning().outputs):
+            return finished(draft.kernel(), list(written))
+    raise AssertionError

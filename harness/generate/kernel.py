@@ -1,0 +1,156 @@
+"""A generated kernel as data, as source, and as a cell."""
+
+import ast
+import linecache
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from harness import inputs
+from harness.core import Cell, Record, Target, digest
+from harness.core.tolerance import Tolerance
+from harness.numerics import Array, convert, widen
+from harness.sequential import Meaning, SequentialReference, meaning_of
+
+_WIDTH = 120
+
+
+class Parameter(Record, frozen=True):
+    """Whole numbers from `low` to `high`, over `divisor`. With no shape it is the scalar `low`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    low: int
+    high: int
+    seed: int = 0
+    divisor: int = 1
+    is_output: bool = False
+
+    @property
+    def declaration(self) -> str:
+        return f'{self.name}: T.Tensor({self.shape}, "{self.dtype}")' if self.shape else f"{self.name}: T.int32"
+
+    @property
+    def source(self) -> str:
+        if not self.shape:
+            return str(self.low)
+        seed = f", seed={self.seed}" if self.seed else ""
+        text = f'inputs.integers({self.shape}, "{self.dtype}", {self.low}, {self.high}{seed})'
+        if self.divisor != 1:
+            text = f'({text} / {self.divisor}).astype("{self.dtype}")'
+        return f"inputs.inout({text})" if self.is_output else text
+
+
+@lru_cache(256)
+def _values(given: Parameter) -> Array | int:
+    """What its `source` gives."""
+    if not given.shape:
+        return given.low
+    drawn = inputs.integers(given.shape, given.dtype, given.low, given.high, seed=given.seed)
+    return drawn if given.divisor == 1 else convert(widen(drawn) / given.divisor, given.dtype)
+
+
+class GeneratedKernel(Record, frozen=True):
+    """`body` is its `with T.Kernel` statement, and `switches` are the pass configs that it turns on."""
+
+    parameters: tuple[Parameter, ...]
+    body: str
+    switches: tuple[str, ...] = ()
+
+    @property
+    def lines(self) -> int:
+        """Of the kernel, with its first."""
+        return 1 + len(self.body.splitlines())
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """What shrinking lowers."""
+        nodes = list(ast.walk(ast.parse(self.body)))
+        numbers = [each.value for each in nodes if isinstance(each, ast.Constant) and isinstance(each.value, int)]
+        return self.lines, len(nodes) + len(self.switches), sum(numbers)
+
+    def tree(self) -> ast.FunctionDef:
+        (function,) = ast.parse(f"def main({', '.join(each.name for each in self.parameters)}): pass").body
+        assert isinstance(function, ast.FunctionDef)
+        function.body = ast.parse(self.body).body
+        return function
+
+    @property
+    def arguments(self) -> list[Array | int]:
+        return list(map(_values, self.parameters))
+
+    def meaning(self) -> Meaning:
+        return meaning_of(self.tree(), self.arguments)
+
+    def builder_source(self, name: str) -> str:
+        declarations = [each.declaration for each in self.parameters]
+        head = wrapped("def main(", declarations, "):", indent=4)
+        imports = "    from tilelang import layout\n" if "layout." in self.body else ""
+        configs = f'.with_attr("tilelang_pass_configs", {dict.fromkeys(self.switches, True)})' if self.switches else ""
+        body = textwrap.indent(self.body, " " * 8)
+        text = f"def {name}():\n    import tilelang.language as T\n{imports}\n    @T.prim_func\n{head}\n{body}\n\n"
+        return f"{text}    return main{configs}\n".replace("'", '"')
+
+
+def wrapped(opening: str, items: list[str], closing: str, *, indent: int) -> str:
+    """As a formatter would."""
+    margin, joined = " " * indent, ", ".join(items)
+    if len(line := f"{margin}{opening}{joined}{closing}") <= _WIDTH:
+        return line
+    inner = [joined] if indent + 4 + len(joined) <= _WIDTH else [f"{each}," for each in items]
+    return "\n".join([margin + opening, *(f"{margin}    {each}" for each in inner), margin + closing])
+
+
+@dataclass(frozen=True)
+class GeneratedOrigin:
+    kernel: GeneratedKernel
+
+    @property
+    def path(self) -> Path:
+        return Path(__file__)
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.kernel)
+
+    @property
+    def revision(self) -> str:
+        return self.stamp
+
+    def cell(self, target: Target) -> Cell:
+        return _cell(self, target)
+
+
+@lru_cache(8)
+def _cell(origin: GeneratedOrigin, target: Target) -> Cell:
+    kernel, builder = origin.kernel, _builder(origin)
+
+    def generator() -> list[Any]:
+        return [inputs.inout(_values(each)) if each.is_output else _values(each) for each in kernel.parameters]
+
+    return Cell(
+        origin=origin,
+        target=target,
+        file="generated",
+        case=origin.stamp,
+        folder=f"generated/{origin.stamp}",
+        place=origin.stamp,
+        builder=builder,
+        generator=generator,
+        reference=SequentialReference(builder),
+        # Either zero will do.
+        tolerance=Tolerance(ulps=0),
+        allow_refusal=True,
+    )
+
+
+def _builder(origin: GeneratedOrigin) -> Callable[[], Any]:
+    """TileLang reads a kernel's source."""
+    text, name, made = origin.kernel.builder_source("builder"), f"<generated {origin.stamp}>", dict[str, Any]()
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    exec(compile(text, name, "exec"), made)
+    return made["builder"]  # type: ignore[no-any-return]

@@ -1,0 +1,68 @@
+"""What a kernel does, in words. A shrunk kernel does only what its fault needs, so its traits stand for the cause."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from harness.generate.kernel import GeneratedKernel
+from harness.numerics import FORMATS, format_of
+from harness.sequential import meaning_of
+from harness.sequential.values import OPERATORS
+
+# Every kernel has these, or may have one in place of another.
+_PLAIN = {"int32", "float32", "Add", "Sub", "Mult", "Eq", "NotEq", "Lt", "LtE", "Gt", "GtE", "USub"}
+_PLAIN |= {"threads", "dim", "op", "init", "num_stages"}
+_PLAIN |= {f"copy {each}" for each in ("global shared", "shared global", "global fragment", "fragment global")}
+_PLAIN |= {"copy global local", "copy local global"}
+_NAMED = {"Pipelined", "unroll", "vectorized", "ws", "Layout", "Fragment", "make_swizzled_layout", "alloc_var"}
+_NAMED |= {"if_then_else", "Select", "ballot_sync", "syncthreads_count", "any_sync", "all_sync"}
+_NAMED |= {name.removeprefix("T.") for name in OPERATORS}
+_ALIKE = {"any": "vote", "all": "vote", "cumsum": "scan", "cummax": "scan", "view": "reshape", "clear": "fill"}
+_ALIKE |= {"IfExp": "if_then_else", "float8_e4m3fn": "float8", "float8_e5m2": "float8"}
+
+
+def _spelled(statement: ast.stmt) -> Iterator[str]:
+    if isinstance(statement, ast.If | ast.While | ast.Break | ast.Continue):
+        yield type(statement).__name__.lower()
+    parts = [each for each in ast.iter_child_nodes(statement) if not isinstance(each, ast.stmt)]
+    for node in (node for each in parts for node in ast.walk(each)):
+        match node:
+            case ast.Constant(str(word)) if word in FORMATS:
+                yield word
+            case ast.keyword(str(word)):
+                yield word
+            case ast.Attribute(_, word) if word in _NAMED or word.startswith(("shfl", "warp_reduce")):
+                yield word if word in _NAMED else word.rpartition("_")[0]
+            case ast.operator() | ast.unaryop() | ast.IfExp():
+                yield type(node).__name__
+
+
+def _worded(raw: set[str]) -> frozenset[str]:
+    return frozenset(" ".join(_ALIKE.get(word, word) for word in each.split()) for each in raw) - _PLAIN
+
+
+def by_statement(tree: ast.FunctionDef, arguments: Sequence[Any]) -> dict[ast.stmt, frozenset[str]]:
+    dtypes = {
+        each.arg: format_of(value).name
+        for each, value in zip(tree.args.args, arguments, strict=True)
+        if hasattr(value, "shape")
+    }
+    return {
+        statement: _worded({*did, *_spelled(statement), *_types_named(statement, dtypes)})
+        for statement, did in meaning_of(tree, arguments).traits.items()
+    }
+
+
+def _types_named(statement: ast.stmt, dtypes: dict[str, str]) -> set[str]:
+    names = () if hasattr(statement, "body") else ast.walk(statement)
+    return {dtypes[each.id] for each in names if isinstance(each, ast.Name) and each.id in dtypes}
+
+
+def traits_in(tree: ast.FunctionDef, arguments: Sequence[Any]) -> frozenset[str]:
+    return frozenset().union(*by_statement(tree, arguments).values())
+
+
+@lru_cache(4096)
+def traits_of(kernel: GeneratedKernel) -> frozenset[str]:
+    return traits_in(kernel.tree(), kernel.arguments)

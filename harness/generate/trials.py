@@ -1,0 +1,81 @@
+"""Takes generated kernels down the road of every cell, under one compiler or two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.core import Result, Row, Target
+from harness.generate.kernel import GeneratedKernel, GeneratedOrigin
+from harness.session.session import Session
+
+RIGHT, REFUSED, UNJUDGED = "right", "refused", "unjudged"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One compiler's. A `status` other than the three above is the outcome of a fault, such as `bits` or `raced`."""
+
+    status: str
+    words: str = ""
+    bits: str | None = None
+    evidence: str | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.status not in (RIGHT, REFUSED, UNJUDGED)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """That of the one compiler, or those of the old and the new."""
+
+    each: tuple[Answer, ...]
+
+    @property
+    def symptom(self) -> tuple[str, ...]:
+        return tuple(each.status for each in self.each)
+
+    @property
+    def is_judged(self) -> bool:
+        return UNJUDGED not in self.symptom and set(self.symptom) != {REFUSED}
+
+    @property
+    def is_failure(self) -> bool:
+        """Of two compilers, a difference. That the new one takes what the old one refused is none."""
+        if len(self.each) == 1:
+            return self.each[0].is_wrong
+        old, new = self.each
+        is_other = old.status != new.status or (old.status == "bits" and old.bits != new.bits)
+        return self.is_judged and is_other and self.symptom != (REFUSED, RIGHT)
+
+    @property
+    def worst(self) -> Answer:
+        return max(reversed(self.each), key=lambda each: (each.is_wrong, each.status != RIGHT))
+
+
+def answers(session: Session, target: Target, kernels: Sequence[GeneratedKernel]) -> list[Answer]:
+    cells = [GeneratedOrigin(each).cell(target) for each in kernels]
+    session.workers.judges(cells, only_first=True)
+    results = session.run(session.build(cells), cells)
+    checked = session.check([(cell, result, session.blobs) for cell, result in zip(cells, results, strict=True)])
+    return [_answer(result, each.row) for result, each in zip(results, checked, strict=True)]
+
+
+def _answer(result: Result, row: Row) -> Answer:
+    (outcome,) = result.outcomes.values()
+    if outcome.kind == "refused":
+        return Answer(REFUSED, outcome.detail)
+    if row.verdict == "wrong":
+        return Answer(outcome.kind, "\n".join([row.summary, *row.details[:3]]), outcome.bits, result.evidence)
+    return Answer(RIGHT, evidence=result.evidence) if row.verdict in ("new", "pass") else Answer(UNJUDGED, row.summary)
+
+
+class Trials:
+    def __init__(self, sessions: Sequence[Session], target: Target) -> None:
+        self.sessions, self.target = sessions, target
+
+    def run(self, kernels: Sequence[GeneratedKernel]) -> list[Answers]:
+        if not (distinct := list(dict.fromkeys(kernels))):
+            return []
+        by_compiler = [answers(each, self.target, distinct) for each in self.sessions]
+        found = dict(zip(distinct, map(Answers, zip(*by_compiler, strict=True)), strict=True))
+        return [found[each] for each in kernels]

@@ -1,0 +1,91 @@
+"""Buffers, and who has touched each element since the last barrier."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness.numerics import Array
+from harness.sequential.values import require
+
+_NOBODY, _SEVERAL = -1, -2
+READ, WRITE = "read", "write"
+
+
+class Accesses:
+    """Two owners may both read an element, or both apply the same atomic operation. Anything else is a race."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._owners: dict[str, Array] = {}
+
+    def note(self, kind: str, addresses: Array, owners: Array) -> None:
+        for other, table in self._owners.items():
+            if other != kind or kind == WRITE:
+                require((table[addresses] == _NOBODY) | (table[addresses] == owners), f"a {kind} races with a {other}")
+        if kind not in self._owners:
+            self._owners[kind] = np.full(self._size, _NOBODY)
+        table = self._owners[kind]
+        before, table[addresses] = table[addresses], owners
+        table[addresses[(table[addresses] != owners) | ((before != _NOBODY) & (before != owners))]] = _SEVERAL
+
+    def clear(self) -> None:
+        self._owners.clear()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """NaN stands for what nothing has written. A `local` or a `var` has a copy for each of its `lanes`."""
+
+    scope: str
+    dtype: str
+    shape: tuple[int, ...]
+    lanes: int = 1
+    # The depth in Parallel loops at which it was made, and the threads that hold a fragment.
+    depth: int = 0
+    holders: Array | None = None
+    # That of a reducer.
+    operation: str = ""
+    is_written: bool = False
+    data: Array = field(init=False)
+    # What atomic additions may have brought each element up to.
+    magnitudes: Array = field(init=False)
+    step: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 < self.size <= 2**20, "a buffer is empty or too large")
+        self.data, self.magnitudes = np.full(self.lanes * self.size, np.nan), np.zeros(self.lanes * self.size)
+        self.by_threads, self.by_blocks = Accesses(self.size), Accesses(self.size)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_private(self) -> bool:
+        return self.scope in ("local", "var")
+
+    def whole(self) -> "Region":
+        return Region(self, np.arange(self.size).reshape(self.shape))
+
+
+@dataclass(frozen=True)
+class Region:
+    """Elements of a buffer, in the shape in which an operation sees them. With `by_lane`, that is each lane's own."""
+
+    buffer: Buffer
+    addresses: Array
+    by_lane: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.addresses.shape
+
+    @property
+    def kind(self) -> str:
+        is_part = not self.by_lane and self.addresses.size < self.buffer.size and self.buffer.scope != "global"
+        return f"{self.buffer.scope}-part" if is_part else self.buffer.scope
+
+    @property
+    def dtype(self) -> str:
+        return self.buffer.dtype
