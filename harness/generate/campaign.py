@@ -66,7 +66,7 @@ class Campaign:
                 self.causes.settle(save, deadline)
                 # Half of the time that is left, since its failures need some too.
                 fitting = max(0, deadline - time.monotonic()) * report.programs / report.seconds / 2
-                size = min(4 * size, _LONGEST_ROUND * cores, fitting) if fitting > cores else 0
+                size = int(min(4 * size, _LONGEST_ROUND * cores, fitting)) if fitting > cores else 0
 
     def _try(self, numbers: range) -> None:
         start, report, target = time.monotonic(), self.report, self._trials.target

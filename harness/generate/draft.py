@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from harness.generate.kernel import GeneratedKernel, Parameter
 from harness.numerics import FORMATS
 from harness.sequential import UndefinedError
@@ -228,8 +226,3 @@ class Draft:
     def output(self, shape: Shape, dtype: str) -> Tile:
         """No other visit writes it."""
         return self.window("C", shape, dtype, self.scope.counters, reach=3)
-
-
-def finished(kernel: GeneratedKernel, written: Sequence[str]) -> GeneratedKernel:
-    parameters = tuple(replace(each, is_output=each.name in written) for each in kernel.parameters)
-    return replace(kernel, parameters=parameters)

@@ -2,14 +2,13 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from harness.generate.draft import finished
 from harness.generate.kernel import GeneratedKernel
 from harness.numerics import FORMATS
 from harness.sequential import UndefinedError
@@ -38,7 +37,7 @@ def place_of(node: Any) -> Place:
 
 
 def deletion(nodes: Iterable[ast.stmt]) -> Edit:
-    listed = list(nodes)
+    listed = sorted(nodes, key=lambda each: each.lineno)
     return Edit("\n".join(ast.unparse(each).partition("\n")[0] for each in listed), "", tuple(map(place_of, listed)))
 
 
@@ -97,6 +96,10 @@ def _unused(tree: ast.AST) -> list[ast.stmt]:
     return [each for each, name in declarations.items() if mentions.count(name) == [*declarations.values()].count(name)]
 
 
+def _with_outputs(kernel: GeneratedKernel, names: Container[str]) -> GeneratedKernel:
+    return replace(kernel, parameters=tuple(replace(each, is_output=each.name in names) for each in kernel.parameters))
+
+
 def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel | None:
     """A deletion takes along the statements that cannot do without it. None if nothing with a meaning is left."""
     kernel, may_delete = _edited(kernel, edits), any(each.places and not each.new for each in edits)
@@ -108,13 +111,16 @@ def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel |
         body = kernel.body if kernel.body.count("bx") > 1 else kernel.body.replace(" as bx:", ":")
         kernel = replace(kernel, body=body, parameters=tuple(each for each in kernel.parameters if each.name in words))
         try:
-            written = kernel.meaning().outputs
+            meaning = kernel.meaning()
         except UndefinedError as error:
             if not (may_delete and error.statement):
                 return None
             kernel = _edited(kernel, [deletion([error.statement])])
-        else:
-            return finished(kernel, list(written)) if written else None
+            continue
+        if not meaning.unread:
+            return _with_outputs(kernel, meaning.outputs) if meaning.outputs else None
+        # A race over what nobody reads is no fault.
+        kernel, may_delete = _edited(kernel, [deletion(meaning.unread)]), True
     return None
 
 

@@ -18,7 +18,7 @@ _NUMBERS = "float32", "int32", "float16", "bfloat16", "int64", "uint32", "int16"
 _ATOMIC = "float32", "int32", "float16", "bfloat16", "uint32"
 _TRIES = 4
 # A longer kernel costs more than two short ones, and is refused more often.
-_MOST_LINES = 16
+_MOST_LINES = 10
 
 
 def _feature(weight: float) -> Callable[[Feature], Feature]:
@@ -214,11 +214,11 @@ def reduce(draft: Draft) -> None:
     source = tile(draft, dtypes=_NUMBERS, scopes=ON_CHIP)
     axis, form = draft.random.randrange(len(source.shape)), FORMATS[source.dtype]
     shape = (*source.shape[:axis], *source.shape[axis + 1 :]) or (1,)
-    clears, kinds = draft.maybe(0.7), ["sum", "sum", "max", "min", *["absmax", "abssum"] * form.signed]
+    clears, kinds = draft.maybe(0.7), ["sum", "sum", "max", "min", *["absmax"] * form.signed]
     target = tile(draft, shape, [source.dtype], ON_CHIP, is_overwritten=clears)
     need(target.name != source.name)
     tiles.need_a_layout(draft, source.shape)
-    kind = draft.pick(kinds + ["bitand", "bitor", "bitxor"] * (not form.is_float))
+    kind = draft.pick(kinds + ["abssum"] * clears + ["bitand", "bitor", "bitxor"] * (not form.is_float))
     draft.line(f"T.reduce_{kind}({source}, {target}, dim={axis}{'' if clears else ', clear=False'})")
 
 
@@ -242,9 +242,13 @@ def scan(draft: Draft) -> None:
     source = tile(draft, dtypes=_NUMBERS[:6], scopes=ON_CHIP)
     source = maybe_part(draft, source) if source.scope == "shared" else source
     need(len(source.shape) < 3 and draft.style.threads.bit_count() == 1)
-    places = [source, tile(draft, source.shape, [source.dtype], [source.scope], is_overwritten=True)]
+    places = [source]
+    if draft.maybe(0.5):
+        places.append(tile(draft, source.shape, [source.dtype], [source.scope], is_overwritten=True))
+    # A scan of shared memory takes no other layout.
+    need(not any(f"{{{each.name}:" in line for each in places for line in draft.text.allocations) or draft.maybe(0.1))
     options = f"dim={draft.random.randrange(len(source.shape))}{', reverse=True' if draft.maybe(0.3) else ''}"
-    draft.line(f"T.{draft.pick(['cumsum', 'cumsum', 'cummax'])}({joined(places[: draft.pick([1, 2])])}, {options})")
+    draft.line(f"T.{draft.pick(['cumsum', 'cumsum', 'cummax'])}({joined(places)}, {options})")
 
 
 @_feature(4)
@@ -292,7 +296,9 @@ def gemm(draft: Draft) -> None:
         shape = shape[::-1] if is_transposed else shape
         known = tiles.existing(draft, shape, [dtype], [scope])
         return (
-            draft.pick(known) if known and draft.maybe(0.7) else tiles.loaded(draft, shape, dtype, scope, reach=reach, is_plain=True)
+            draft.pick(known)
+            if known and draft.maybe(0.7)
+            else tiles.loaded(draft, shape, dtype, scope, reach=reach, is_plain=True)
         )
 
     a = operand((rows, depth), flags["transpose_A"], draft.pick(["shared", "shared", "fragment"]))

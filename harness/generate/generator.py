@@ -4,7 +4,8 @@ import itertools
 import random
 from functools import partial
 
-from harness.generate.draft import Draft, Style, finished
+from harness.generate.draft import Draft, Style
+from harness.generate.edits import applied
 from harness.generate.features import add_features, write_out
 from harness.generate.kernel import GeneratedKernel
 
@@ -41,6 +42,6 @@ def generate(seed: int, number: int, *, is_for_cpu: bool) -> GeneratedKernel:
         add_features(draft, chance.choice([1, 2, 2, 2, 3, 3]))
         for tile in [each for each in draft.text.tiles if each.scope != "global"][-2:]:
             draft.attempt(partial(write_out, source=tile))
-        if draft.text.lines and (written := draft.kernel().meaning().outputs):
-            return finished(draft.kernel(), list(written))
+        if draft.text.lines and (kernel := applied(draft.kernel(), [])):
+            return kernel
     raise AssertionError

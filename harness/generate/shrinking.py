@@ -1,5 +1,7 @@
-"""Shrinks failing kernels. A call of nvcc costs much the same for one kernel as for twenty, so candidates go in batches,
-which the reducers of Hypothesis and C-Reduce cannot do.
+"""Shrinks failing kernels.
+
+A call of nvcc costs much the same for one kernel as for twenty, so candidates go in batches. The reducers of
+Hypothesis and C-Reduce ask for one answer at a time.
 """
 
 import itertools
@@ -49,7 +51,7 @@ class Shrinker:
             failing = sorted(filter(answers.get, tried), key=lambda each: (each.size, each.body))
             self.best = failing[0] if failing else base
             # Edits that keep the failure alone mostly keep it together.
-            kept = [edit for each in failing if (edit := tried[each])]
+            kept = list(filter(None, map(tried.get, failing)))
             together = (applied(base, kept[:count]) for count in {len(kept), len(kept) // 2} if count > 1)
             leaps = [each for each in itertools.chain(together, [without_dead_code(self.best)]) if each]
             leaps = [each for each in leaps if each.size <= self.best.size]

@@ -21,7 +21,7 @@ def _padded(tile: Tile) -> str:
     return f"T.Layout({tile.shape}, lambda i, j: i * {tile.shape[1] + 4} + j)"
 
 
-SHARED_LAYOUTS: dict[Callable[[Tile], str] | None, float] = {None: 8, _swizzled: 8, _transposed: 2, _padded: 2}
+SHARED_LAYOUTS: dict[Callable[[Tile], str] | None, float] = {None: 12, _swizzled: 8, _transposed: 1, _padded: 1}
 
 
 def any_shape(draft: Draft) -> Shape:
@@ -36,7 +36,7 @@ def need_a_layout(draft: Draft, shape: Shape) -> None:
 
 def _annotate(draft: Draft, tile: Tile) -> None:
     text = None
-    if tile.scope == "shared" and len(tile.shape) == 2 and (choice := draft.favoured(SHARED_LAYOUTS, 0.5)):
+    if tile.scope == "shared" and len(tile.shape) == 2 and (choice := draft.favoured(SHARED_LAYOUTS, 0.7)):
         text = choice(tile)
     elif tile.scope == "fragment" and len(tile.shape) == 2 and not draft.scope.is_in_group and draft.maybe(0.06):
         (rows, columns), threads = tile.shape, draft.style.threads

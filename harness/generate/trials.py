@@ -65,7 +65,9 @@ def _answer(result: Result, row: Row) -> Answer:
     if outcome.kind == "refused":
         return Answer(REFUSED, outcome.detail)
     if row.verdict == "wrong":
-        return Answer(outcome.kind, "\n".join([row.summary, *row.details[:3]]), outcome.bits, result.evidence)
+        # Its case file will have the fault.
+        told = [each for each in row.details if "fault(" not in each]
+        return Answer(outcome.kind, "\n".join([row.summary, *told[:3]]), outcome.bits, result.evidence)
     return Answer(RIGHT, evidence=result.evidence) if row.verdict in ("new", "pass") else Answer(UNJUDGED, row.summary)
 
 

@@ -1,7 +1,7 @@
 """What a TileLang kernel means, read from its source and computed with NumPy. It shares nothing with the compiler."""
 
 from harness.sequential.machine import Meaning, meaning_of
-from harness.sequential.reference import kernel_in, SequentialReference, sequential_reference
+from harness.sequential.reference import SequentialReference, kernel_in, sequential_reference
 from harness.sequential.values import UndefinedError
 
-__all__ = ["Meaning", "UndefinedError", "kernel_in", "meaning_of", "SequentialReference", "sequential_reference"]
+__all__ = ["Meaning", "SequentialReference", "UndefinedError", "kernel_in", "meaning_of", "sequential_reference"]

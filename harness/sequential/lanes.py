@@ -4,6 +4,7 @@ same as one after the other.
 TileLang promises a barrier for shared memory between two statements that all threads reach, and none for global memory.
 """
 
+import ast
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,12 +21,13 @@ _STRANGERS = 2**32
 
 
 class Lanes:
-    """`team` are the threads at work: the block, or some warp groups. `traits` gathers what the statement does."""
+    """`team` are the threads at work: the block, or some warp groups. `traits` gathers what the `statement` does."""
 
     def __init__(self, block: int, threads: int, buffers: list[Buffer]) -> None:
         self.block, self.threads, self.buffers = block, threads, buffers
         self.active = self.team = np.ones(threads, bool)
         self.owners, self.depth = np.arange(threads), 0
+        self.statement: ast.stmt = ast.Pass()
         self.traits: set[str] = set()
         # In a turn of a pipelined loop, what has been done to each buffer so far.
         self.turn: set[tuple[Buffer, str]] | None = None
@@ -54,7 +56,7 @@ class Lanes:
 
     def each(self, value: Value) -> Array:
         """For the active lanes."""
-        return np.broadcast_to(value.data, self.active.shape)[self.active]
+        return np.asarray(np.broadcast_to(value.data, self.active.shape)[self.active])
 
     def uniform(self, value: Value) -> float:
         numbers = self.each(value) if value.data.ndim else value.data[None]
@@ -100,7 +102,7 @@ class Lanes:
     def _touch(self, kind: str, region: Region) -> Array:
         """Checks an access, and gives its places in the buffer's data."""
         buffer = region.buffer
-        buffer.is_written |= kind != READ and bool(self.active.any())
+        (buffer.readers if kind == READ else buffer.writers).add(self.statement)
         if self.turn is not None and not buffer.is_private:
             did = kind.partition(" ")[0]
             earlier = (each for other, each in self.turn if other is buffer and (each, did) != (READ, READ))

@@ -28,10 +28,14 @@ Traits = dict[ast.stmt, set[str]]
 
 @dataclass(frozen=True)
 class Meaning:
-    """The parameters that the kernel has written, and for each statement that ran, what it did."""
+    """The parameters that the kernel has written, and for each statement that ran, what it did.
+
+    `unread` are the statements that fill a tile which no other reads.
+    """
 
     outputs: dict[str, Array]
     traits: Traits
+    unread: set[ast.stmt]
 
 
 def meaning_of(kernel: ast.FunctionDef, arguments: Sequence[Any]) -> Meaning:
@@ -40,6 +44,7 @@ def meaning_of(kernel: ast.FunctionDef, arguments: Sequence[Any]) -> Meaning:
     names = {each.arg: _given(value) for each, value in zip(kernel.args.args, arguments, strict=True)}
     buffers = {name: each.buffer for name, each in names.items() if isinstance(each, Region)}
     traits: Traits = defaultdict(set)
+    writers, readers = defaultdict[object, set[ast.stmt]](set), defaultdict[object, set[ast.stmt]](set)
     with np.errstate(all="ignore"):
         for launch in kernel.body:
             for buffer in buffers.values():
@@ -47,8 +52,12 @@ def meaning_of(kernel: ast.FunctionDef, arguments: Sequence[Any]) -> Meaning:
             for lanes, indices in _blocks(launch, list(buffers.values())):
                 lanes.barrier("global")
                 _Block(lanes, ChainMap(indices, names), traits).run(launch.body)  # type: ignore[attr-defined]
-    written = {name: each for name, each in buffers.items() if each.is_written}
-    return Meaning({name: each.data.reshape(each.shape) for name, each in written.items()}, traits)
+                for buffer in lanes.buffers[len(buffers) :]:
+                    writers[buffer.allocation] |= buffer.writers
+                    readers[buffer.allocation] |= buffer.readers
+    unread = {each for tile in writers if readers[tile] <= writers[tile] for each in writers[tile]}
+    written = {name: each for name, each in buffers.items() if each.writers}
+    return Meaning({name: each.data.reshape(each.shape) for name, each in written.items()}, traits, unread)
 
 
 def _given(value: Any) -> Value | Region:
@@ -95,7 +104,7 @@ class _Block(Evaluator):
         for statement in statements:
             if not (active := entered & ~(self._broken | self._continued)).any():
                 break
-            with lanes.changed(active=active, traits=self._traits[statement]):
+            with lanes.changed(active=active, statement=statement, traits=self._traits[statement]):
                 self._checked(statement)
         self.names = self.names.parents
 

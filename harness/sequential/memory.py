@@ -1,5 +1,6 @@
 """Buffers, and who has touched each element since the last barrier."""
 
+import ast
 import math
 from dataclasses import dataclass, field
 
@@ -44,9 +45,12 @@ class Buffer:
     # The depth in Parallel loops at which it was made, and the threads that hold a fragment.
     depth: int = 0
     holders: Array | None = None
+    allocation: ast.stmt | None = None
     # That of a reducer.
     operation: str = ""
-    is_written: bool = False
+    # The statements that have read it, and those that have changed it.
+    readers: set[ast.stmt] = field(default_factory=set)
+    writers: set[ast.stmt] = field(default_factory=set)
     data: Array = field(init=False)
     # What atomic additions may have brought each element up to.
     magnitudes: Array = field(init=False)

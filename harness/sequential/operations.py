@@ -29,6 +29,7 @@ def _allocate(scope: str, lanes: Lanes, shape: list[Value], dtype: str, op: str 
     require(scope in ("local", "var") or not lanes.depth, "a tile is allocated in a Parallel loop")
     copies = lanes.active.size if scope in ("local", "var") else 1
     buffer = Buffer(scope, dtype, tuple(whole_number(lanes, each) for each in shape), copies, lanes.depth, operation=op)
+    buffer.allocation = lanes.statement
     lanes.buffers.append(buffer)
     return buffer.whole()
 

@@ -1,0 +1,92 @@
+"""`golden fuzz`, mostly against a C++ compiler that has been given a fault."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from harness import inputs
+from harness.generate.generator import generate
+from harness.generate.shrinking import Shrinker
+
+FAULTY_COMPILER = """\
+#!/bin/sh
+for word; do case $word in *.cpp) sed -i 's/ ^ / | /g' "$word";; esac; done
+exec g++ "$@"
+"""
+ON_C = "fuzz", "--backend=tilelang-c", "--seed=1", "--json=run.json"
+
+
+@pytest.fixture
+def faulty(project):
+    project.write("cxx", FAULTY_COMPILER).chmod(0o755)
+    project.env["CXX"] = str(project.root / "cxx")
+    return project
+
+
+def report(project):
+    return json.loads((project.root / "run.json").read_text())
+
+
+def test_a_seed_gives_the_same_programs_and_their_inputs_are_as_printed():
+    for number in range(12):
+        kernel = generate(5, number, is_for_cpu=number % 3 == 0)
+        assert kernel == generate(5, number, is_for_cpu=number % 3 == 0) != generate(6, number, is_for_cpu=False)
+        assert list(kernel.meaning().outputs) == [each.name for each in kernel.parameters if each.is_output]
+        for parameter, value in zip(kernel.parameters, kernel.arguments, strict=True):
+            printed = eval(parameter.source, {"inputs": inputs})
+            np.testing.assert_array_equal(getattr(printed, "value", printed), value, strict=True)
+
+
+def test_shrinking_keeps_what_fails_and_little_else():
+    kernels = (generate(5, number, is_for_cpu=False) for number in range(99))
+    shrinker = Shrinker(next(each for each in kernels if "T.reduce_" in each.body and each.lines > 14))
+    while shrinker.candidates:
+        shrinker.tell(["T.reduce_" in each.body for each in shrinker.candidates])
+    assert "T.reduce_" in shrinker.best.body and shrinker.best.lines <= 8 and shrinker.best.meaning().outputs
+
+
+def test_a_planted_fault_is_found_shrunk_written_and_then_known(faulty):
+    run = faulty.golden(*ON_C, "--count=24")
+    first = report(faulty)
+    assert run.status == 1 and first["programs"] == 24 and first["judged"] >= 16
+    finding = next(each for each in first["findings"] if "BitXor" in each["summary"])
+    assert finding["is_shrunk"] and finding["lines"] <= 8 and finding["file"] in run.text
+    for each in first["findings"]:
+        shutil.move(faulty.root / each["file"], faulty.root / "cases")
+    assert faulty.update().status == 0
+    assert set(faulty.pytest().verdicts.values()) == {"known"}
+    assert faulty.golden(*ON_C, "--count=24").status == 0
+    assert sum(map(len, report(faulty)["known"].values())) == sum(len(each["programs"]) for each in first["findings"])
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_the_failures_that_are_not_shrunk(faulty):
+    process = subprocess.Popen(["golden", *ON_C, "--minutes=9"], cwd=faulty.root, env=faulty.env)
+    while process.poll() is None and not ((faulty.root / "run.json").exists() and report(faulty)["findings"]):
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    files = {faulty.root / each["file"] for each in report(faulty)["findings"]}
+    assert files and files == set((faulty.root / "findings").rglob("*.py"))
+
+
+@pytest.mark.parametrize(("options", "words"), [
+    (["--old=0.1.12"], "give both --old and --new"),
+    (["--backend=tilelang-c", "--arch=sm_90"], "name one arch"),
+    (["--count=0"], "not in the range"),
+])  # fmt: skip
+def test_bad_options_are_refused(empty, options, words):
+    run = empty.golden("fuzz", *options)
+    assert run.status and words in run.text and not (empty.root / "findings").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_judges_nothing_fails(project):
+    project.write("cxx", "#!/bin/sh\ncase $1 in -dump*) exec g++ $1;; esac\nexit 1").chmod(0o755)
+    run = project.golden(*ON_C, "--count=4", CXX=str(project.root / "cxx"))
+    assert run.status == 1 and "no program could be judged" in run.text
