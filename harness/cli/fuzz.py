@@ -27,7 +27,7 @@ from harness.session.workers import Overlay
 
 _BACKENDS = "tilelang-cuda", "tilelang-cutedsl", "tilelang-c"
 _USUAL_COUNT, _USUAL_ARCH = 500, "sm_90"
-# A generated kernel takes a GPU microseconds, and the simulator a second or two.
+# To lower a generated kernel, or to run it. Each takes a second or two at most.
 _TIMEOUT = 20
 _INTERRUPTED = 130
 
@@ -61,7 +61,8 @@ def fuzz_command(
     if bool(old) != bool(new) or (old and since):
         raise GoldenError("give both --old and --new, or --since, or none of them")
     target, folder = _target(backend, arch), scratch_folder()
-    context = Context(folder, _TIMEOUT, Settings(folder, (), folder / "snapshots", _TIMEOUT), simulates=model)
+    settings = Settings(folder, (), folder / "snapshots", _TIMEOUT)
+    context = Context(folder, _TIMEOUT, settings, simulates=model, lowering_timeout=_TIMEOUT)
     if old and new:
         releases, declared = between("tilelang", old, new, None), []
         compared = {each.name: _session(context, target, each) for each in (releases[0], releases[-1])}

@@ -121,5 +121,11 @@ class Causes:
         """Shrinking has taken all else away, so here traits alone decide."""
         self.open.remove(failure)
         if not (cause := next((each for each in self.all if each.may_explain(failure)), None)):
-            self.all.append(cause := Cause(failure.traits, failure.answers.symptom, failure))
+            cause = Cause(failure.traits, failure.answers.symptom, failure)
+            # An earlier one may have shrunk less well. A single trait is too little to say so.
+            wider = [each for each in self.all if each.example and cause.may_explain(each.example)]
+            for each in wider if len(cause.traits) > 1 else ():
+                self.all.remove(each)
+                cause.numbers += each.numbers
+            self.all.append(cause)
         cause.numbers.append(failure.number)

@@ -64,6 +64,9 @@ def _answer(result: Result, row: Row) -> Answer:
     (outcome,) = result.outcomes.values()
     if outcome.kind == "refused":
         return Answer(REFUSED, outcome.detail)
+    if outcome.kind == "timed-out" and not outcome.code:
+        # Slow is not wrong, and each candidate of a shrink would take as long.
+        return Answer(UNJUDGED, "its compile takes too long")
     if row.verdict == "wrong":
         # Its case file will have the fault.
         told = [each for each in row.details if "fault(" not in each]

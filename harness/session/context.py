@@ -29,6 +29,8 @@ class Context:
     warning_filters: tuple[list[str], list[str]] = ([], [])
     echo: bool = False
     simulates: bool = False
+    # For tracing and lowering one kernel, where that must end sooner than a compile.
+    lowering_timeout: float | None = None
 
     @cached_property
     def blobs(self) -> Blobs:

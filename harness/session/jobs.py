@@ -97,7 +97,7 @@ def with_kernel(origin: Origin, target: Target, work: Callable[..., _T], *argume
     if "nvidia-cutlass-dsl" in toolchain.versions and (torch := sys.modules.get("torch")) and torch.version.cuda:
         # CuTe DSL starts the driver. If torch's runtime has not been first in a fork, its first call to CUDA dies.
         torch._C._cuda_getDeviceCount()
-    with time_limit(context.compile_timeout):
+    with time_limit(context.lowering_timeout or context.compile_timeout):
         return isolation.run(context, origin, target, lambda watcher: work(watcher, toolchain, *arguments))
 
 
