@@ -21,7 +21,7 @@ from harness.generate.traits import traits_of
 from harness.generate.trials import REFUSED, Answer, Answers, Trials
 
 # In programs for each core. The first round is short so that trouble shows early, and a long one shares more compiles.
-_FIRST_ROUND, _LONGEST_ROUND = 24, 300
+_FIRST_ROUND, _LONGEST_ROUND = 24, 500
 UNSHRUNK = "_unshrunk"
 
 

@@ -27,7 +27,7 @@ class Failure:
 
     @property
     def traits(self) -> frozenset[str]:
-        return traits.traits_of(self.kernel)
+        return traits.telling(traits.traits_of(self.kernel), self.answers.symptom)
 
 
 @dataclass(eq=False)

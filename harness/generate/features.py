@@ -54,7 +54,10 @@ def write_out(draft: Draft, source: Tile) -> None:
 @contextmanager
 def _parallel(draft: Draft, shape: Shape) -> Iterator[tuple[Index, ...]]:
     lanes = tuple(Index(name, extent) for name, extent in zip("ijh", shape, strict=False))
-    with draft.block(f"for {joined(lanes)} in T.Parallel({joined(shape)}):", lanes=lanes, is_parallel=True):
+    # On a CPU all tiles are local, and TileLang keeps Parallel loops away from those.
+    is_parallel = not (draft.style.is_for_cpu and tiles.existing(draft, scopes=["local"]))
+    kind = "T.Parallel" if is_parallel else "T.grid" if len(shape) > 1 else "T.serial"
+    with draft.block(f"for {joined(lanes)} in {kind}({joined(shape)}):", lanes=lanes, is_parallel=is_parallel):
         yield lanes
 
 
@@ -122,7 +125,7 @@ def fill(draft: Draft) -> None:
 def transpose(draft: Draft) -> None:
     source = tile(draft, scopes=["shared"], rank=2)
     target = tile(draft, source.shape[::-1], [source.dtype], ["shared"], is_overwritten=True)
-    need(source.is_whole and target != source and not draft.style.is_for_cpu)
+    need(source.is_whole and target != source)
     draft.line(f"T.transpose({source}, {target})")
 
 
@@ -210,7 +213,6 @@ def bind_a_name(draft: Draft) -> None:
 
 @_feature(4)
 def reduce(draft: Draft) -> None:
-    need(not draft.style.is_for_cpu)
     source = tile(draft, dtypes=_NUMBERS, scopes=ON_CHIP)
     axis, form = draft.random.randrange(len(source.shape)), FORMATS[source.dtype]
     shape = (*source.shape[:axis], *source.shape[axis + 1 :]) or (1,)
@@ -253,7 +255,6 @@ def scan(draft: Draft) -> None:
 
 @_feature(4)
 def atomic(draft: Draft) -> None:
-    need(not draft.style.is_for_cpu)
     if draft.maybe(0.3):
         dtype = draft.pick([each for each in draft.style.dtypes if each in _ATOMIC])
         target = draft.parameter("C", tile(draft).shape, dtype)

@@ -13,7 +13,7 @@ from harness.core.files import write_atomically
 from harness.core.points import UNNAMED
 from harness.generate.causes import Cause, Failure
 from harness.generate.kernel import wrapped
-from harness.generate.traits import traits_in
+from harness.generate.traits import telling, traits_in
 from harness.generate.trials import REFUSED, Answer
 from harness.sequential import SequentialReference, kernel_in
 
@@ -123,4 +123,5 @@ def declared_causes(cells: Iterable[Cell], toolchain: Mapping[str, str]) -> Iter
             tree: ast.FunctionDef = kernel_in(cell.builder)
             for fault in cell.faults(UNNAMED, toolchain) if UNNAMED in cell.variants else ():
                 place = f"{cell.file}:{fault.place.rpartition(':')[2]}" if cell.file in fault.place else fault.place
-                yield Cause(traits_in(tree, cell.inputs.values), (fault.outcome,), place=f"{place}: {fault.reason}")
+                traits = telling(traits_in(tree, cell.inputs.values), [fault.outcome])
+                yield Cause(traits, (fault.outcome,), place=f"{place}: {fault.reason}")

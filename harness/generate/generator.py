@@ -20,13 +20,15 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
     is_odd = chance.random() < 0.25
     rows = chance.choice([3, 5, 6, 7, 12, 17, 24] if is_odd and chance.random() < 0.6 else [2, 4, 8, 16, 16, 32, 64])
     columns = chance.choice([7, 12, 24, 33, 48, 63, 100] if is_odd else [8, 16, 32, 32, 64, 64, *[max(threads, 4)] * 2])
+    # A CPU's loops are serial, which the sequential meaning is slow at.
+    columns = min(columns, columns % 16 + 16) if is_for_cpu else columns
     dtypes = {name: weight for name, weight in _DTYPES.items() if not (is_for_cpu and name in _NOT_IN_C)}
     scopes = ["shared"] * chance.randint(1, 4) + ["fragment"] * chance.randint(0, 4) + ["global"] * chance.randint(0, 2)
     return Style(
         is_for_cpu=is_for_cpu,
         threads=threads,
         blocks=chance.choice([1, 1, 1, 2, 3]),
-        rows=min(rows, max(2, (256 if is_for_cpu else 2048) // columns)),
+        rows=min(rows, max(2, (64 if is_for_cpu else 2048) // columns)),
         columns=columns,
         dtypes=chance.choices(list(dtypes), list(dtypes.values()), k=chance.choice([1, 1, 2, 3])),
         scopes=scopes,

@@ -63,6 +63,11 @@ def traits_in(tree: ast.FunctionDef, arguments: Sequence[Any]) -> frozenset[str]
     return frozenset().union(*by_statement(tree, arguments).values())
 
 
+def telling(traits: frozenset[str], symptom: Sequence[str]) -> frozenset[str]:
+    """To a race or a crash, a dtype is mostly no more than a size."""
+    return traits if "bits" in symptom else traits - {*FORMATS, "float8"}
+
+
 @lru_cache(4096)
 def traits_of(kernel: GeneratedKernel) -> frozenset[str]:
     return traits_in(kernel.tree(), kernel.arguments)

@@ -115,7 +115,7 @@ class Lanes:
         else:
             addresses = region.addresses[self.active]
             owners = np.broadcast_to(self.owners[self.active], addresses.T.shape).T
-            if buffer.scope != "global":
+            if buffer.scope not in ("global", "var"):
                 self.traits.add(f"{kind} {buffer.scope} {'in Parallel' if self.depth else 'by thread'}")
             if not self._is_seen_by_others(buffer):
                 return self._private(kind, buffer, addresses)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.numerics import Array
+from harness.numerics import FORMATS, Array
 from harness.sequential.values import require
 
 _NOBODY, _SEVERAL = -1, -2
+_WIDEST_ACCESS = 16
 READ, WRITE = "read", "write"
 
 
@@ -87,8 +88,12 @@ class Region:
 
     @property
     def kind(self) -> str:
-        is_part = not self.by_lane and self.addresses.size < self.buffer.size and self.buffer.scope != "global"
-        return f"{self.buffer.scope}-part" if is_part else self.buffer.scope
+        scope, start = self.buffer.scope, int(self.addresses.flat[0]) * FORMATS[self.dtype].bits // 8
+        if self.by_lane or self.addresses.size == self.buffer.size:
+            return scope
+        if scope == "global":
+            return "global-unaligned" if start % _WIDEST_ACCESS else scope
+        return f"{scope}-part"
 
     @property
     def dtype(self) -> str:
