@@ -95,7 +95,11 @@ class Diagnosis:
                 known = [fault for fault, occurred in judgement.findings.faults.items() if occurred]
                 parts = [fault.reason + (f" ({fault.link})" if fault.link else "") for fault in known]
                 hazards = self._hazards()
-                parts += [] if hazards or (basis := self._basis()) == "as recorded" else [basis]
+                parts += (
+                    []
+                    if hazards or (basis := self._basis()) == "as recorded"
+                    else [basis.replace("right", "otherwise right")]
+                )
                 return Explanation("; ".join(dict.fromkeys(parts)), known[0].reason, hazards)
             case "refusal":
                 return Explanation(reason := next(iter(outcomes.values())).detail, reason)

@@ -1,0 +1,176 @@
+"""Live faults of barriers and pipelines, each in a kernel that `golden fuzz` can recognise."""
+
+import numpy as np
+from _elementwise import ISSUE
+from _sequential import sequential
+
+from harness import fault
+
+
+@sequential()
+def refill_after_read():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((6, 128), "int32"), C: T.Tensor((6, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            last = T.alloc_shared((128,), "int32")
+            T.fill(last, -1)
+            for step in T.Pipelined(6, num_stages=2):
+                for i in T.Parallel(128):
+                    C[step, i] = last[i]
+                T.copy(A[step, :], last)
+
+    return main.with_attr("tilelang_pass_configs", {"tl.disable_warp_specialized": True})
+
+
+fault(
+    refill_after_read,
+    "a pipeline refills a shared tile before its last read",
+    link=ISSUE(2668),
+    where=lambda a, c: c > 0,
+    outcome="raced",
+)
+
+
+@sequential()
+def staged_tile_after_its_loop():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 4), "int32"), C: T.Tensor((2, 4), "int32"), C_last: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((4,), "int32")
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[step, :], tile)
+                T.copy(tile, C[step, :])
+            T.copy(tile, C_last)
+
+    return main.with_attr("tilelang_pass_configs", {"tl.disable_warp_specialized": True})
+
+
+fault(staged_tile_after_its_loop, "after a pipeline, its tile is not that of the last step")
+
+
+@sequential()
+def pipeline_with_no_reader():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 32), "int32"), C: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((32,), "int32")
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[step, :], tile)
+            T.copy(tile, C)
+
+    return main
+
+
+fault(
+    pipeline_with_no_reader,
+    "a pipeline that only loads sends all its steps to one tile at once",
+    where=lambda a, c: c > 0,
+    outcome="raced",
+)
+
+
+@sequential()
+def view_of_a_staged_tile():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((3, 2, 12), "int8"), C: T.Tensor((3, 2, 20), "int8"), C_flat: T.Tensor((24,), "int8")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((2, 12), "int8")
+            flat = T.view(tile, (24,))
+            for step in T.Pipelined(3, num_stages=3):
+                T.copy(A[step, :, :], tile)
+                T.copy(tile, C[step, :, 0:12])
+            T.copy(flat, C_flat)
+
+    return main
+
+
+fault(
+    view_of_a_staged_tile,
+    "a staged tile that has a view gets the memory of one stage",
+    where=lambda a, c, flat: (c > 0, flat > 0),
+    outcome="out-of-bounds",
+)
+
+
+@sequential()
+def refill_in_while():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 128), "int32"), C: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((128,), "int32")
+            turn = T.alloc_var("int32", init=0)
+            while turn < 2:
+                T.copy(A[turn, :], tile)
+                T.copy(tile, C[turn, :])
+                turn += 1
+
+    return main
+
+
+fault(
+    refill_in_while,
+    "a while loop gets no barrier between a read of shared memory and the next round's write",
+    where=lambda a, c: c > 0,
+    outcome="raced",
+)
+
+
+@sequential(flag=0)
+def barrier_in_a_branch_not_taken():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((256,), "int32"), flag: T.int32, C: T.Tensor((2, 256), "int32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((256,), "int32")
+            other = T.alloc_shared((256,), "int32")
+            T.copy(A, tile)
+            if flag == 1:
+                T.fill(other, 1)
+                T.copy(other, C[0, :])
+            T.copy(tile, C[1, :])
+
+    return main
+
+
+fault(
+    barrier_in_a_branch_not_taken,
+    "a barrier inside a branch is taken to order a bulk store after the branch",
+    archs="sm_90+",
+    where=lambda a, flag, c: np.indices(c.shape)[0] == 1,
+    outcome="raced",
+)
+
+
+@sequential()
+def broadcast_before_a_bulk_store():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32"), C_copy: T.Tensor((16,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((16,), "int32")
+            T.copy(A, tile)
+            for i in T.Parallel(16):
+                C[i] = tile[0]
+            T.copy(tile, C_copy[0:16])
+
+    return main
+
+
+fault(
+    broadcast_before_a_bulk_store,
+    "two short loops share one guard, and their barrier is moved ahead of both",
+    where=lambda a, c, copy: (c > 0, copy < 0),
+    outcome="raced",
+)

@@ -1,0 +1,175 @@
+"""Live faults of names, indices and fragments, each in a kernel that `golden fuzz` can recognise."""
+
+from _elementwise import ISSUE
+from _sequential import sequential
+
+from harness import fault
+
+
+@sequential(backends=["tilelang-cuda", "tilelang-c"])
+def literal_bound_under_if():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((16,), "int32"), C: T.Tensor((16,), "int32")):
+        with T.Kernel(16, threads=1) as i:
+            capped = A[i]
+            if capped > 50:
+                capped = 50
+            C[i] = capped
+
+    return main
+
+
+fault(
+    literal_bound_under_if,
+    "a literal that a branch binds to a name holds on both paths",
+    link=ISSUE(2977),
+    where=lambda a, c: a < 50,
+    gives=lambda a, c: 50,
+)
+
+
+@sequential()
+def fragment_in_serial_loop():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32,), "int32"), C: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            held = T.alloc_fragment((32,), "int32")
+            T.copy(A, held)
+            for k in T.serial(32):
+                C[k] = held[k]
+
+    return main
+
+
+fault(
+    fragment_in_serial_loop,
+    "a serial loop reads a fragment as if each thread held all of it",
+    link=ISSUE(2396),
+    where=lambda a, c: c > 0,
+    outcome="raced",
+)
+
+
+@sequential(low=0, high=3)
+def vote_on_annotated_row():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 4), "int32"), C: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((32, 4), "int32")
+            T.annotate_layout({tile: T.Layout((32, 4), lambda i, j: (j, i))})
+            T.copy(A, tile)
+            for row in T.Parallel(32):
+                C[row] = T.all_of(tile[row, :])
+
+    return main
+
+
+fault(vote_on_annotated_row, "a vote scans a row of an annotated tile as if it were contiguous", link=ISSUE(2714))
+
+
+@sequential()
+def mirrored_remainder():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32"), C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            C[tx] = A[(127 - tx) % 4]
+
+    return main
+
+
+fault(mirrored_remainder, "(63 - j) % n is simplified to -j % n")
+
+
+@sequential(shift=4)
+def swizzled_negative_remainder():
+    import tilelang.language as T
+    from tilelang.layout import make_swizzled_layout
+
+    @T.prim_func
+    def main(A: T.Tensor((8, 8), "float32"), shift: T.int32, C: T.Tensor((8,), "float32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            tile = T.alloc_shared((8, 8), "float32")
+            T.annotate_layout({tile: make_swizzled_layout(tile)})
+            T.copy(A, tile)
+            if tx < 8:
+                C[tx] = tile[5, (tx - shift) % 8]
+
+    return main
+
+
+fault(swizzled_negative_remainder, "a swizzled index is wrong where it is the remainder of a negative number")
+
+
+@sequential()
+def loop_of_one_turn_or_none():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2,), "int32"), C: T.Tensor((2,), "int32")):
+        with T.Kernel(2, threads=1) as bx:
+            last = T.alloc_var("int32", init=A[0])
+            for _ in T.serial(T.ceildiv(bx, 2)):
+                last = A[1]
+            C[bx] = last
+
+    return main
+
+
+fault(loop_of_one_turn_or_none, "a loop of ceildiv(i, 2) turns takes one when i is 0")
+
+
+@sequential()
+def loop_over_half_a_fragment():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((4, 16), "int32"), C: T.Tensor((4, 16), "int32"), C_half: T.Tensor((2, 16), "int32")):
+        with T.Kernel(1, threads=32):
+            first = T.alloc_fragment((4, 16), "int32")
+            second = T.alloc_fragment((4, 16), "int32")
+            half = T.alloc_fragment((2, 16), "int32")
+            T.copy(A, first)
+            for i, j in T.Parallel(4, 16):
+                second[i, j] = first[i, j]
+            for i, j in T.Parallel(2, 16):
+                half[i, j] = second[i, j]
+            T.copy(second, C)
+            T.copy(half, C_half)
+
+    return main
+
+
+fault(loop_over_half_a_fragment, "a loop over part of a fragment shrinks the whole fragment")
+
+
+@sequential()
+def reducer_of_few_elements():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 2), "int32"), C: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=256):
+            source = T.alloc_fragment((2, 2), "int32")
+            result = T.alloc_fragment((2,), "int32")
+            total = T.alloc_reducer((2,), "int32", op="sum")
+            T.copy(A, source)
+            T.reducer_init(total)
+            for i, j in T.Parallel(2, 2):
+                T.reducer_update(total[i], source[i, j])
+            T.finalize_reducer(total, result)
+            T.copy(result, C)
+
+    return main
+
+
+fault(reducer_of_few_elements, "a reducer with more threads than elements never combines their parts")
