@@ -1,6 +1,7 @@
 """`golden fuzz`, mostly against a C++ compiler that has been given a fault."""
 
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -10,8 +11,13 @@ import numpy as np
 import pytest
 
 from harness import inputs
+from harness.core import Target
+from harness.generate.causes import Cause, Causes, Failure
+from harness.generate.findings import case_file
 from harness.generate.generator import generate
+from harness.generate.kernel import GeneratedKernel, Parameter
 from harness.generate.shrinking import Shrinker
+from harness.generate.trials import Answer, Answers
 
 FAULTY_COMPILER = """\
 #!/bin/sh
@@ -50,6 +56,42 @@ def test_shrinking_keeps_what_fails_and_little_else():
     assert "T.reduce_" in shrinker.best.body and shrinker.best.lines <= 8 and shrinker.best.meaning().outputs
 
 
+class FailingOn:
+    """Stands for a compiler that gets each kernel with this word wrong."""
+
+    def __init__(self, word):
+        self.word = word
+
+    def run(self, kernels):
+        return [Answers((Answer("bits" if self.word in each.body else "right"),)) for each in kernels]
+
+
+@pytest.mark.parametrize(("word", "is_declared"), [("%", True), ("T.popcount", False)])
+def test_a_declared_fault_does_not_swallow_another_on_its_line(word, is_declared):
+    tensors = Parameter("A", (8,), "int32", 0, 99), Parameter("C", (8,), "int32", 0, 3, is_output=True)
+    kernel = GeneratedKernel(tensors, "with T.Kernel(8, threads=1) as bx:\n    C[bx] = T.popcount(A[bx]) % 3")
+    causes = Causes(trials := FailingOn(word), [declared := Cause(frozenset(["Mod"]), ("bits",), place="here")])
+    causes.open.append(Failure(7, kernel, *trials.run([kernel])))
+    causes.settle(list, math.inf)
+    assert [each.numbers for each in causes.all] == ([[7]] if is_declared else [[], [7]]) and causes.all[0] is declared
+
+
+def test_a_case_file_gives_the_releases_that_were_seen_wrong():
+    statuses = {
+        "0.1.9": "right",
+        "0.1.10.post1": "bits",
+        "0.1.11": "unjudged",
+        "0.1.12": "refused",
+        "0.1.13+cu128": "bits",
+        "0.1.14": "right",
+    }
+    answers = {name: Answer(each) for name, each in statuses.items()}
+    failure = Failure(0, generate(5, 0, is_for_cpu=True), Answers((Answer("bits"),)))
+    text = case_file(failure, "found", 5, Target("tilelang-c", "x86_64"), answers)
+    assert 'versions=">=0.1.10.post1,!=0.1.12,<=0.1.13"' in text
+
+
+@pytest.mark.slow
 def test_a_planted_fault_is_found_shrunk_written_and_then_known(faulty):
     run = faulty.golden(*ON_C, "--count=24")
     first = report(faulty)
@@ -62,6 +104,11 @@ def test_a_planted_fault_is_found_shrunk_written_and_then_known(faulty):
     assert set(faulty.pytest().verdicts.values()) == {"known"}
     assert faulty.golden(*ON_C, "--count=24").status == 0
     assert sum(map(len, report(faulty)["known"].values())) == sum(len(each["programs"]) for each in first["findings"])
+
+
+def test_a_few_programs_are_judged_outside_any_project(empty):
+    run = empty.golden(*ON_C, "--count=4")
+    assert run.status == 0 and "4 programs" in run.text and report(empty)["judged"] >= 3
 
 
 @pytest.mark.slow

@@ -41,6 +41,7 @@ def first_row(values):
     ("T.copy(A, s) ; for i in T.Parallel(2): C[i, 0] = T.if_then_else(T.all_of(s[i, :]), 3, 4)", np.c_[[3, 4], np.zeros((2, 31))]),
     ("T.fill(s, 1) ; for k in T.Pipelined(2, num_stages=2): ;   T.copy(s[0, :], C[k, :]) ;   T.copy(A[k, :], s[0, :])", [np.ones(32), A[0]]),
     ("T.copy(A, s) ; c = T.alloc_fragment((2, 2), 'int32') ; T.gemm(s, s, c, transpose_B=True, clear_accum=True) ; T.copy(c, C[:, 0:2])", np.c_[A @ A.T, np.zeros((2, 30))]),
+    ("for k in T.Pipelined(0, 2, 2): C[k, tx] = 1", np.ones((2, 32))),
     ("C[0, tx] = tx ; T.sync_threads() ; C[1, tx] = C[0, 31 - tx]", [np.arange(32), np.arange(32)[::-1]]),
 ])  # fmt: skip
 def test_a_kernel_means_what_numpy_gives(body, right):
@@ -66,6 +67,10 @@ def test_a_kernel_means_what_numpy_gives(body, right):
     ("if tx < 8: C[0, tx] = T.shfl_xor(tx, 1)", {}, "only some lanes"),
     ("x = 0 ; for k in T.serial(2): x = x + 1 ; C[0, tx] = x", {}, "carries a name"),
     ("v = T.alloc_var('int32', init=tx) ; for i in T.Parallel(32): C[0, i] = v", {}, "differs between threads"),
+    ("l = T.alloc_local((5,), 'int32') ; T.clear(l) ; for k in T.vectorized(4): l[1 + k] = l[k]", {}, "turns may collide"),
+    ("if T.float32(1) < 1.00000001: C[0, tx] = 1", {}, "not exact in float32"),
+    ("if tx >= 0: s = T.alloc_shared((4,), 'int32')", {}, "bound again"),
+    ("pass", {"threads": (32, 2)}, "not plain numbers"),
     ("C[0, tx] = T.exp(1.0)", {}, "T.exp is not known"),
 ])  # fmt: skip
 def test_a_kernel_with_no_one_result_is_refused(body, options, reason):

@@ -56,7 +56,7 @@ def a_pipelined_load_waits_for_its_atomic():
 
 @sequential()
 def a_reshaped_swizzled_tile_is_stored():
-    """0.1.12."""
+    """0.1.13."""
     import tilelang.language as T
     from tilelang.layout import make_swizzled_layout
 
@@ -74,7 +74,7 @@ def a_reshaped_swizzled_tile_is_stored():
 
 @sequential()
 def a_tile_used_before_its_pipeline_gets_all_stages():
-    """0.1.12."""
+    """0.1.15."""
     import tilelang.language as T
 
     @T.prim_func

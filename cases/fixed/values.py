@@ -126,7 +126,7 @@ def atomic_max_converts_its_operand():
 
 @sequential()
 def atomics_on_one_element_are_not_vectorized():
-    """0.1.12."""
+    """0.1.14."""
     import tilelang.language as T
 
     @T.prim_func
@@ -134,5 +134,22 @@ def atomics_on_one_element_are_not_vectorized():
         with T.Kernel(1, threads=32):
             for i, _j, _h in T.Parallel(2, 8, 8):
                 T.atomic_add(C[i], -1.0)
+
+    return main
+
+
+@sequential()
+def a_scan_runs_in_the_second_warp_group():
+    """0.1.15."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 2), "float32"), C: T.Tensor((2, 2), "float32")):
+        with T.Kernel(1, threads=256):
+            held = T.alloc_fragment((2, 2), "float32")
+            with T.ws(1):
+                T.copy(A, held)
+                T.cumsum(held, dim=1)
+                T.copy(held, C)
 
     return main

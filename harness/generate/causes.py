@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from harness.generate import traits
-from harness.generate.edits import applied, deletion
+from harness.generate.edits import applied, deletion, edits_of
 from harness.generate.kernel import GeneratedKernel
 from harness.generate.shrinking import Shrinker
 from harness.generate.trials import Answers, Trials
@@ -42,8 +42,14 @@ class Cause:
 
     def may_explain(self, failure: Failure) -> bool:
         is_alike = tuple(map(_kind, self.symptom)) == tuple(map(_kind, failure.answers.symptom))
-        # With no traits, it could be anything.
-        return is_alike and self.traits <= failure.traits and bool(self.traits or not failure.traits)
+        return is_alike and self.traits <= failure.traits
+
+    def is_all_of(self, failure: Failure) -> bool:
+        return self.may_explain(failure) and self.traits == failure.traits
+
+    def covers(self, shrunk: Failure) -> bool:
+        """Shrinking may leave a trait or two that the fault does not need. A single one says too little for that."""
+        return self.is_all_of(shrunk) or (self.may_explain(shrunk) and len(self.traits) > 1)
 
 
 def _kind(status: str) -> str:
@@ -71,24 +77,30 @@ class Causes:
         for failure in self.open:
             if fitting := [each for each in self.all if each not in failure.cleared and each.may_explain(failure)]:
                 cause = max(fitting, key=lambda each: len(each.traits))
-                suspects[failure] = cause, self._without(failure.kernel, cause)
+                suspects[failure] = cause, None if cause.is_all_of(failure) else self._without(failure.kernel, cause)
         rests = [rest for _, rest in suspects.values() if rest]
         answers = dict(zip(rests, self._trials.run(rests), strict=True))
         for failure, (cause, rest) in suspects.items():
-            if rest and answers[rest].is_failure:
-                failure.kernel, failure.answers = rest, answers[rest]
-                failure.cleared.add(cause)
-            else:
+            if cause.is_all_of(failure) or (rest and answers[rest].is_judged and not answers[rest].is_failure):
                 cause.numbers.append(failure.number)
                 self.open.remove(failure)
+                continue
+            failure.cleared.add(cause)
+            if rest and answers[rest].is_failure:
+                failure.kernel, failure.answers = rest, answers[rest]
         return bool(suspects)
 
     def _without(self, kernel: GeneratedKernel, cause: Cause) -> GeneratedKernel | None:
+        """As much of it as can be kept, so that another fault would still show."""
         if not cause.traits:
             return None
         rarest = min(cause.traits, key=lambda each: (self.usage[each], each))
         did = traits.by_statement(kernel.tree(), kernel.arguments)
-        return applied(kernel, [deletion(each for each in did if rarest in did[each])])
+        lines = {each.lineno for each in did if did[each] & cause.traits}
+        edits = [each for each in edits_of(kernel) if not each.places or each.places[0][1] in lines]
+        edits.append(deletion(each for each in did if rarest in did[each]))
+        rests = (rest for each in edits if (rest := applied(kernel, [each])) and rarest not in traits.traits_of(rest))
+        return max(rests, key=lambda each: each.size, default=None)
 
     def _unlike(self) -> list[Failure]:
         """The smallest failures that are least likely to share a cause."""
@@ -102,7 +114,9 @@ class Causes:
     def _shrink(self, failures: list[Failure], on_progress: Callable[[], None], deadline: float) -> None:
         shrinkers = {each: Shrinker(each.kernel) for each in failures}
         while time.monotonic() < deadline:
-            for failure in [each for each, shrinker in shrinkers.items() if not shrinker.candidates]:
+            for failure in [
+                each for each, shrinker in shrinkers.items() if not shrinker.candidates or self._is_known(each)
+            ]:
                 del shrinkers[failure]
                 self._conclude(failure)
             if not shrinkers:
@@ -117,14 +131,16 @@ class Causes:
                 failure.seconds += (time.monotonic() - start) / len(shrinkers)
             on_progress()
 
+    def _is_known(self, failure: Failure) -> bool:
+        return any(each.is_all_of(failure) for each in self.all)
+
     def _conclude(self, failure: Failure) -> None:
         """Shrinking has taken all else away, so here traits alone decide."""
         self.open.remove(failure)
-        if not (cause := next((each for each in self.all if each.may_explain(failure)), None)):
+        if not (cause := next((each for each in self.all if each.covers(failure)), None)):
             cause = Cause(failure.traits, failure.answers.symptom, failure)
-            # An earlier one may have shrunk less well. A single trait is too little to say so.
-            wider = [each for each in self.all if each.example and cause.may_explain(each.example)]
-            for each in wider if len(cause.traits) > 1 else ():
+            # An earlier one may have shrunk less well.
+            for each in [each for each in self.all if each.example and cause.covers(each.example)]:
                 self.all.remove(each)
                 cause.numbers += each.numbers
             self.all.append(cause)

@@ -103,6 +103,10 @@ def _with_outputs(kernel: GeneratedKernel, names: Container[str]) -> GeneratedKe
 def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel | None:
     """A deletion takes along the statements that cannot do without it. None if nothing with a meaning is left."""
     kernel, may_delete = _edited(kernel, edits), any(each.places and not each.new for each in edits)
+    try:
+        compile(kernel.body, "", "exec")
+    except SyntaxError:  # A `break` has lost its loop.
+        return None
     while kernel.body:
         if unused := _unused(kernel.tree()):
             kernel = _edited(kernel, [deletion(unused)])

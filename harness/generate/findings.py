@@ -1,6 +1,5 @@
 """Findings as case files and as JSON, and the faults that case files declare already."""
 
-import ast
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +13,8 @@ from harness.core.points import UNNAMED
 from harness.generate.causes import Cause, Failure
 from harness.generate.kernel import wrapped
 from harness.generate.traits import telling, traits_in
-from harness.generate.trials import REFUSED, Answer
+from harness.generate.trials import REFUSED, UNJUDGED, Answer
+from harness.history.order import parse_version
 from harness.sequential import SequentialReference, kernel_in
 
 _IMPORTS = "case", "fault", "inputs", "sequential_reference", "tolerance"
@@ -66,15 +66,17 @@ def name_of(failure: Failure, target: Target) -> str:
 
 
 def _fault(name: str, reason: str, target: Target, answers: Mapping[str, Answer]) -> Iterator[str]:
-    """One for each outcome that a release gives, with its range where all the releases have plain versions."""
+    """One for each outcome that a release gives, with its range where all that were judged have versions."""
+    judged = [name for name, each in answers.items() if each.status != UNJUDGED]
+    versions = [found.public for name in judged if (found := parse_version(name))]
     for status in dict.fromkeys(each.status for each in answers.values() if each.is_wrong):
-        versions = list(answers)
-        having = [at for at, each in enumerate(versions) if answers[each].status == status]
-        bounds = [f">={versions[having[0]]}"] if having[0] else []
-        bounds += [f"!={versions[at]}" for at in range(having[0], having[-1]) if at not in having]
-        bounds += [f"<={versions[having[-1]]}"] if having[-1] < len(versions) - 1 else []
         arguments = [name, f'"{reason[:105]}"', f'backends="{target.backend}"']
-        if bounds and all(re.fullmatch(r"[\d.]+", each) for each in versions):
+        arguments += [f'archs="{target.arch}"'] * target.is_gpu
+        having = [at for at, each in enumerate(judged) if answers[each].status == status]
+        if len(having) < len(versions) == len(judged):
+            bounds = [f">={versions[having[0]]}"] if having[0] else []
+            bounds += [f"!={versions[at]}" for at in range(having[0], having[-1]) if at not in having]
+            bounds += [f"<={versions[having[-1]]}"] if having[-1] < len(versions) - 1 else []
             arguments.append(f'versions="{",".join(bounds)}"')
         yield wrapped("fault(", arguments + [f'outcome="{status}"'] * (status != "bits"), ")", indent=0)
 
@@ -120,8 +122,8 @@ def declared_causes(cells: Iterable[Cell], toolchain: Mapping[str, str]) -> Iter
     """The faults in force on cases whose reference is the sequential meaning, since only those can be read."""
     for cell in cells:
         if isinstance(cell.reference, SequentialReference):
-            tree: ast.FunctionDef = kernel_in(cell.builder)
             for fault in cell.faults(UNNAMED, toolchain) if UNNAMED in cell.variants else ():
                 place = f"{cell.file}:{fault.place.rpartition(':')[2]}" if cell.file in fault.place else fault.place
-                traits = telling(traits_in(tree, cell.inputs.values), [fault.outcome])
+                cell.expected({})  # It says where a kernel has no meaning.
+                traits = telling(traits_in(kernel_in(cell.builder), cell.inputs.values), [fault.outcome])
                 yield Cause(traits, (fault.outcome,), place=f"{place}: {fault.reason}")

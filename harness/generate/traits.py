@@ -1,6 +1,7 @@
 """What a kernel does, in words. A shrunk kernel does only what its fault needs, so its traits stand for the cause."""
 
 import ast
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,8 +14,9 @@ from harness.sequential.values import OPERATORS
 # Every kernel has these, or may have one in place of another.
 _PLAIN = {"int32", "float32", "Add", "Sub", "Mult", "Eq", "NotEq", "Lt", "LtE", "Gt", "GtE", "USub"}
 _PLAIN |= {"threads", "dim", "op", "init", "num_stages"}
-_PLAIN |= {f"copy {each}" for each in ("global shared", "shared global", "global fragment", "fragment global")}
-_PLAIN |= {"copy global local", "copy local global"}
+_PLAIN |= {"copy global shared", "copy shared global", "read local by thread", "write local by thread"}
+for _held, _far in itertools.product(("fragment", "local"), ("global", "global-unaligned")):
+    _PLAIN |= {f"copy {_held} {_far}", f"copy {_far} {_held}"}
 _NAMED = {"Pipelined", "unroll", "vectorized", "ws", "Layout", "Fragment", "make_swizzled_layout", "alloc_var"}
 _NAMED |= {"if_then_else", "Select", "ballot_sync", "syncthreads_count", "any_sync", "all_sync"}
 _NAMED |= {name.removeprefix("T.") for name in OPERATORS}
@@ -48,10 +50,24 @@ def by_statement(tree: ast.FunctionDef, arguments: Sequence[Any]) -> dict[ast.st
         for each, value in zip(tree.args.args, arguments, strict=True)
         if hasattr(value, "shape")
     }
+    did, rebound = meaning_of(tree, arguments).traits, _rebindings(tree)
+    # Also of those that never run, which are compiled all the same.
     return {
-        statement: _worded({*did, *_spelled(statement), *_types_named(statement, dtypes)})
-        for statement, did in meaning_of(tree, arguments).traits.items()
+        each: _worded({*did[each], *_spelled(each), *_types_named(each, dtypes), *["rebinding"] * (each in rebound)})
+        for each in ast.walk(tree)
+        if isinstance(each, ast.stmt) and each is not tree
     }
+
+
+def _rebindings(tree: ast.FunctionDef) -> set[ast.stmt]:
+    """The statements that bind a name again in a deeper block. A variable is stored to, and not bound."""
+    firsts, found = dict[str, ast.Assign](), set[ast.stmt]()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and isinstance(name := node.targets[0], ast.Name):
+            first = firsts.setdefault(name.id, node)
+            if first.col_offset < node.col_offset and "T.alloc_var" not in ast.unparse(first):
+                found.add(node)
+    return found
 
 
 def _types_named(statement: ast.stmt, dtypes: dict[str, str]) -> set[str]:

@@ -73,16 +73,24 @@ def _targets(node: ast.expr | None) -> list[str]:
 
 
 def _is_indexed_by(counters: list[str], statement: ast.stmt) -> bool:
+    """Whether each turn has an element of its own, and reads no other of that buffer."""
     match statement:
-        case ast.Assign([ast.Subscript(_, index)]) | ast.AugAssign(ast.Subscript(_, index)):
-            return any(isinstance(each, ast.Name) and each.id in counters for each in ast.walk(index))
+        case ast.Assign([ast.Subscript(buffer, index) as target]) | ast.AugAssign(
+            ast.Subscript(buffer, index) as target
+        ):
+            parts = getattr(index, "elts", [index])
+            terms = [each.right if isinstance(getattr(each, "op", None), ast.Add) else each for each in parts]
+            loads = [each for each in ast.walk(statement) if isinstance(each, ast.Subscript)]
+            elements = {ast.unparse(each) for each in loads if ast.unparse(each.value) == ast.unparse(buffer)}
+            return counters[0] in map(ast.unparse, terms) and elements == {ast.unparse(target)}
     return isinstance(statement, ast.Pass)
 
 
 def _blocks(launch: ast.stmt, buffers: list[Buffer]) -> Iterator[tuple[Lanes, dict[str, Value | Region]]]:
     match launch:
         case ast.With([ast.withitem(ast.Call(ast.Attribute(_, "Kernel"), grid, [ast.keyword("threads", count)]), to)]):
-            extents, threads = list(map(ast.literal_eval, grid)), ast.literal_eval(count)
+            *extents, threads = sizes = [getattr(each, "value", None) for each in (*grid, count)]
+            require(all(isinstance(each, int) for each in sizes), "the sizes of T.Kernel are not plain numbers")
             for number, place in enumerate(np.ndindex(*extents)):
                 indices = [Value(np.array(float(each)), "int32") for each in place]
                 yield Lanes(number, threads, buffers[:]), dict(zip(_targets(to), indices, strict=False))
@@ -167,7 +175,7 @@ class _Block(Evaluator):
             if value.is_literal:
                 exact(value.data, place.dtype)
             self.lanes.store(place, value.data, value.dtype)
-        elif old is None or isinstance(value, Region) or target.id in self.names.maps[0]:
+        elif old is None or target.id in self.names.maps[0]:
             require(isinstance(value, Value | Region), "a name is bound to no number or buffer")
             self.names[target.id] = value
         else:
@@ -178,8 +186,8 @@ class _Block(Evaluator):
         depth = next(number for number, scope in enumerate(self.names.maps) if name in scope)
         outside = max(self._outside_loop, self.lanes.depth)
         require(len(self.names.maps) - depth > outside, "a loop carries a name")
+        require(isinstance(old, Value) and isinstance(value, Value), "a buffer's name is bound again")
         require(value.is_literal or value.dtype == old.dtype, "a name changes its type")
-        self.lanes.traits.add(f"rebound to a {'literal' if value.is_literal else 'value'}")
         data = np.where(self.lanes.active, exact(value.data, old.dtype, self.lanes.active), old.data)
         self.names.maps[depth][name] = Value(data, old.dtype)
 
@@ -194,7 +202,7 @@ class _Block(Evaluator):
         else:
             require(name in _RANGES, f"{name} is not known")
             require(name != "T.vectorized" or all(_is_indexed_by(targets, each) for each in body), "turns may collide")
-            steps = self._steps(*map(self.number, call.args))
+            steps = self._steps(*map(self.number, call.args[: 2 if name == "T.Pipelined" else 3]))
             self._loop(self._turns(targets, steps), body, name)
 
     def _steps(self, first: Value, second: Value | None = None, by: Value | None = None) -> Iterator[Any]:
