@@ -96,8 +96,8 @@ def test_each_missing_part_is_found(tmp_path, name):
     assert parts and found == [(part[2], part[1]) for part in parts]
 
 
-@pytest.mark.parametrize(("used", "kind"), [("t2", "bits"), ("t3", "out-of-bounds")])
-def test_a_vector_may_run_past_its_array_with_a_part_that_is_never_used(tmp_path, used, kind):
+@pytest.mark.parametrize(("used", "kind"), [("t2", "bits"), ("t3", "uninitialised")])
+def test_a_load_may_run_past_its_array_with_a_part_that_is_never_used(tmp_path, used, kind):
     body = f"st.shared.b32 [three+8], 5; bar.sync 0; ld.shared.v4.b32 {{t0, t1, t2, t3}}, [three]; mov.b32 o0, {used};"
     text, blobs = text_of(body, ".shared .align 16 .b8 three[12];"), Blobs(tmp_path)
     outcome = model.observe(program_of(text, blobs), tensors_of(), blobs, blobs, "sm_90")

@@ -71,6 +71,7 @@ def test_a_kernel_means_what_numpy_gives(body, right):
     ("if T.float32(1) < 1.00000001: C[0, tx] = 1", {}, "not exact in float32"),
     ("if tx >= 0: s = T.alloc_shared((4,), 'int32')", {}, "bound again"),
     ("pass", {"threads": (32, 2)}, "not plain numbers"),
+    ("T.copy(A, s) ; T.cumsum(s[1, :], dim=0)", {}, "open to doubt"),
     ("C[0, tx] = T.exp(1.0)", {}, "T.exp is not known"),
 ])  # fmt: skip
 def test_a_kernel_with_no_one_result_is_refused(body, options, reason):

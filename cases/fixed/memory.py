@@ -1,4 +1,4 @@
-"""Copies, barriers and pipelines that an old TileLang got wrong. Each docstring names the last release that was wrong."""
+"""Copies, barriers and pipelines that an old TileLang got wrong. Each names the last release that did."""
 
 from _sequential import sequential
 

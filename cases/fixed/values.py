@@ -1,4 +1,4 @@
-"""Values that an old TileLang got wrong. Each docstring names the last release that was wrong."""
+"""Values that an old TileLang got wrong. Each names the last release that did."""
 
 from _sequential import sequential
 

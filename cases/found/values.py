@@ -1,5 +1,6 @@
 """Live faults of names, indices and fragments, each in a kernel that `golden fuzz` can recognise."""
 
+import numpy as np
 from _elementwise import ISSUE
 from _sequential import sequential
 
@@ -173,3 +174,67 @@ def reducer_of_few_elements():
 
 
 fault(reducer_of_few_elements, "a reducer with more threads than elements never combines their parts")
+
+
+@sequential()
+def copy_from_an_odd_swizzled_column():
+    import tilelang.language as T
+    from tilelang.layout import make_swizzled_layout
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float32"), C: T.Tensor((8,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((16, 16), "float32")
+            part = T.alloc_shared((8,), "float32")
+            T.annotate_layout({tile: make_swizzled_layout(tile)})
+            T.copy(A, tile)
+            T.copy(tile[6, 1:9], part)
+            T.copy(part, C)
+
+    return main
+
+
+fault(copy_from_an_odd_swizzled_column, "a copy from an odd column of a swizzled tile reads other elements")
+
+
+@sequential()
+def thread_index_in_a_swizzled_row():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float32"), C: T.Tensor((32, 40), "float32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            tile = T.alloc_shared((32, 32), "float32")
+            T.copy(A, tile)
+            tile[14, tx] = T.cast(tx, "float32")
+            T.copy(tile, C[:, 0:32])
+
+    return main
+
+
+fault(
+    thread_index_in_a_swizzled_row,
+    "the swizzle of a fixed row is simplified to a rotation",
+    archs="sm_90+",
+    where=lambda a, c: np.indices(c.shape)[0] == 14,
+)
+
+
+@sequential()
+def atomic_add_of_an_integer():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((8, 8), "float16"), C: T.Tensor((8, 8), "float16")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 8), "float16")
+            T.copy(A, tile)
+            for i, j in T.Parallel(8, 8):
+                T.atomic_add(tile[i, j], -1)
+            T.copy(tile, C)
+
+    return main
+
+
+fault(atomic_add_of_an_integer, "a vectorised atomic add reinterprets an operand of another dtype")

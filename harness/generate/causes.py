@@ -114,9 +114,7 @@ class Causes:
     def _shrink(self, failures: list[Failure], on_progress: Callable[[], None], deadline: float) -> None:
         shrinkers = {each: Shrinker(each.kernel) for each in failures}
         while time.monotonic() < deadline:
-            for failure in [
-                each for each, shrinker in shrinkers.items() if not shrinker.candidates or self._is_known(each)
-            ]:
+            for failure in [each for each in shrinkers if not shrinkers[each].candidates or self._is_known(each)]:
                 del shrinkers[failure]
                 self._conclude(failure)
             if not shrinkers:

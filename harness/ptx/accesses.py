@@ -141,15 +141,7 @@ def _load(state: State, op: Opcode, target: Any, address: Any, policy: Any = Non
     access, size = Access(STRONG_READ if is_strong else READ, state.position), op.type.bits // 8 * len(targets)
     if is_strong and state.position in state.setting.kernel.fact(_spins):
         access = access._replace(reduction=SPIN)
-    width, readers = op.type.bits // 8, state.setting.kernel.fact(Flow).readers
-    is_used = [any(readers[name] for name in registers_in(each)) for each in targets]
-    if "shared" in op.modifiers and any(is_used) and not is_used[-1] and not (addresses % size).any():
-        # NVVM widens a load of three words to four, also past the end of their array.
-        values = np.zeros((addresses.size, size), np.uint8)
-        for at in (width * each for each in np.flatnonzero(is_used)):
-            values[:, at : at + width] = state.memory.load(access, addresses + at, width, threads)
-    else:
-        values = state.memory.load(access, addresses, size, threads)
+    values = state.memory.load(access, addresses, size, threads)
     if is_strong and threads is state.active:
         state.part(Flags).exchange(op, addresses, acquires=True, releases=False)
     state.registers.write_columns(targets, values.view(f"{'i' if op.type.name[0] == 's' else 'u'}{op.type.bits // 8}"))

@@ -29,6 +29,7 @@ from harness.ptx.order import COPY, FENCED, PLAIN, SIGNALLED, WGMMA, Order
 from harness.ptx.parser import Kernel
 from harness.ptx.shadow import READ, STRONG_READ, WRITE, Access, Shadow
 
+_WIDEST_LOAD = 16
 _WINDOWS = np.array([LOCAL, CONSTANT, WORKSPACE, SHARED, 2 * SHARED, GLOBAL])
 EARLIER_LAUNCHES = "earlier launches"
 _IN_FLIGHT = {COPY: "cp.async", WGMMA: "wgmma", SIGNALLED: "an async copy"}
@@ -96,7 +97,9 @@ class Memory:
         base = int(_WINDOWS[first])
         offsets, is_aligned = addresses - base, not int(np.bitwise_or.reduce(addresses)) % size
         if base == SHARED:
-            memory, offsets = self._shared, self.shared_offsets(access.position, addresses, size, threads)
+            # NVVM widens an aligned load past the end of its array. To use that part is to use unwritten memory.
+            reach = 1 if access.kind == READ and is_aligned and size <= _WIDEST_LOAD else size
+            memory, offsets = self._shared, self.shared_offsets(access.position, addresses, reach, threads)
         elif base in (LOCAL, CONSTANT):
             self._move_private(access, base, offsets, values, threads, is_aligned)
             return

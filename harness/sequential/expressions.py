@@ -70,7 +70,7 @@ class Evaluator:
         if not by_lane:
             firsts = [int(each[self.lanes.active][0] if each.ndim else each) for each in starts]
             window = tuple(slice(at, at + size) if size else at for at, size in zip(firsts, lengths, strict=True))
-            return Region(whole.buffer, whole.addresses[window])
+            return Region(whole.buffer, whole.addresses[window], has_lost_axes=not all(lengths))
         steps = iter(np.indices([each for each in lengths if each], sparse=True))
         shape = (-1, *(1 for each in lengths if each))
         indices = [

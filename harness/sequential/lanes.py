@@ -101,10 +101,11 @@ class Lanes:
 
     def _touch(self, kind: str, region: Region) -> Array:
         """Checks an access, and gives its places in the buffer's data."""
-        buffer = region.buffer
+        buffer, did = region.buffer, kind.partition(" ")[0]
         (buffer.readers if kind == READ else buffer.writers).add(self.statement)
+        if buffer.scope == "global" and kind == READ and buffer.writers - {self.statement}:
+            self.traits.add("read global back")
         if self.turn is not None and not buffer.is_private:
-            did = kind.partition(" ")[0]
             earlier = (each for other, each in self.turn if other is buffer and (each, did) != (READ, READ))
             self.traits.update(f"pipelined {buffer.scope}: {each} then {did}" for each in earlier)
             self.turn.add((buffer, did))
@@ -116,7 +117,7 @@ class Lanes:
             addresses = region.addresses[self.active]
             owners = np.broadcast_to(self.owners[self.active], addresses.T.shape).T
             if buffer.scope not in ("global", "var"):
-                self.traits.add(f"{kind} {buffer.scope} {'in Parallel' if self.depth else 'by thread'}")
+                self.traits.add(f"{did} {buffer.scope} {'in Parallel' if self.depth else 'by thread'}")
             if not self._is_seen_by_others(buffer):
                 return self._private(kind, buffer, addresses)
         if buffer.scope in ("fragment", "reducer"):

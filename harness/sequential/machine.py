@@ -75,10 +75,8 @@ def _targets(node: ast.expr | None) -> list[str]:
 def _is_indexed_by(counters: list[str], statement: ast.stmt) -> bool:
     """Whether each turn has an element of its own, and reads no other of that buffer."""
     match statement:
-        case ast.Assign([ast.Subscript(buffer, index) as target]) | ast.AugAssign(
-            ast.Subscript(buffer, index) as target
-        ):
-            parts = getattr(index, "elts", [index])
+        case ast.Assign([ast.Subscript() as target]) | ast.AugAssign(ast.Subscript() as target):
+            buffer, parts = target.value, getattr(target.slice, "elts", [target.slice])
             terms = [each.right if isinstance(getattr(each, "op", None), ast.Add) else each for each in parts]
             loads = [each for each in ast.walk(statement) if isinstance(each, ast.Subscript)]
             elements = {ast.unparse(each) for each in loads if ast.unparse(each.value) == ast.unparse(buffer)}

@@ -81,6 +81,7 @@ class Region:
     buffer: Buffer
     addresses: Array
     by_lane: bool = False
+    has_lost_axes: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -102,6 +102,8 @@ def _scan(
 ) -> None:
     axis, target = whole_number(lanes, dim), target or source
     require((target.dtype, target.shape) == (source.dtype, source.shape), "a scan changes its type or shape")
+    # TileLang may count an axis that one index has taken away.
+    require(not (source.has_lost_axes or target.has_lost_axes), "the axis of a scan is open to doubt")
     turned = partial(np.flip, axis=axis) if reverse is not None and reverse.data else np.asarray
     scanned = turned(_combined(name, "accumulate", turned(_tile(lanes, source)), axis, source.dtype))
     if np.array_equal(source.addresses, target.addresses) and source.buffer.scope != "global":

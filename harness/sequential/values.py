@@ -116,10 +116,9 @@ class Operator:
     def apply(self, operands: list[Value], active: Array) -> Value:
         dtype, is_literal = _common_type(operands), all(each.is_literal for each in operands)
         require(FORMATS[dtype].kind in self.kinds, f"it is no operation on {dtype}")
-        data = [
-            exact(each.data, dtype, active) if each.is_literal or each.dtype != dtype else each.data
-            for each in operands
-        ]
+        data = [each.data for each in operands]
+        for each in (each for each in operands if each.is_literal or each.dtype != dtype):
+            exact(each.data, dtype, active)
         if self.domain:
             require(self.domain(FORMATS[dtype], *data) | ~active, "an operand is outside its domain")
         result = np.asarray(self.function(*data), float)
