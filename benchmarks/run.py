@@ -7,6 +7,7 @@ import capture
 import casts
 import cells
 import click
+import fuzz
 import real_kernels
 import releases
 import simulation
@@ -38,6 +39,7 @@ OTHERS = {
     "real-kernels": real_kernels.run,
     "capture": capture.run,
     "planted-ulp": capture.planted,
+    "fuzz": fuzz.run,
     "bisect": releases.bisect,
 }
 NAMES = ["tilelang-cuda", "tilelang-cutedsl", "tilelang-c", "history", *OTHERS]

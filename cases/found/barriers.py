@@ -174,3 +174,27 @@ fault(
     where=lambda a, c, copy: (c > 0, copy < 0),
     outcome="raced",
 )
+
+
+@sequential()
+def part_cleared_in_a_loop():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((8,), "float32"), C: T.Tensor((8,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8,), "float32")
+            for _ in T.serial(2):
+                T.copy(A, tile)
+                T.clear(tile[6:8])
+            T.copy(tile, C)
+
+    return main
+
+
+fault(
+    part_cleared_in_a_loop,
+    "a loop gets no barrier between a fill of a part and the next turn's copy",
+    where=lambda a, c: np.arange(8) >= 6,
+    outcome="raced",
+)

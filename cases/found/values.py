@@ -238,3 +238,24 @@ def atomic_add_of_an_integer():
 
 
 fault(atomic_add_of_an_integer, "a vectorised atomic add reinterprets an operand of another dtype")
+
+
+@sequential()
+def index_over_a_negative_literal():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(C: T.Tensor((3, 12), "int32")):
+        with T.Kernel(1, threads=32):
+            for i, j in T.Parallel(3, 12):
+                quotient = T.alloc_var("int32", init=j // -4)
+                C[i, j] = quotient
+
+    return main
+
+
+fault(
+    index_over_a_negative_literal,
+    "a loop index over a negative literal wraps too early",
+    where=lambda c: np.indices(c.shape)[1] % 4 > 0,
+)
