@@ -75,6 +75,7 @@ def test_the_limit_can_be_raised_and_holds_for_ordinary_tests(uncached, tmp_path
     assert "blocks of result['x'] differ: elements" in project.run("pytest").text
 
 
+@pytest.mark.slow
 def test_same_code_calls_an_abridged_golden_right_only_by_a_reference_that_saw_it(uncached, tmp_path):
     project, target = uncached, ["--golden-backend=tilelang-cuda", "--golden-arch=sm_90"]
     project.cases("""

@@ -103,6 +103,7 @@ def test_faults_cover_hazards_and_the_signs_that_hardware_gives_of_them(project)
     assert not run.rows["hidden"].get("faults"), "that a hazard stays hidden is no sign of a fix"
 
 
+@pytest.mark.slow
 def test_the_simulator_records_until_a_gpu_does(project):
     rule = "fault(free, 'a bug', params={'row': 'race'}, outcome='raced')"
     table = Table(project, ["plain", "nan", "race", "moved"], rule)

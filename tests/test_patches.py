@@ -42,6 +42,7 @@ def wrong(run):
     return {name for name, verdict in run.verdicts.items() if verdict == "wrong"}
 
 
+@pytest.mark.slow
 def test_a_patch_reaches_its_own_file_folder_or_kernel_and_no_cache(recorded):
     recorded.cases(f"{APPLY}\n{plus('b')}", "b/b")
     assert wrong(recorded.pytest()) == {"b"}

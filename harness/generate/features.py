@@ -43,10 +43,13 @@ def add_features(draft: Draft, count: int) -> None:
 
 
 def write_out(draft: Draft, source: Tile) -> None:
+    _copy(draft, source, draft.output(source.shape, source.dtype))
+
+
+def _copy(draft: Draft, source: Tile, target: Tile) -> None:
     if draft.maybe(0.75):
-        draft.line(f"T.copy({source}, {draft.output(source.shape, source.dtype)}{_copy_hints(draft)})")
+        draft.line(f"T.copy({source}, {target}{_copy_hints(draft)})")
     else:
-        target = draft.output(source.shape, source.dtype)
         with _parallel(draft, source.shape) as at:
             draft.line(f"{target.at(at)} = {source.at(at)}")
 
@@ -84,12 +87,7 @@ def load(draft: Draft) -> None:
     target = tile(draft, scopes=ON_CHIP, is_overwritten=True)
     target = maybe_part(draft, target)
     dtype = target.dtype if draft.maybe(0.85) else draft.pick(["float32", working_type(target.dtype)])
-    source = draft.source(target.shape, dtype)
-    if draft.maybe(0.8):
-        draft.line(f"T.copy({source}, {target}{_copy_hints(draft)})")
-    else:
-        with _parallel(draft, target.shape) as at:
-            draft.line(f"{target.at(at)} = {source.at(at)}")
+    _copy(draft, draft.source(target.shape, dtype), target)
 
 
 @_feature(3)
@@ -106,11 +104,7 @@ def move(draft: Draft) -> None:
     else:
         target = tile(draft, piece.shape, is_overwritten=True)
     need(target.name != source.name and (target.dtype == source.dtype or "float8" not in target.dtype + source.dtype))
-    if draft.maybe(0.7):
-        draft.line(f"T.copy({piece}, {target})")
-    else:
-        with _parallel(draft, piece.shape) as at:
-            draft.line(f"{target.at(at)} = {piece.at(at)}")
+    _copy(draft, piece, target)
 
 
 @_feature(3)
@@ -359,11 +353,9 @@ def pipeline(draft: Draft) -> None:
             target = tiles.blank(draft, target.shape, target.dtype, "shared")
         workspaces = tiles.existing(draft, target.shape, scopes=["global"])
         source = draft.pick(workspaces) if workspaces else draft.window("A", target.shape, target.dtype, [turn])
-        if draft.maybe(0.7):
-            draft.line(f"T.copy({source}, {target})")
-        else:
-            with _parallel(draft, target.shape) as at:
-                draft.line(f"{target.at(at)} = {source.at(at)}")
+        if target in draft.text.tiles[:known] and draft.maybe(0.4):
+            write_out(draft, target)
+        _copy(draft, source, target)
         add_features(draft, draft.pick([0, 1, 2]))
         if draft.maybe(0.7):
             write_out(draft, target)
