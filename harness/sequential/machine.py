@@ -87,7 +87,8 @@ def _is_indexed_by(counters: list[str], statement: ast.stmt) -> bool:
 def _blocks(launch: ast.stmt, buffers: list[Buffer]) -> Iterator[tuple[Lanes, dict[str, Value | Region]]]:
     match launch:
         case ast.With([ast.withitem(ast.Call(ast.Attribute(_, "Kernel"), grid, [ast.keyword("threads", count)]), to)]):
-            *extents, threads = sizes = [getattr(each, "value", None) for each in (*grid, count)]
+            sizes: list[Any] = [getattr(each, "value", None) for each in (*grid, count)]
+            *extents, threads = sizes
             require(all(isinstance(each, int) for each in sizes), "the sizes of T.Kernel are not plain numbers")
             for number, place in enumerate(np.ndindex(*extents)):
                 indices = [Value(np.array(float(each)), "int32") for each in place]
