@@ -31,6 +31,7 @@ from harness.intercept import Call, Interception, failures
 from harness.plugin.check import compare, shortfall
 from harness.plugin.extension import GoldenExtension, check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
+from harness.report.paths import relative
 from harness.session.checking import Checked
 from harness.session.selection import Shard, chosen_archs, chosen_backends
 from harness.store.folder import CaseStore, Limits, store_at
@@ -76,6 +77,8 @@ class Capture:
         self._launches: Launches | None = None
         self._rows: list[Row] = []
         self._is_shared_fixture, self._repeats = False, 0
+        # Whether the test ends as its launches say, and not by a failure of its own.
+        self._is_told = False
         # By file or shared fixture, why the values that it has computed need not be a GPU's.
         self._doubts: dict[object, str | None] = {}
         (arch, stands_in), self._folder = _arch(option), self._shared_folder()
@@ -152,7 +155,7 @@ class Capture:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         self._item, self._launches, self._rows, self.seen = item if _is_test(item) else None, None, [], []
-        self._repeats = 0
+        self._repeats, self._is_told = 0, False
         failures.forget()
         sources = item.path, *getattr(item, "fixturenames", ())
         intercept.current().doubt = next(filter(None, map(self._doubts.get, sources)), None)
@@ -260,7 +263,8 @@ class Capture:
             item.add_report_section("call", "launches", "\n".join(lines))
         elif lines or lack:
             vars(item).pop("_excinfo", None)
-            raise (pytest.fail.Exception("\n".join(lines), pytrace=False) if lines else _skip(str(lack))) from None
+            self._is_told, text = True, relative("\n".join(lines), self._config.invocation_params.dir)
+            raise (pytest.fail.Exception(text, pytrace=False) if lines else _skip(str(lack))) from None
 
     def _unchecked(self, item: pytest.Item, reason: str) -> Row:
         arch = intercept.current().arch
@@ -324,6 +328,7 @@ class Capture:
         if report.when == "call" or not report.passed:
             if self._rows or self._repeats:
                 vars(report)["golden_launches"] = msgspec.to_builtins(self._rows), self._repeats
+                vars(report)["golden_told"] = self._is_told
             if report.skipped and intercept.current().lack and isinstance(report.longrepr, tuple):
                 report.longrepr = (str(item.path), (item.location[1] or 0) + 1, report.longrepr[2])
             self._rows, self._repeats = [], 0

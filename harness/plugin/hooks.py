@@ -22,6 +22,7 @@ from harness.plugin.check import command_for, compare, shortfall
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words
+from harness.report.paths import relative
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.checking import stopped
@@ -101,7 +102,8 @@ def check_cell(request: pytest.FixtureRequest) -> None:
         lines = [missed] if holds and missed else row.details
         if len(lines) > _MOST_DETAILS and config.option.verbose < 1:
             lines = [*lines[: _MOST_DETAILS - 4], f"({len(lines) - _MOST_DETAILS + 1} more lines with -v)", *lines[-3:]]
-        pytest.fail("\n  ".join([f"{row.verdict}: {row.summary}", *lines]), pytrace=False)
+        text = "\n  ".join([f"{row.verdict}: {row.summary}", *lines])
+        pytest.fail(relative(text, config.invocation_params.dir), pytrace=False)
     if row.verdict == "unchecked":
         pytest.skip(f"unchecked: {row.summary}")
 
@@ -224,19 +226,23 @@ class Hooks:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CellItem) and report.skipped and item.said is None:
+        if not isinstance(item, CellItem):
+            return report
+        is_told = item.said is not None or report.skipped
+        vars(report).update(golden_cell=True, golden_told=is_told)
+        if report.skipped and item.said is None:
             # A marker, a fixture or the case's own code skipped it.
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "it is marked to fail"
             row = Row(item.cell.id, str(item.cell.target), "unchecked", None, reason.removeprefix("Skipped: "))
             report.golden = {"row": msgspec.to_builtins(row)}  # type: ignore[attr-defined]
             if item.config.option.golden_require:
                 report.outcome, report.longrepr = "failed", f"unchecked: {row.summary}\n  --golden-require is not met"
-        if isinstance(item, CellItem) and report.failed and item.said is None and not hasattr(report, "golden"):
+        if report.failed and item.said is None and not hasattr(report, "golden"):
             # A fixture or a hook failed.
             text = f"its {report.when} failed: {last_words(report)}"
             row = Row(item.cell.id, str(item.cell.target), "error", None, text, cause=text)
             report.golden = {"row": msgspec.to_builtins(row)}  # type: ignore[attr-defined]
-        if isinstance(item, CellItem) and report.when == "call" and item.said:
+        if report.when == "call" and item.said:
             said = item.said["row"]
             report.golden, item.said = item.said, None  # type: ignore[attr-defined]
             if report.skipped:
@@ -248,6 +254,10 @@ class Hooks:
                 report.outcome, report.wasxfail = "skipped", _REFUSED + said["summary"]
         return report
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("refused", "r", "REFUSED") if getattr(report, "wasxfail", "").startswith(_REFUSED) else None
+    @pytest.hookimpl(wrapper=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
+        """A cell prints no dot: the work is done before the first test, so dots would show no progress."""
+        status = yield
+        if getattr(report, "wasxfail", "").startswith(_REFUSED):
+            return "refused", "", "REFUSED"
+        return (status[0], "", status[2]) if hasattr(report, "golden_cell") else status

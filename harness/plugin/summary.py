@@ -3,8 +3,9 @@
 import contextlib
 import os
 import shlex
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import msgspec
@@ -15,14 +16,15 @@ from harness.backends.base import locate
 from harness.core import Row, Run
 from harness.core.errors import GoldenError, amount
 from harness.core.rows import write_run
-from harness.core.settings import snapshot_folder
+from harness.core.settings import project_root, snapshot_folder
 from harness.core.targets import hardware
-from harness.explain.wording import listing
-from harness.report.tally import by_cause, by_target, counted
+from harness.plugin.failures import examples_only, write_causes
+from harness.report.paths import relative, relative_run
+from harness.report.tally import by_target, counted, legend
 from harness.session.selection import Selection, chosen_backends
 from harness.store.folder import store_at, target_of
 
-_MOST_LINES = 20
+_MOST_LINES = 5
 # A fault is named if its region holds more than this many times the elements that are wrong.
 _MOST_EXCUSED = 4
 
@@ -40,6 +42,9 @@ class Summary:
         # The tests whose goldens are not yet known to be written, and what failed other than a cell.
         self._unconfirmed: set[str] = set()
         self._errors: list[str] = []
+        # The tests that have failed only for what their rows say, and those with a failure of their own.
+        self._told: set[str] = set()
+        self._untold: set[str] = set()
         self._rows: list[Row] = []
         self._replaced: list[tuple[Row, list[Any]]] = []
         self._skipped_files: list[str] = []
@@ -51,10 +56,13 @@ class Summary:
         packages = dict.fromkeys(each for name in names for each in backends.get(name).packages)
         lines = [f"kernel-golden: GPU {hardware().gpu or hardware().problem or 'none'}"]
         for package in packages:
-            version, path = locate(package) or ("not installed", "")
+            version, path = locate(package) or ("not installed", None)
             others = sorted(recorded.get(package, set()) - {version})
+            if not (path or others):
+                continue
+            is_usual = path is None or (path.is_relative_to(sys.prefix) and self._config.option.verbose < 1)
             note = f" (records made with {', '.join(others)})" if others else ""
-            lines.append(f"  {package} {version} {path}{note}")
+            lines.append(f"  {package} {version}{'' if is_usual else f' {path}'}{note}")
         searched = [self._config.rootpath / each for each in self._config.getini("testpaths")]
         for folder in self._selection.project.settings.case_folders if searched and self._selection else ():
             if not any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in searched):
@@ -85,6 +93,8 @@ class Summary:
         self._unconfirmed.difference_update(vars(report).pop("golden_recorded", ()))
         if report.failed and row:
             row.failed = True
+        if report.failed:
+            (self._told if vars(report).pop("golden_told", False) else self._untold).add(report.nodeid)
         if report.failed and not said:
             self._errors.append(f"{report.nodeid}: failed: {last_words(report)}")
 
@@ -93,7 +103,7 @@ class Summary:
         option = self._config.option
         if option.collectonly:
             return
-        by_test = {nodeid: [row] for nodeid, row in self._by_nodeid.items()} | self._launches
+        by_test = self._by_test()
         for row in (row for nodeid in self._unconfirmed for row in by_test[nodeid]):
             if row.recorded:
                 row.verdict, row.recorded, row.failed = "error", False, True
@@ -113,16 +123,27 @@ class Summary:
             if session.exitstatus and not (is_told and (self._errors or any(row.failed for row in self._rows))):
                 self._errors.append(f"pytest stopped with status {int(session.exitstatus)}, so cells may be missing")
             rows = sorted(self._rows, key=lambda row: row.id)
-            write_run(path, Run(failed=bool(session.exitstatus), errors=list(dict.fromkeys(self._errors)), cells=rows))
+            run = Run(failed=bool(session.exitstatus), errors=list(dict.fromkeys(self._errors)), cells=rows)
+            write_run(path, relative_run(run, project_root(self._config)))
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def _by_test(self) -> dict[str, list[Row]]:
+        return {nodeid: [row] for nodeid, row in self._by_nodeid.items()} | self._launches
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, object, object]:
+        write_causes(terminalreporter, self._rows)
+        with examples_only(terminalreporter, self._by_test(), self._told - self._untold) as left_out:
+            result = yield
+        if left_out:
+            terminalreporter.write_line(f"and {amount(left_out, 'more failure')} with the causes above (-v shows all)")
         if self._rows or self._skipped_files or self._captures:
             terminalreporter.write_sep("-", "kernel-golden")
-            parts = self._targets, self._unchecked, self._causes, self._idle_faults, self._wide_faults, self._stale
+            parts = self._targets, self._unchecked, self._idle_faults, self._wide_faults, self._stale
             for line in (line for part in parts for line in part()):
-                terminalreporter.write_line(line)
+                terminalreporter.write_line(relative(line, self._config.invocation_params.dir))
         if self._checked_nothing:
             terminalreporter.write_line("FAILED: this run checked nothing", red=True, bold=True)
+        return result
 
     def _targets(self) -> Iterator[str]:
         groups = by_target(self._rows)
@@ -134,6 +155,8 @@ class Summary:
             evidence = counted(row.evidence for row in rows if row.evidence)
             notes = (f" (evidence: {evidence})" if evidence else "") + (f"; {recorded:,} recorded" if recorded else "")
             yield f"{target:{max(map(len, groups))}}  {counted(row.verdict for row in rows)}{notes}"
+        if words := legend(self._rows):
+            yield words
         if self._repeats:
             yield f"repeats of a launch that has a cell: {self._repeats:,}"
         recorded_targets = set(map(target_of, self._store.test_ledgers() if self._captures else ()))
@@ -150,21 +173,19 @@ class Summary:
                 reasons[row.summary].append(row.target)
         ordered = sorted(reasons.items(), key=lambda pair: -len(pair[1]))
         cells = {reason: f"{amount(len(each), 'cell')} of {' '.join(sorted(set(each)))}" for reason, each in ordered}
-        yield from _capped([f"NOT CHECKED: {which}: {reason}" for reason, which in cells.items()])
+        yield from self._capped([f"NOT CHECKED: {which}: {reason}" for reason, which in cells.items()])
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
         if unproven and not self._launches and any(row.evidence == "same-code" for row in self._rows):
-            yield f"a GPU must run {amount(len(unproven), 'cell')} whose code has no record (golden build --changed):"
-            lines = [f"  {each}" for each in unproven]
-            yield from lines if self._config.option.verbose > 0 else _capped(lines)
+            is_listed = len(unproven) <= _MOST_LINES or self._config.option.verbose > 0
+            lead = f"a GPU must run {amount(len(unproven), 'cell')} whose code has no record (golden build --changed)"
+            yield f"{lead}:" if is_listed else f"{lead}; -v lists them"
+            yield from (f"  {each}" for each in unproven if is_listed)
 
-    def _causes(self) -> Iterator[str]:
-        groups = by_cause(row for row in self._rows if row.failed)
-        lines = []
-        for (verdict, cause), rows in groups.items():
-            targets = listing(sorted({row.target for row in rows}))
-            lines.append(f"{len(rows):,} {verdict}: {cause} [{targets}], as in {rows[0].id}")
-        yield from _capped(lines)
+    def _capped(self, lines: list[str]) -> list[str]:
+        if len(lines) <= _MOST_LINES + 1 or self._config.option.verbose > 0:
+            return lines
+        return [*lines[:_MOST_LINES], f"  and {len(lines) - _MOST_LINES:,} more (-v lists them)"]
 
     def _idle_faults(self) -> Iterator[str]:
         covered = Counter(place for row in self._rows for place in row.faults)
@@ -217,8 +238,3 @@ def last_words(report: pytest.TestReport | pytest.CollectReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     lines = (crash.message if crash else report.longreprtext).strip().splitlines() or [""]
     return lines[0 if crash else -1][:400]
-
-
-def _capped(lines: list[str]) -> list[str]:
-    rest = len(lines) - _MOST_LINES
-    return [*lines[:_MOST_LINES], f"  and {rest:,} more; --golden-json lists every cell"] if rest > 0 else lines

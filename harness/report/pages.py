@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import accumulate
 from typing import Any
 
 import jinja2
@@ -10,15 +11,20 @@ import msgspec
 from harness.core import Run
 from harness.core.errors import amount
 from harness.core.rows import VERDICTS
-from harness.report.tally import by_cause, by_target, counted
+from harness.report.tally import by_cause, by_target, counted, legend
 
 _MOST_CAUSES = 30
+_LONGEST_LINE = 400
 
 
 def _code(text: str) -> str:
     """A Markdown code span, inside which nothing is markup, HTML, a mention or a link."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {' '.join(text.split())[:400]} {fence}"
+    words = text.split()
+    lengths = accumulate(len(word) + 1 for word in words)
+    kept = [word for word, length in zip(words, lengths, strict=True) if length <= _LONGEST_LINE]
+    shown = kept or [word[:_LONGEST_LINE] for word in words[:1]]
+    return " ".join([fence, *shown, *([] if shown == words else ["…"]), fence])
 
 
 _TEMPLATES = jinja2.Environment(
@@ -39,7 +45,7 @@ def _failures(run: Run) -> list[str]:
     shown = lines[:_MOST_CAUSES] + [f"and {len(lines) - _MOST_CAUSES:,} more, under `errors` in the JSON"] * (
         len(lines) > _MOST_CAUSES
     )
-    return shown or ["pytest failed, outside these cells"] * run.failed
+    return shown or ["something failed outside these cells: see the log"] * run.failed
 
 
 def markdown(run: Run) -> str:
@@ -52,6 +58,7 @@ def markdown(run: Run) -> str:
         verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
         targets={name.replace("|", "/"): (Counter(row.verdict for row in own), own) for name, own in groups.items()},
         causes=list(noteworthy.items()),
+        legend=legend(rows),
         most=_MOST_CAUSES,
     )
 

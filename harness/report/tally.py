@@ -6,6 +6,19 @@ from collections.abc import Iterable
 from harness.core import Row, Verdict
 from harness.core.rows import GRAVE, VERDICTS
 
+_MEANINGS = {
+    "same-code": "not run, but its code is that of a recorded run",
+    "jit": "its PTX ran on a newer GPU",
+    "model": "simulated on the CPU",
+    "build": "only compiled",
+}
+
+
+def legend(rows: Iterable[Row]) -> str:
+    """What their kinds of evidence mean, where they did not simply run."""
+    kinds = {row.evidence for row in rows}
+    return "; ".join(f"{kind}: {meaning}" for kind, meaning in _MEANINGS.items() if kind in kinds)
+
 
 def counted(words: Iterable[str]) -> str:
     return ", ".join(f"{count:,} {word}" for word, count in Counter(words).most_common())

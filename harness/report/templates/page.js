@@ -20,6 +20,12 @@ function make(tag, properties, ...children) {
   return node;
 }
 
+// A long name breaks between its parts. Only a part that is wider than the line breaks too, after an underscore.
+function breakable(name) {
+  const words = (part) => part.split(/(?<=_)/).flatMap((word) => [word, make("wbr", {})]);
+  return name.split(/(?<=\/|::|-)|(?=\[)/).map((part) => make("span", { className: "part" }, ...words(part)));
+}
+
 function groupBy(list, key) {
   const groups = new Map();
   for (const cell of list) (groups.get(cell[key]) ?? groups.set(cell[key], []).get(cell[key])).push(cell);
@@ -36,14 +42,14 @@ function* tableRows(shown, targets) {
     yield () => {
       const toggle = () => { opened.delete(name) || opened.add(name); draw(); };
       const byTarget = groupBy(group, "target");
-      const title = make("button", { onclick: toggle, ariaExpanded: opened.has(name) }, `${opened.has(name) ? "▾" : "▸"} ${name}`);
+      const title = make("button", { onclick: toggle, ariaExpanded: opened.has(name) }, opened.has(name) ? "▾ " : "▸ ", ...breakable(name));
       return make("tr", {}, make("th", {}, title), ...targets.map((target) => make("td", {},
         ...[...groupBy(byTarget.get(target) ?? [], "verdict")].map(([verdict, some]) =>
           chip("button", verdict, `${some.length} ${verdict}`, some, { onclick: () => { opened.add(name); choose(some[0]); } })))));
     };
     if (!opened.has(name)) continue;
     for (const [point, some] of [...groupBy(group, "point")].sort((a, b) => gravest(a[1]) - gravest(b[1]))) {
-      yield () => make("tr", { className: "point" }, make("th", {}, point), ...targets.map((target) => make("td", {},
+      yield () => make("tr", { className: "point" }, make("th", {}, ...breakable(point)), ...targets.map((target) => make("td", {},
         ...some.filter((cell) => cell.target === target).map((cell) =>
           chip("button", cell === chosen ? `${cell.verdict} chosen` : cell.verdict, cell.verdict, [cell], { onclick: () => choose(cell) })))));
     }
@@ -79,7 +85,7 @@ function mapFigure({ shape, map }) {
 
 function choose(cell) {
   chosen = cell;
-  find("#detail").replaceChildren(make("h2", {}, cell.id), chip("span", cell.verdict, cell.verdict, [cell]), make("p", {}, cell.summary),
+  find("#detail").replaceChildren(make("h2", {}, ...breakable(cell.id)), chip("span", cell.verdict, cell.verdict, [cell]), make("p", {}, cell.summary),
     ...cell.details.map((index) => make("pre", {}, texts[index])), ...(cell.plot ? [(cell.plot.map ? mapFigure : figure)(cell.plot)] : []));
   draw();
 }
