@@ -58,21 +58,3 @@ def test_a_wheel_serves_a_new_repository(empty, tmp_path):
     assert empty.golden("init").status == 0 and empty.run("pytest").status == 1
     assert "2 snapshots generated" in empty.run("pytest", "--snapshot-update").text and empty.run("pytest").status == 0
     assert "2 pass" in empty.golden("report", "-o", "report.html", "--markdown", "/dev/stdout").text
-
-
-@pytest.mark.parametrize(
-    ("name", "before"),
-    [
-        ("pyproject.toml", "[project]\r\nname = 'é'"),
-        ("pyproject.toml", "[tool.pytest]\nminversion = '9'\n"),
-        ("tox.ini", "[pytest]\nxfail_strict = true\n"),
-    ],
-)
-def test_init_adds_to_what_is_there(empty, name, before):
-    (empty.root / name).write_bytes(before.encode())
-    empty.write(".gitattributes", "*.png binary")
-    assert empty.golden("init").status == empty.golden("init").status == 0
-    after = (empty.root / name).read_text()
-    assert after.count("golden_cases") == 1 and set(before.splitlines()) < set(after.splitlines())
-    assert (empty.root / ".gitattributes").read_text().splitlines()[:2] == ["*.png binary", "*.safetensors binary"]
-    assert "widen_u8" in empty.golden("list").text

@@ -7,7 +7,7 @@ import click
 
 # Each command's module and line of help. A module is imported only when needed, so that `--help` is instant.
 COMMANDS = {
-    "init": ("manage", "Start a project here."),
+    "init": ("init", "Start a project here, or give it a CI workflow."),
     "targets": ("look", "What this machine can build and execute."),
     "list": ("look", "The selected cells, and what is recorded for each."),
     "show": ("look", "Recorded outcomes, with evidence and values."),
@@ -15,7 +15,7 @@ COMMANDS = {
     "diff": ("review", "What changed in the goldens, by value."),
     "report": ("review", "A page or a summary of a run."),
     "repro": ("review", "A standalone script that shows one cell's fault."),
-    "prune": ("manage", "Delete the records of cases and tests that are gone."),
+    "prune": ("prune", "Delete the records of cases and tests that are gone."),
     "build": ("bundles", "Compile cells into a bundle."),
     "run": ("bundles", "Execute a bundle."),
     "history": ("releases", "The selected cells under every release in a range."),

@@ -12,7 +12,7 @@ from harness.cli.common import FILE, FOLDER, configuration, current_project, mod
 from harness.core import Settings, Target
 from harness.core.errors import GoldenError, amount
 from harness.core.files import write_atomically
-from harness.core.targets import HOST, hardware
+from harness.core.targets import HOST, USUAL_GPU, hardware
 from harness.generate import findings
 from harness.generate.campaign import Campaign
 from harness.generate.causes import Cause
@@ -26,7 +26,7 @@ from harness.session.session import Session
 from harness.session.workers import Overlay
 
 _BACKENDS = "tilelang-cuda", "tilelang-cutedsl", "tilelang-c"
-_USUAL_COUNT, _USUAL_ARCH = 500, "sm_90"
+_USUAL_COUNT = 500
 # To lower a generated kernel, or to run it. Each takes a second or two at most.
 _TIMEOUT = 20
 _INTERRUPTED = 130
@@ -37,7 +37,7 @@ _INTERRUPTED = 130
 @click.option("--count", type=click.IntRange(1), help=f"Stop after so many programs.  [default: {_USUAL_COUNT}]")
 @click.option("--minutes", type=click.FloatRange(0, min_open=True), help="Stop after about so long.")
 @click.option("--backend", type=click.Choice(_BACKENDS), help="The default is tilelang-cuda, or on a CPU tilelang-c.")
-@click.option("--arch", metavar="ARCH", help=f"The default is this machine's GPU, or else {_USUAL_ARCH}, simulated.")
+@click.option("--arch", metavar="ARCH", help=f"The default is this machine's GPU, or else {USUAL_GPU}, simulated.")
 @click.option("--old", metavar="V", help="Look for differences between this release and --new.")
 @click.option("--new", metavar="V", help="Each is a version, a wheel or a folder.")
 @click.option("--since", metavar="V", help="Try each finding under every release from this one on.")
@@ -95,7 +95,7 @@ def fuzz_command(
 
 
 def _target(backend: str | None, arch: str | None) -> Target:
-    default = HOST if backend == "tilelang-c" else hardware().gpu or _USUAL_ARCH
+    default = HOST if backend == "tilelang-c" else hardware().gpu or USUAL_GPU
     targets = backends.targets([backend] if backend else _BACKENDS[::2], chosen_archs([arch or default]))
     if len(targets) != 1:
         raise GoldenError(f"name one arch that {backend or 'TileLang'} compiles for, not {arch}")

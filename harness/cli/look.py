@@ -1,5 +1,6 @@
 """Commands that look at things and change nothing."""
 
+import os
 from functools import cache
 
 import click
@@ -43,8 +44,13 @@ def targets_command() -> None:
 
 @click.command()
 @choosing
-def list_command(choice: Choice) -> None:
+@click.option("--captured", is_flag=True, help="Only print the test files that have goldens of launches.")
+def list_command(choice: Choice, captured: bool) -> None:
     """The selected cells, and what is recorded for each. Of ordinary tests, only those that have a record."""
+    if captured:
+        paths = {choice.settings.root / each.file for each in choice.records() if ":" in each.target}
+        click.echo("".join(f"{os.path.relpath(each)}\n" for each in sorted(paths) if each.exists()), nl=False)
+        return
     entries, lines, store = cache(CaseStore.entries), [], choice.selection.store
     for each in _chosen(choice):
         entry = entries(store.case(each.folder), each.target).get(each.point)

@@ -44,6 +44,16 @@ def snapshot_folder(config: "pytest.Config") -> Path:
     return folder
 
 
+def left_out(config: "pytest.Config", folders: list[Path]) -> list[Path]:
+    """Those that plain `pytest` does not reach at all, because of testpaths."""
+    searched = [Path(os.path.normpath(config.rootpath / each)) for each in config.getini("testpaths")]
+
+    def is_reached(folder: Path) -> bool:
+        return any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in searched)
+
+    return [each for each in folders if searched and not is_reached(Path(os.path.normpath(each)))]
+
+
 def cores() -> int:
     return int(positive("GOLDEN_JOBS", os.environ.get("GOLDEN_JOBS") or len(os.sched_getaffinity(0)))) or 1
 

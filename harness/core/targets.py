@@ -15,6 +15,8 @@ HOST = platform.machine()
 CPU_ARCHS = ("x86_64", "aarch64")
 # What `all` means. Any other of KNOWN_SMS can be named.
 GPU_ARCHS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+# Stands in where there is no GPU, and nothing names another.
+USUAL_GPU = "sm_90"
 KNOWN_SMS = (70, 72, 75, 80, 86, 87, 88, 89, 90, 100, 101, 103, 107, 110, 120, 121)
 # The local version label of a compiler that is imported from somewhere other than its installed wheel.
 CHECKOUT = "checkout"

@@ -26,11 +26,12 @@ from harness.core.errors import GoldenError
 from harness.core.files import locked
 from harness.core.rows import GREEN
 from harness.core.settings import positive, project_root
-from harness.core.targets import hardware, is_gpu
+from harness.core.targets import USUAL_GPU, hardware, is_gpu
 from harness.intercept import Call, Interception, failures
 from harness.plugin.check import compare, shortfall
 from harness.plugin.extension import GoldenExtension, check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
+from harness.plugin.summary import note_other_shards
 from harness.report.paths import relative
 from harness.session.checking import Checked
 from harness.session.selection import Shard, chosen_archs, chosen_backends
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
 
 NAME = "kernel-golden-capture"
 _SHARED_FOLDER = "GOLDEN_CAPTURE_FOLDER"
-_USUAL_ARCH = "sm_90"
 _ENDINGS = (Exception, pytest.fail.Exception, pytest.skip.Exception)
 _MOST_DEALT = 1
 
@@ -64,7 +64,7 @@ def _arch(option: Any) -> tuple[str, bool]:
         return gpu, bool(option.golden_model)
     if len(named) > 1:
         raise GoldenError("a captured test runs on one arch at a time: name one, or pass --no-golden-capture")
-    return named[0] if named else _USUAL_ARCH, bool(named or option.golden_model)
+    return named[0] if named else USUAL_GPU, bool(named or option.golden_model)
 
 
 class Capture:
@@ -139,6 +139,7 @@ class Capture:
             others = {each: None for each in filter(_is_test, items) if not shard.holds_test(Place.of(each))}
             config.hook.pytest_deselected(items=list(others))
             items[:] = [each for each in items if each not in others]
+            note_other_shards(config, len(others))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:

@@ -8,6 +8,7 @@ import pytest
 from harness.core import Row
 from harness.core.errors import amount
 from harness.explain.wording import listing
+from harness.report.paths import relative
 from harness.report.tally import by_cause
 
 # Up to so many failures are all shown. Of more, so many causes get an example.
@@ -24,7 +25,8 @@ def write_causes(reporter: pytest.TerminalReporter, rows: Sequence[Row]) -> None
     shown = groups if reporter.verbosity > 0 else groups[:_MOST_CAUSES]
     for (verdict, cause), group in shown:
         targets = listing(sorted({row.target for row in group}))
-        reporter.write_line(f"{len(group):,} {verdict}: {cause} [{targets}], as in {group[0].id}")
+        words = relative(cause, reporter.startpath)
+        reporter.write_line(f"{len(group):,} {verdict}: {words} [{targets}], as in {group[0].id}")
     if rest := len(groups) - len(shown):
         reporter.write_line(f"and {rest:,} more (-v lists them)")
 

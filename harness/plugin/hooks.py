@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from harness.plugin.before_tests import SHARED_FOLDER, Verdicts
 from harness.plugin.check import command_for, compare, shortfall
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
-from harness.plugin.summary import Summary, last_words
+from harness.plugin.summary import Summary, last_words, note_other_shards
 from harness.report.paths import relative
 from harness.run import bundle
 from harness.session import pytest_setup
@@ -106,6 +106,14 @@ def check_cell(request: pytest.FixtureRequest) -> None:
         pytest.fail(relative(text, config.invocation_params.dir), pytrace=False)
     if row.verdict == "unchecked":
         pytest.skip(f"unchecked: {row.summary}")
+
+
+def _keep(config: pytest.Config, items: list[pytest.Item], is_kept: Callable[[pytest.Item], bool]) -> int:
+    """Gives how many it deselects."""
+    if others := [item for item in items if not is_kept(item)]:
+        config.hook.pytest_deselected(items=others)
+        items[:] = filter(is_kept, items)
+    return len(others)
 
 
 class CellItem(pytest.Function):
@@ -202,12 +210,13 @@ class Hooks:
             if not isinstance(item, CellItem):
                 return True
             is_ordinary = not item.cell.exhaustive or "exhaustive" in config.option.markexpr
-            is_asked_for = is_ordinary or any(each.endswith(f"::{item.name}") for each in config.args)
-            return is_asked_for and (self.shard is None or self.shard.holds(item.cell))
+            return is_ordinary or any(each.endswith(f"::{item.name}") for each in config.args)
 
-        if unwanted := [item for item in items if not is_wanted(item)]:
-            config.hook.pytest_deselected(items=unwanted)
-            items[:] = filter(is_wanted, items)
+        def is_dealt(item: pytest.Item) -> bool:
+            return not (isinstance(item, CellItem) and self.shard) or self.shard.holds(item.cell)
+
+        _keep(config, items, is_wanted)
+        note_other_shards(config, _keep(config, items, is_dealt))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -16,7 +16,7 @@ from harness.backends.base import locate
 from harness.core import Row, Run
 from harness.core.errors import GoldenError, amount
 from harness.core.rows import write_run
-from harness.core.settings import project_root, snapshot_folder
+from harness.core.settings import left_out, project_root, snapshot_folder
 from harness.core.targets import hardware
 from harness.plugin.failures import examples_only, write_causes
 from harness.report.paths import relative, relative_run
@@ -27,6 +27,11 @@ from harness.store.folder import store_at, target_of
 _MOST_LINES = 5
 # A fault is named if its region holds more than this many times the elements that are wrong.
 _MOST_EXCUSED = 4
+_IN_OTHER_SHARDS = pytest.StashKey[int]()
+
+
+def note_other_shards(config: pytest.Config, count: int) -> None:
+    config.stash[_IN_OTHER_SHARDS] = config.stash.get(_IN_OTHER_SHARDS, 0) + count
 
 
 class Summary:
@@ -48,7 +53,7 @@ class Summary:
         self._rows: list[Row] = []
         self._replaced: list[tuple[Row, list[Any]]] = []
         self._skipped_files: list[str] = []
-        self._checked_nothing = False
+        self._checked_nothing = self._is_empty_shard = False
 
     def pytest_report_header(self) -> list[str]:
         recorded = self._store.recorded_versions()
@@ -63,10 +68,8 @@ class Summary:
             is_usual = path is None or (path.is_relative_to(sys.prefix) and self._config.option.verbose < 1)
             note = f" (records made with {', '.join(others)})" if others else ""
             lines.append(f"  {package} {version}{'' if is_usual else f' {path}'}{note}")
-        searched = [self._config.rootpath / each for each in self._config.getini("testpaths")]
-        for folder in self._selection.project.settings.case_folders if searched and self._selection else ():
-            if not any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in searched):
-                lines.append(f"  NOTE: testpaths leaves out {folder}, so its cases run only when it is named")
+        for folder in left_out(self._config, self._config.getini("golden_cases")):
+            lines.append(f"  NOTE: testpaths leaves out {os.path.relpath(folder)}; `golden init` adds it")
         return lines
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -112,7 +115,11 @@ class Summary:
         is_asked = option.golden_require or option.golden_arch or option.golden_backend or option.golden_results
         is_idle = all(row.verdict == "unchecked" and row.evidence != "build" for row in self._rows)
         is_idle &= not self._passed or bool(option.golden_require)
-        if (self._rows or self._skipped_files or is_asked) and is_idle:
+        # More shards than cells is no failure. A -k that matches nothing still is.
+        is_dealt_none = self._config.stash.get(_IN_OTHER_SHARDS, 0) and not (option.keyword or option.markexpr)
+        if is_dealt_none and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and not option.deselect:
+            session.exitstatus, self._is_empty_shard = pytest.ExitCode.OK, True
+        elif (self._rows or self._skipped_files or is_asked) and is_idle:
             self._checked_nothing = True
             self._errors.append("this run checked nothing")
         if session.exitstatus == pytest.ExitCode.OK and (self._checked_nothing or self._unconfirmed):
@@ -136,7 +143,9 @@ class Summary:
             result = yield
         if left_out:
             terminalreporter.write_line(f"and {amount(left_out, 'more failure')} with the causes above (-v shows all)")
-        if self._rows or self._skipped_files or self._captures:
+        if self._is_empty_shard:
+            terminalreporter.write_line(f"kernel-golden: shard {self._config.option.golden_shard} has nothing to check")
+        elif self._rows or self._skipped_files or self._captures:
             terminalreporter.write_sep("-", "kernel-golden")
             parts = self._targets, self._unchecked, self._idle_faults, self._wide_faults, self._stale
             for line in (line for part in parts for line in part()):

@@ -11,13 +11,12 @@ from _pytest.mark.expression import Expression
 from harness import backends
 from harness.core import Cell, Target, digest
 from harness.core.errors import GoldenError
-from harness.core.targets import GPU_ARCHS, HOST, check_arch, hardware, sm_number
+from harness.core.targets import GPU_ARCHS, HOST, USUAL_GPU, check_arch, hardware, sm_number
 from harness.declare.case import Case
 from harness.declare.project import CaseFile, Project
 from harness.store.folder import Store, store_at, target_of
 from harness.store.places import Place
 
-_USUAL_GPU = "sm_90"
 _GPU_ARCH = re.compile(r"sm_\d+")
 
 
@@ -88,7 +87,7 @@ class Selection:
         if gpu := hardware().gpu:
             return gpu
         archs = Counter(arch for each in self._ledgers if _GPU_ARCH.fullmatch(arch := each.partition(":")[2]))
-        return max(archs, key=lambda arch: (archs[arch], sm_number(arch)), default=_USUAL_GPU)
+        return max(archs, key=lambda arch: (archs[arch], sm_number(arch)), default=USUAL_GPU)
 
     def targets(self, case: Case) -> list[Target]:
         names = self.backends or backends.names()

@@ -1,4 +1,4 @@
-"""Commands that change a project's files."""
+"""`golden prune`."""
 
 import json
 import re
@@ -8,7 +8,6 @@ import click
 
 from harness.cli.choice import Choice
 from harness.cli.common import keyword_option
-from harness.cli.scaffold import scaffold
 from harness.core.errors import amount
 from harness.core.files import locked
 from harness.session.prune import Scope, plan
@@ -57,11 +56,3 @@ def _listed_in(path: Path) -> list[str]:
     data = path.read_bytes()
     lines = map(str.strip, data.decode(json.detect_encoding(data), "replace").splitlines())
     return [line for line in lines if line and not line.startswith("#")]
-
-
-@click.command()
-def init_command() -> None:
-    """Start a project here: a first case, the ini options and the .gitattributes lines."""
-    for line in scaffold(Path.cwd()):
-        click.echo(line)
-    click.echo("next: `pytest --snapshot-update` records the goldens, and `pytest` checks them")
