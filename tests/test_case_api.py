@@ -105,7 +105,8 @@ def test_a_kernel_that_dies_fails_alone(project):
     @case(inputs=counting, params={"how": ["SIGABRT", "SIGKILL"]}, allow_refusal=True)
     def compiler(how): os.kill(os.getpid(), getattr(signal, how))
     """)
-    run = project.update("-o", "golden_timeout=2")
+    # TVM takes seconds over a backtrace before it lets a segfault end the process.
+    run = project.update("-o", "golden_timeout=8")
     assert {
         name: (row["verdict"], re.sub(r".*demo.py:\d+: ", "", row["summary"]).split(":")[0])
         for name, row in run.rows.items()

@@ -84,7 +84,7 @@ def test_one_element_of_a_large_tensor_is_found():
     old = np.zeros((3000, 3000), np.float32)
     new = old.copy()
     new[2999, 17] = 1
-    assert "1 at [2999, 17]" in explanation_of(difference(0, new, old, [], old=old)).lines[0]
+    assert "element [2999, 17] gives" in explanation_of(difference(0, new, old, [], old=old)).lines[0]
 
 
 MATRIX = np.random.default_rng(2).random((64, 96), np.float32)

@@ -1,10 +1,12 @@
 """The founding reports with no GPU: by recorded runs of the same code, and by simulation."""
 
+import re
 import shutil
 
 import pytest
 from e5m2_patches import insert_after, patch_scalar
 
+from conftest import REPOSITORY
 from harness.run.bundle import read_bundle
 
 COMPILED = "--golden-backend=tilelang-cuda,tilelang-cutedsl,cute"
@@ -88,6 +90,7 @@ def test_after_a_header_edit_only_changed_code_needs_a_gpu(corpus, tilelang_copy
     run = corpus.update("-k", keyword, "--golden-backend=tilelang-cuda", arch="sm_90")
     assert {each for each, row in run.rows.items() if row["evidence"] != "same-code"} == {name}
     assert run.rows[name]["cause"] == "a fix: no more saturated infinity, in some variants only"
+    assert re.search(r"```text\n(.*)", (REPOSITORY / "docs/accepting.md").read_text())[1] in run.text
     assert run.status == 1 and "`model` evidence does not replace a record from a GPU" in run.text
 
 

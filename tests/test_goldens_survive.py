@@ -113,7 +113,7 @@ def test_damage_is_named_and_an_update_repairs_it(recorded):
     run = recorded.pytest()
     assert run.status == 1
     for path, words in {flipped: "damaged", cut: "truncated", pointer: "a Git LFS pointer", missing: "missing"}.items():
-        assert f"{path} is {words}" in run.text, run
+        assert f" {path.relative_to(recorded.root)} is {words}" in run.text, run
     assert recorded.update().status == 0 and recorded.stored() == before
 
 

@@ -183,5 +183,7 @@ def test_an_error_in_a_library_has_its_own_place_and_a_shared_tensor_is_named(pr
     run = project.pytest(PYTHONPATH=str(library.parent))
     assert set(run.verdicts.values()) == {"error"} and "the compiler" not in run.text, run
     for name, line in {"missing": 2, "unread": 5}.items():
-        assert "demo.py:8: " in (summary := run.rows[f"theirs[{name}]"]["summary"]) and f"{library}:{line}" in summary
+        assert (
+            "demo.py:8: " in (summary := run.rows[f"theirs[{name}]"]["summary"]) and f"{library.name}:{line}" in summary
+        )
     assert "share one T.Tensor object" in run.rows["shared"]["summary"]

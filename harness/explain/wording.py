@@ -92,7 +92,9 @@ def _group_line(found: Difference, name: str, members: Array, expected_is: str) 
     held = [f"{label} {with_bits(array, first)}" for label, array in columns if array is not None]
     count = round(float(found.weights[members].sum()))
     values = ", ".join([with_bits(found.got, first), *held])
-    return f"{name + ', ' if name else ''}{count:,} {span}: {example} gives {values}{_distance(found, members)}"
+    # The example says all that there is to say of one element.
+    lead = ", ".join(filter(None, [name, f"{count:,} {span}" if count > 1 else ""]))
+    return f"{lead}{': ' if lead else ''}{example} gives {values}{_distance(found, members)}"
 
 
 def _index(found: Difference, member: int) -> str:
