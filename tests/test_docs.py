@@ -57,7 +57,8 @@ def walked(tmp_path_factory, cache):
 
 def test_the_walkthrough_plays_and_other_pages_quote_it_truly(walked):
     for page in (REPOSITORY / "README.md", REPOSITORY / "docs/capture.md"):
-        assert (quoted := blocks(page.read_text(), "console"))
+        quoted = blocks(page.read_text(), "console")
+        assert quoted
         for command, lines in (each for _, body in quoted for each in exchanges(body)):
             assert any(command == given and shows(output, lines) for given, output in walked[1]), (page, command)
         assert all(body in WALKTHROUGH for _, body in blocks(page.read_text(), "python"))
@@ -116,7 +117,8 @@ def test_commands_options_and_links_exist(empty):
         }
     for page in PAGES:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", re.sub(r"`[^`\n]+`", "", page.read_text())):
-            assert (path := page.parent / link if link else page).exists(), (page, link)
+            path = page.parent / link if link else page
+            assert path.exists(), (page, link)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
                 page,

@@ -26,7 +26,13 @@ with tempfile.TemporaryDirectory() as scratch:
     pytest = [sys.executable, "-m", "pytest", "-q", "cases/founding.py", "cases/kernels.py", "-k", CHOSEN]
     subprocess.run([*pytest, "--golden-arch=cpu,sm_90", "--golden-json=cells.json"], cwd=root, check=False)
     subprocess.run([sys.executable, "-m", "harness", "report", "cells.json", "-o", "report.html"], cwd=root, check=True)
-    flags = "--headless --disable-gpu --disable-background-networking --hide-scrollbars --window-size=1400,760".split()
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--hide-scrollbars",
+        "--window-size=1400,760",
+    ]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
     flags += [f"--user-data-dir={root / 'profile'}", f"--screenshot={REPOSITORY / 'docs/report.png'}"]
     subprocess.run(["chromium", *flags, (root / "report.html").as_uri()], check=True)

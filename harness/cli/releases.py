@@ -22,7 +22,7 @@ from harness.history import search
 from harness.history.overlays import search_path
 from harness.history.releases import REPOSITORIES, Release, between
 from harness.history.results import ReleaseResults
-from harness.history.tests_by_release import TestsByRelease
+from harness.history.tests_by_release import TestCell, TestsByRelease
 from harness.run import bundle
 from harness.session.jobs import LENT_PATH
 from harness.session.pytest_runs import capture_options
@@ -151,8 +151,8 @@ def _of_tests(kind: str, choice: Choice, releases: list[Release], model: bool) -
     return findings
 
 
-def _find(
-    kind: str, tested: search.Trials[search.AnyCell], releases: list[Release], cells: list[search.AnyCell]
+def _find[C: (Cell, TestCell)](
+    kind: str, tested: search.Trials[C], releases: list[Release], cells: list[C]
 ) -> tuple[list[search.Finding], _Groups]:
     findings, groups = getattr(search, kind)(tested, releases, cells), defaultdict(list)
     for cell, finding in zip(cells, findings, strict=True):

@@ -111,7 +111,8 @@ def _seal(abridged: Abridged, name: str) -> str:
 
 def encode(tensors: Mapping[str, Array], format: int = FORMAT_VERSION, **more: Any) -> bytes:
     """The bytes of a file."""
-    stored, layouts = {}, {}
+    stored: dict[str, Array] = {}
+    layouts = {}
     for name, array in tensors.items():
         packed = _pack(_words(array)) if array.nbytes > _PLAIN_UP_TO else None
         layouts[name] = Layout(array.dtype.name, array.shape, packed is not None)

@@ -4,9 +4,8 @@ import sys
 from collections.abc import Container
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
-_T = TypeVar("_T")
 _DECLARED = "__golden_declarations__"
 LOST = (
     "this declaration would be lost, since it is not made as a case file loads. Those are the files in the folders of "
@@ -39,7 +38,7 @@ def place() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def register(declaration: _T) -> _T:
+def register[T](declaration: T) -> T:
     """Add it to the module that is being imported."""
     _declaring_frame().f_globals.setdefault(_DECLARED, []).append(declaration)
     _places.append(place())

@@ -6,13 +6,11 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from harness.generate.kernel import GeneratedKernel, Parameter
 from harness.numerics import FORMATS
 from harness.sequential import UndefinedError
 
-_T = TypeVar("_T")
 Shape = tuple[int, ...]
 _MOST_VISITS = 12
 
@@ -135,11 +133,11 @@ class Draft:
     def maybe(self, chance: float) -> bool:
         return self.random.random() < chance
 
-    def pick(self, choices: Sequence[_T]) -> _T:
+    def pick[T](self, choices: Sequence[T]) -> T:
         need(choices)
         return self.random.choice(choices)
 
-    def favoured(self, table: dict[_T, float], share: float) -> _T:
+    def favoured[T](self, table: dict[T, float], share: float) -> T:
         """By weight, among that `share` of the table which this kernel has drawn."""
         weights = self.style.weights
         for entry, weight in table.items():

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -26,9 +25,8 @@ from harness.session.workers import Overlay
 # Programs are left for the caller to run, once for all the releases that share them. Native kernels cannot be.
 Built = Task | Result
 Wanted = Mapping[Release, Sequence[Cell]]
-_T = TypeVar("_T")
 # It gets a session under the release, or else why that could not be installed.
-Work = Callable[[Sequence[Cell], Session | GoldenError], _T]
+type Work[T] = Callable[[Sequence[Cell], Session | GoldenError], T]
 
 
 def torch_server(session: Session) -> Server:
@@ -39,7 +37,7 @@ def torch_server(session: Session) -> Server:
     return server
 
 
-def under_each(wanted: Wanted, session: Session, with_torch: Server | None, work: Work[_T]) -> dict[Release, _T]:
+def under_each[T](wanted: Wanted, session: Session, with_torch: Server | None, work: Work[T]) -> dict[Release, T]:
     """Releases side by side, since each spends seconds on one core importing its compiler.
 
     More than there are cores, or the last of an odd number would leave a core idle.
@@ -54,7 +52,7 @@ def under_each(wanted: Wanted, session: Session, with_torch: Server | None, work
         except GoldenError as error:
             return error
 
-    def serve(release: Release, overlay: tuple[Path, ...] | GoldenError) -> _T:
+    def serve(release: Release, overlay: tuple[Path, ...] | GoldenError) -> T:
         if isinstance(overlay, GoldenError):
             return work(wanted[release], overlay)
         parent = None if any((folder / "torch").exists() for folder in overlay) else with_torch

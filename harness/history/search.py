@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from harness.core import Cell
 from harness.core.records import HAZARDS
@@ -15,17 +15,16 @@ from harness.history.results import ReleaseResults
 from harness.history.tests_by_release import TestCell
 
 _MOVES = {("wrong", "right"): "a fix", ("right", "wrong"): "a regression"}
-AnyCell = TypeVar("AnyCell", Cell, TestCell)
 
 
-class Trials(Protocol[AnyCell]):
+class Trials[C: (Cell, TestCell)](Protocol):
     """What cells have given under releases: those of cases, or those of ordinary tests."""
 
-    seen: dict[tuple[Release, AnyCell], Observation]
+    seen: dict[tuple[Release, C], Observation]
 
-    def try_out(self, wanted: Mapping[Release, Sequence[AnyCell]]) -> None: ...
+    def try_out(self, wanted: Mapping[Release, Sequence[C]]) -> None: ...
 
-    def difference(self, cell: AnyCell, old: Release, new: Release) -> list[str]: ...
+    def difference(self, cell: C, old: Release, new: Release) -> list[str]: ...
 
 
 @dataclass
@@ -44,12 +43,12 @@ class Finding:
     source_diff: list[str] = field(default_factory=list)
 
 
-def history(tested: Trials[AnyCell], releases: Sequence[Release], cells: Sequence[AnyCell]) -> list[Finding]:
+def history[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cells: Sequence[C]) -> list[Finding]:
     tested.try_out(dict.fromkeys(releases, cells))
     return [_conclude(tested, releases, cell) for cell in cells]
 
 
-def bisect(tested: Trials[AnyCell], releases: Sequence[Release], cells: Sequence[AnyCell]) -> list[Finding]:
+def bisect[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cells: Sequence[C]) -> list[Finding]:
     tested.try_out(dict.fromkeys((releases[0], releases[-1]), cells))
     while True:
         open_ranges = {cell: between for cell in cells if (between := _untried(tested, releases, cell))}
@@ -65,7 +64,7 @@ def bisect(tested: Trials[AnyCell], releases: Sequence[Release], cells: Sequence
         tested.try_out(wanted)
 
 
-def _answers(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> dict[int, bool | None]:
+def _answers[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cell: C) -> dict[int, bool | None]:
     """For each release that was tried: whether it gives the old result, or if the new end breaks the case, any."""
     old, seen = tested.seen[releases[0], cell], [tested.seen.get((each, cell)) for each in releases]
 
@@ -76,7 +75,7 @@ def _answers(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell
     return {index: works(each) if is_break else each.same_as(old) for index, each in enumerate(seen) if each}
 
 
-def _ends_broken(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> bool:
+def _ends_broken[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cell: C) -> bool:
     """A break that heals before the new end is not what the user is after."""
     return tested.seen[releases[-1], cell].is_broken and tested.seen[releases[0], cell].status != "untestable"
 
@@ -89,7 +88,7 @@ def _bracket(answers: dict[int, bool | None]) -> tuple[int, int] | None:
     return max((index for index, same in answers.items() if same and index < high), default=0), high
 
 
-def _untried(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> list[Release]:
+def _untried[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cell: C) -> list[Release]:
     answers, last = _answers(tested, releases, cell), len(releases) - 1
     has_both_ends = all(tested.seen[end, cell].status != "untestable" for end in (releases[0], releases[-1]))
     if answers[last] or not (has_both_ends or _ends_broken(tested, releases, cell)):
@@ -100,7 +99,7 @@ def _untried(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell
     return [releases[index] for index in range(low + 1, high) if index not in answers]
 
 
-def _conclude(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> Finding:
+def _conclude[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cell: C) -> Finding:
     seen = {each: tested.seen[each, cell] for each in releases if (each, cell) in tested.seen}
     evidence = sorted({each.evidence for each in seen.values() if each.evidence and each.evidence != "build"})
     statuses: dict[str, str] = {release.name: each.status for release, each in seen.items()}
@@ -149,7 +148,7 @@ def _conclude(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCel
     return finding
 
 
-def folded(tested: Trials[AnyCell], releases: Sequence[Release], cell: AnyCell) -> Iterator[tuple[str, str]]:
+def folded[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release], cell: C) -> Iterator[tuple[str, str]]:
     """Stretches of releases with one result, which has a letter, so that one that comes back shows."""
     kinds: list[Observation] = []
 

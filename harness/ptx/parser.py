@@ -6,13 +6,12 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import lark
 
 from harness.ptx.errors import UnmodelledError, malformed
 
-_T = TypeVar("_T")
 _MAX_VARIABLE_BYTES = 1 << 20
 _MAX_INSTRUCTIONS = 1 << 20
 _SPACES = {".local": "local", ".param": "local", ".const": "const", ".global": "const", ".shared": "shared"}
@@ -93,7 +92,7 @@ class Kernel:
     labels: dict[str, int] = field(default_factory=dict)
     facts: dict[Any, Any] = field(default_factory=dict)
 
-    def fact(self, find: Callable[["Kernel"], _T]) -> _T:
+    def fact[T](self, find: Callable[["Kernel"], T]) -> T:
         """Something about its code, worked out once."""
         if find not in self.facts:
             self.facts[find] = find(self)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from harness.ptx.order import Order
 from harness.ptx.parser import Address, Kernel, Number
 from harness.ptx.registers import Registers
 
-_T = TypeVar("_T")
 SPACES = r"global|local|const|param(::\w+)?|shared(::cta|::cluster)?"
 SCOPES = "cta|cluster|gpu|sys"
 
@@ -56,7 +55,7 @@ class State:
     def active(self) -> Array:
         return self.registers.active
 
-    def part(self, kind: type[_T]) -> _T:
+    def part[T](self, kind: type[T]) -> T:
         """What one family of operations keeps, made from this state when it is first needed."""
         if kind not in self.parts:
             self.parts[kind] = kind(self)  # type: ignore[call-arg]
@@ -143,9 +142,9 @@ _TABLE: dict[str, list[Operation]] = defaultdict(list)
 ANY_TYPE = "|".join(name for name in TYPES if name != "pred")
 
 
-def operation(
+def operation[T](
     names: str, allowed: str = "", types: str = "", gate: Callable[..., Array] | None = None
-) -> Callable[[_T], _T]:
+) -> Callable[[T], T]:
     """Add a row. Each name has the modifiers that it needs, and any others must match `allowed`.
 
     `types` is a pattern for the opcode's types, joined by dots.

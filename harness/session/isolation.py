@@ -8,15 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from harness import backends
 from harness.backends.patches import Patches, watch
 from harness.core import Cell, Origin, Target
 from harness.pool import worker
 from harness.session.context import Context
-
-_T = TypeVar("_T")
 
 
 @dataclass
@@ -49,7 +47,7 @@ class Watcher:
         return watch.look([*backends.get(self.cell.target.backend).modules, *watch.projects], while_running=True)
 
 
-def run(context: Context, origin: Origin, target: Target, work: Callable[[Watcher], _T]) -> _T:
+def run[T](context: Context, origin: Origin, target: Target, work: Callable[[Watcher], T]) -> T:
     """Raises UnfitError wherever this worker's past may have had a part in the result."""
     path = origin.path
     need_scope(path)
@@ -59,7 +57,7 @@ def run(context: Context, origin: Origin, target: Target, work: Callable[[Watche
     if (setup := context.pytest_setup) is None or not setup.acts_on(watcher.cell):
         return _run_builder(watcher, work, watch.known)
 
-    def in_test() -> _T:
+    def in_test() -> T:
         if (granted := watch.known | watcher.peek()) != watch.known:
             _confine_to(path)
         return _run_builder(watcher, work, granted)
@@ -73,7 +71,7 @@ def run(context: Context, origin: Origin, target: Target, work: Callable[[Watche
             _past.scopes.add(path)
 
 
-def _run_builder(watcher: Watcher, work: Callable[[Watcher], _T], granted: Patches) -> _T:
+def _run_builder[T](watcher: Watcher, work: Callable[[Watcher], T], granted: Patches) -> T:
     environment, was_fresh, required = posix.environ.copy(), not _past.jobs, set(_past.imports)
     _past.jobs += 1
     watch.has_moved_state = False

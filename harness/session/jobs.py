@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from harness import backends
 from harness.backends.base import Request, Toolchain, is_within, locate
@@ -22,8 +22,6 @@ from harness.session import checking, isolation
 from harness.session.context import Context
 from harness.session.diagnosis import Block
 from harness.session.handed_in import refusal
-
-_T = TypeVar("_T")
 
 # The folders of a release that is on the path only so that the case files load. No other release may use them.
 LENT_PATH = "GOLDEN_LENT_PATH"
@@ -90,7 +88,7 @@ def started(target: Target) -> Toolchain | Outcome:
         return Outcome("error", f"{target.backend} is installed but does not start: {explain(error)}")
 
 
-def with_kernel(origin: Origin, target: Target, work: Callable[..., _T], *arguments: Any) -> _T | Outcome:
+def with_kernel[T](origin: Origin, target: Target, work: Callable[..., T], *arguments: Any) -> T | Outcome:
     """For `work` that runs a builder. It gets a Watcher of the cell and the toolchain, ahead of its own arguments."""
     if isinstance(toolchain := started(target), Outcome):
         return toolchain

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 from _pytest.config import ConftestImportFailure, _prepareconfig
@@ -23,7 +23,6 @@ from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.pool.worker import at_close
 
 _ENTRY = "pytest_kernel_golden"
-_T = TypeVar("_T")
 _TEST_HOOKS = (
     *("pytest_itemcollected", "pytest_collection_modifyitems", "pytest_collection_finish"),
     *("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_pyfunc_call"),
@@ -170,9 +169,9 @@ class Setup:
             self._acts[path] = bool(item.fixturenames or plugins - {self})
         return self._acts[path]
 
-    def as_test(self, cell: Cell, body: Callable[[], _T]) -> _T:
+    def as_test[T](self, cell: Cell, body: Callable[[], T]) -> T:
         """Collects the cell's test alone, and runs `body` in its place. Fixtures of wider scopes stay for the next."""
-        values: list[_T] = []
+        values: list[T] = []
         at_close(self.close)
         parent = self.node(cell.origin.path)
         item = pytest.Function.from_parent(parent, name=cell.name, callobj=lambda: values.append(body()))

@@ -5,9 +5,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-_T = TypeVar("_T")
 _MOST_OPEN = 64
 
 
@@ -25,7 +24,7 @@ class ParsedFiles:
         self._files: dict[Path, _Parsed] = {}
         weakref.finalize(self, _close_all, self._files)
 
-    def get(self, path: Path, parse: Callable[[bytes, Path], dict[str, _T]]) -> dict[str, _T]:
+    def get[T](self, path: Path, parse: Callable[[bytes, Path], dict[str, T]]) -> dict[str, T]:
         """Empty where there is no file."""
         try:
             if (known := self._files.get(path)) and known.identity == _identity(path.stat()):
@@ -40,7 +39,7 @@ class ParsedFiles:
         with path.open("rb") as file:
             self._keep(path, file.fileno(), records)
 
-    def _keep(self, path: Path, descriptor: int, records: dict[str, _T]) -> dict[str, _T]:
+    def _keep[T](self, path: Path, descriptor: int, records: dict[str, T]) -> dict[str, T]:
         if path in self._files or len(self._files) == _MOST_OPEN:
             os.close(self._files.pop(path if path in self._files else next(iter(self._files))).descriptor)
         self._files[path] = _Parsed(os.dup(descriptor), _identity(os.fstat(descriptor)), records)
