@@ -7,6 +7,7 @@ import capture
 import casts
 import cells
 import click
+import examples
 import fuzz
 import real_kernels
 import releases
@@ -37,6 +38,7 @@ OTHERS = {
     "exhaustive": cells.exhaustive,
     "simulation": simulation.run,
     "real-kernels": real_kernels.run,
+    "examples": examples.run,
     "capture": capture.run,
     "planted-ulp": capture.planted,
     "fuzz": fuzz.run,

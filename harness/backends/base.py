@@ -169,6 +169,10 @@ class Backend:
         else:
             request.kernel()
 
+    def compiler(self, options: str, target: Target) -> Toolchain | None:
+        """All that `compile` reads but the sources and the files in `includes`. None stands for the whole toolchain."""
+        return None
+
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         """Compile in one call. A refusal's text names the keys at fault, and a key left out is retried alone."""
         raise NotImplementedError

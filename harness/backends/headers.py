@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -19,15 +19,21 @@ _ASKED_FOR = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^>"]+)')
 
 
 class Headers(Record, frozen=True):
-    """`read` maps paths to digests. Of each of `names` in each of `folders`, only those in `found` exist."""
+    """`read` maps paths to digests. Of each of `names` in each of `folders`, only those in `found` exist.
+
+    `scripts` has the digests of the Python that called the compiler.
+    """
 
     read: dict[str, str]
     folders: list[str]
     names: list[str]
     found: list[str]
+    scripts: dict[str, str]
 
 
-def record(makefile: Path, source: str, arguments: Sequence[str], compiler: str, blobs: Blobs) -> str:
+def record(
+    makefile: Path, source: str, arguments: Sequence[str], compiler: str, blobs: Blobs, scripts: Iterable[str] = ()
+) -> str:
     """From the output of `-MD`. Every word among the compiler's `arguments` is taken for a folder that it searches."""
     listed = shlex.split(makefile.read_text().replace("\\\n", " ").replace("'", r"\'").partition(": ")[2])
     paths = [path for name in listed[1:] if (path := Path(name).absolute()).is_file()]
@@ -43,10 +49,15 @@ def record(makefile: Path, source: str, arguments: Sequence[str], compiler: str,
             folders.add(path.parent)
     names = {str(path.relative_to(each)) for path in paths for each in path.parents if each in folders}
     names |= set(map(os.fsdecode, asked))
-    # A header that changed during the run may not be what the compiler saw.
-    read = {str(path): file_digest(path) if path.stat().st_ctime_ns < STARTED else "changed" for path in paths}
     where, what = sorted(map(str, folders)), sorted(names)
-    return blobs.put(msgspec.json.encode(Headers(read, where, what, sorted(_existing(where, what))), order="sorted"))
+    ran = filter(Path.is_file, map(Path, scripts))
+    headers = Headers(_digests(paths), where, what, sorted(_existing(where, what)), _digests(ran))
+    return blobs.put(msgspec.json.encode(headers, order="sorted"))
+
+
+def _digests(paths: Iterable[Path]) -> dict[str, str]:
+    """A file that changed during the run may not be what the compiler saw."""
+    return {str(path): file_digest(path) if path.stat().st_ctime_ns < STARTED else "changed" for path in paths}
 
 
 def load(name: str, blobs: Blobs) -> Headers:
@@ -65,7 +76,7 @@ def of_no_system(name: str, compiler: str, blobs: Blobs) -> list[str]:
 def are_unchanged(name: str, blobs: Blobs) -> bool:
     headers = load(name, blobs)
     return sorted(_existing(headers.folders, headers.names)) == headers.found and all(
-        _digest(path) == content for path, content in headers.read.items()
+        _digest(path) == content for path, content in (headers.read | headers.scripts).items()
     )
 
 

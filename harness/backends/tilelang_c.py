@@ -62,6 +62,11 @@ class TileLangC(TileLangBackend):
             made = super().launcher(request)
         return Launcher(made.buffers, _within_the_wrappers_types()(made.launch))
 
+    def compiler(self, options: str, target: Target) -> Toolchain:
+        from tilelang.env import TILELANG_TEMPLATE_PATH
+
+        return Toolchain(self._host.versions | {"templates": str(TILELANG_TEMPLATE_PATH)}, self._host.paths)
+
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from tilelang.env import TILELANG_TEMPLATE_PATH
 

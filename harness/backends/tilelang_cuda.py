@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from harness.backends import headers, units
+from harness.backends import compile_calls, headers, units
 from harness.backends.base import Compiled, Lowered, Source, Toolchain
 from harness.backends.refusals import compiling, tool_failure
 from harness.backends.tilelang_shared import backend
@@ -45,7 +45,8 @@ class TileLangCuda(TileLangBackend):
         self._ptxas = str(nvcc.resolve().with_name("ptxas"))
         self._version = re.findall(r"\bV([\d.]+)", banner)[0]
         versions = tilelang.versions | {"nvcc": self._version}
-        return Toolchain(versions, [*tilelang.paths, *host.paths, *tools])
+        self._tools = [*host.paths, *tools]
+        return Toolchain(versions, [*tilelang.paths, *self._tools])
 
     def finish(
         self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
@@ -56,9 +57,18 @@ class TileLangCuda(TileLangBackend):
         source = units.split(lowering.artifact.kernel_source, r'^extern "C" __global__', host.kernels, options)
         return Lowered(host.plan, source)
 
-    def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
+    def _call_nvcc(self, text: str, configs: dict[str, Any], target: Target) -> Any:
+        """TileLang's own callback, so that the flags are those of whichever release is imported."""
         from tilelang import tvm
 
+        with self.tvm_target(target) as tvm_target:
+            return tvm.get_global_func("tilelang_callback_cuda_compile")(text, tvm_target, configs)
+
+    def compiler(self, options: str, target: Target) -> Toolchain | None:
+        command = compile_calls.command_of(lambda: self._call_nvcc("", msgspec.json.decode(options), target), ".cu")
+        return Toolchain({"command": shlex.join(command)}, [Path(command[0]), *self._tools]) if command else None
+
+    def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from harness.backends.cubin import Module
 
         configs = msgspec.json.decode(next(iter(sources.values())).options)
@@ -67,17 +77,17 @@ class TileLangCuda(TileLangBackend):
             keep = shlex.join(["--keep", f"--keep-dir={folder}", "-MD", f"-MF={folder / 'includes'}"])
             flags = backend.listed(configs.get(_DEVICE_FLAGS))
             configs[_DEVICE_FLAGS], text = [*flags, keep], units.join(sources)
-            # TileLang's own callback, so that the flags are those of whichever release is imported.
-            with compiling(), self.tvm_target(target) as tvm_target:
+            with compiling(), compile_calls.noting_scripts() as scripts:
                 try:
-                    cubin = tvm.get_global_func("tilelang_callback_cuda_compile")(text, tvm_target, configs)
+                    cubin = self._call_nvcc(text, configs, target)
                 except RuntimeError as error:
                     said = str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
                     raise tool_failure(said) from None
             module = Module(bytes(cubin), next(folder.glob("*.ptx")).read_text(), blobs, units.files_of(sources))
             added = [os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")]
             words = shlex.split(" ".join([*flags, *added]))
-            includes = headers.record(folder / "includes", text, [*words, *self._include_folders], self._host, blobs)
+            searched = [*words, *self._include_folders]
+            includes = headers.record(folder / "includes", text, searched, self._host, blobs, scripts)
         given = digest(self._version, words, headers.of_no_system(includes, self._host, blobs))
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}
         return {

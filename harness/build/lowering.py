@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from unittest import mock
 
@@ -35,10 +35,13 @@ class Pending:
 
 @dataclass(frozen=True)
 class Prepared:
+    """`keys` are those of the cache's entries that give the value, once it is compiled."""
+
     inputs: str
     toolchain: dict[str, str]
     value: Program | Pending | Native | Outcome
     was_cached: bool = True
+    keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,24 +70,23 @@ def prepare(
 ) -> Prepared:
     """Trace one variant, and lower it unless the cache has it. `look` gives the paths of the patches in force."""
     inputs, built = _put(cell.inputs, blobs), attempt(_build, cell, toolchain, look, variant, blobs)
-    value, was_cached = (built, True) if isinstance(built, Outcome) else built
-    return Prepared(inputs, toolchain.versions, value, was_cached)
+    return Prepared(inputs, toolchain.versions, *((built,) if isinstance(built, Outcome | Native) else built))
 
 
 def _build(
     cell: Cell, toolchain: Toolchain, look: Callable[[], Iterable[str]], variant: str, blobs: Blobs
-) -> tuple[Program | Pending | Native | Outcome, bool]:
-    """And whether it came from the cache."""
+) -> Native | tuple[Program | Pending | Native | Outcome, bool, tuple[str, ...]]:
+    """With whether it came from the cache, and its keys."""
     backend, (identity, tools) = backends.get(cell.target.backend), identify(cell.target, toolchain)
     try:
         traced = backend.trace(Request.of(cell, variant))
     except NoPlanError as reason:
-        return Native(str(reason)), True
+        return Native(str(reason))
     patches = [path for path in look() if path.partition(".")[0] in backend.modules]
     if unknown := [path for path in patches if not re.match(backend.traced_patches, path)]:
-        return Native(f"the project patches {min(unknown)}"), True
+        return Native(f"the project patches {min(unknown)}")
     if moved := [name for name, value in tools.items() if os.environ.get(name) != value]:
-        return Native(f"its builder or a fixture sets {moved[0]}"), True
+        return Native(f"its builder or a fixture sets {moved[0]}")
 
     settings = compiler_settings()
     identity = digest(identity, settings)
@@ -99,8 +101,19 @@ def _build(
         if key:
             build_cache.save(key, lowered, blobs)
     assert not isinstance(lowered, Compiled)
-    value = _with_code(lowered, identity, settings, blobs) if isinstance(lowered, Lowered) else lowered
-    return value, found is not None
+    pending, code_keys = None, list[str]()
+    if isinstance(lowered, Lowered) and isinstance(source := lowered.unit, Source):
+        pending = Pending(lowered.plan, source_key(cell.target, source), source, tuple(sorted(settings.items())))
+        code_keys += [pending.key, refusal_key(cell.target, pending.key)] if source.cacheable else []
+    value = _with_code(lowered, code_keys, blobs) or pending
+    assert value is not None
+    return value, found is not None, (key, *code_keys) if key else ()
+
+
+def from_cache(keys: Sequence[str], blobs: Blobs) -> Program | Native | Outcome | None:
+    """The value of a Prepared with these keys."""
+    lowered = build_cache.load(keys[0], blobs)
+    return None if lowered is None or isinstance(lowered, Compiled) else _with_code(lowered, keys[1:], blobs)
 
 
 def _lower(traced: Traced, blobs: Blobs) -> Lowered | Native | Outcome:
@@ -112,21 +125,35 @@ def _lower(traced: Traced, blobs: Blobs) -> Lowered | Native | Outcome:
         return Native(str(reason))
 
 
-def _with_code(lowered: Lowered, identity: str, settings: dict[str, str], blobs: Blobs) -> Program | Pending | Outcome:
-    if isinstance(lowered.unit, Compiled):
-        return Program(lowered.unit.code, lowered.plan)
-    key = source_key(identity, lowered.unit)
-    found = build_cache.load(key, blobs) if lowered.unit.cacheable else None
-    if isinstance(found, Compiled):
-        return Program(found.code, lowered.plan)
-    if isinstance(found, Outcome):
-        return found
-    return Pending(lowered.plan, key, lowered.unit, tuple(sorted(settings.items())))
+def _with_code(
+    lowered: Lowered | Native | Outcome, code_keys: Sequence[str], blobs: Blobs
+) -> Program | Native | Outcome | None:
+    """None for a source that none of these keys finds."""
+    if not isinstance(lowered, Lowered):
+        return lowered
+    found = (build_cache.load(key, blobs) for key in code_keys)
+    unit = lowered.unit if isinstance(lowered.unit, Compiled) else next(filter(None, found), None)
+    if isinstance(unit, Compiled):
+        return Program(unit.code, lowered.plan)
+    return unit if isinstance(unit, Outcome) else None
 
 
-def source_key(identity: str, source: Source) -> str:
+def source_key(target: Target, source: Source) -> str:
+    """It leaves out the passes, so that an edit to them compiles only the sources that it changes."""
+    compiler = _compiler(target, source.options, tuple(sorted(compiler_settings().items())))
     # A user's own headers may be named relative to the working folder.
-    return digest(identity, source, _reads_toolchain_only(source) or str(Path.cwd()))
+    return digest(compiler, source, _reads_toolchain_only(source) or str(Path.cwd()))
+
+
+def refusal_key(target: Target, key: str) -> str:
+    """A failed compile lists no headers, so its key has the whole toolchain."""
+    return digest(key, _identities[target][0])
+
+
+@cache
+def _compiler(target: Target, options: str, settings: tuple[tuple[str, str], ...]) -> str:
+    found = backends.get(target.backend).compiler(options, target)
+    return digest(str(target), fingerprint(found.paths, found.versions) if found else _identities[target][0], settings)
 
 
 @lru_cache(4)
@@ -160,7 +187,7 @@ def compile_sources(batch: Batch, blobs: Blobs) -> Attempt:
             return Attempt({}, _blamed(str(error), sources))
         ((key, source),) = sources.items()
         if isinstance(error, RefusedError) and source.cacheable and _reads_toolchain_only(source):
-            build_cache.save(key, outcome_of(error), blobs)
+            build_cache.save(refusal_key(target, key), outcome_of(error), blobs)
         return Attempt({key: outcome_of(error)}, [])
     for key in (key for key in compiled if sources[key].cacheable):
         build_cache.save(key, compiled[key], blobs)

@@ -28,7 +28,7 @@ def _output(manifest: str, metavar: str, text: str) -> Callable[..., Any]:
 @_output(bundle.BUNDLE, "BUNDLE", "The folder to write.")
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
-@click.option("-v", "--verbose", is_flag=True, help="Name every refused cell.")
+@click.option("-v", "--verbose", is_flag=True, help="Name every refused cell, and those that each run must trace.")
 def build_command(
     selection: Selection, cells: list[Cell], output: Path, changed: bool, shard: str | None, verbose: bool
 ) -> None:
@@ -58,6 +58,9 @@ def build_command(
     for reason, ids in sorted(refusals.items(), key=lambda pair: -len(pair[1])):
         rest = f" and {len(ids) - 1:,} more (-v lists them)" if len(ids) > 1 else ""
         click.echo(f"refused: {' '.join(ids) if verbose else ids[0] + rest}: {reason}")
+    traced = {reason: cell.id for (cell, _), reason in session.unaccountable.items()} if verbose else {}
+    for reason, name in traced.items():
+        click.echo(f"traced in every run: {reason}, as in {name}")
     refused = len({each for ids in refusals.values() for each in ids})
     programs = sum(isinstance(value, Program) for task in kept for value in task.variants.values())
     with_refusals = f"; refusals in {amount(refused, 'cell')}" if refused else ""

@@ -62,7 +62,7 @@ def fuzz_command(
         raise GoldenError("give both --old and --new, or --since, or none of them")
     target, folder = _target(backend, arch), scratch_folder()
     settings = Settings(folder, (), folder / "snapshots", _TIMEOUT)
-    context = Context(folder, _TIMEOUT, settings, simulates=model, lowering_timeout=_TIMEOUT)
+    context = Context(folder, _TIMEOUT, settings, simulates=model, lowering_timeout=_TIMEOUT, takes_shortcuts=False)
     if old and new:
         releases, declared = between("tilelang", old, new, None), []
         compared = {each.name: _session(context, target, each) for each in (releases[0], releases[-1])}

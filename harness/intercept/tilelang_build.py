@@ -88,15 +88,17 @@ def identity_for(tvm_target: Any) -> str:
 def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
     """None in a rehearsal, where it is yet to be compiled."""
     configs = plain(given or {})
-    target, identity = _identity(tvm_target, configs, allows=allowed.PATCHES)
+    target = _identity(tvm_target, configs, allows=allowed.PATCHES)[0]
     if configs.get("tl.cuda_compiler", "nvcc") != "nvcc":
         raise NoPlanError("it asks for another compiler than nvcc")
     entries, options = tuple(sorted(set(_KERNEL.findall(text)))), msgspec.json.encode(configs, order="deterministic")
     source = units.split(text, r'^extern "C" __global__', entries, options.decode())
     if not (entries and source.cacheable) or text.count("__global__") != len(_KERNEL.findall(text)):
         raise NoPlanError("its source has an unknown form")
-    key = lowering.source_key(identity, source)
-    found = build_cache.load(_own_key(key), current().blobs)
+    with flagged(ours, "work"):
+        key = lowering.source_key(target, source)
+    keys = _own_key(key), _own_key(lowering.refusal_key(target, key))
+    found = next(filter(None, (build_cache.load(each, current().blobs) for each in keys)), None)
     if found is None:
         waiting = lowering.Pending(Plan((), ()), key, source, tuple(sorted(compiler_settings().items())))
         if current().is_rehearsal:
@@ -130,8 +132,9 @@ def compile_batch(batch: lowering.Batch) -> lowering.Attempt:
                 del settled[key]
             else:
                 settled[key] = alone or Outcome("unchecked", "it cannot be assembled by itself")
-                build_cache.save(_own_key(key), settled[key], blobs)
-    for key in (key for key in settled if key not in compiled):
+                kept_as = key if alone else lowering.refusal_key(batch.target, key)
+                build_cache.save(_own_key(kept_as), settled[key], blobs)
+    for key in (lowering.refusal_key(batch.target, key) for key in settled if key not in compiled):
         # A refusal that was kept.
         if isinstance(refusal := build_cache.load(key, blobs), Outcome):
             build_cache.save(_own_key(key), refusal, blobs)

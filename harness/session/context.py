@@ -31,6 +31,8 @@ class Context:
     simulates: bool = False
     # For tracing and lowering one kernel, where that must end sooner than a compile.
     lowering_timeout: float | None = None
+    # False for cells that no later run will ask for.
+    takes_shortcuts: bool = True
 
     @cached_property
     def blobs(self) -> Blobs:

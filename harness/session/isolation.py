@@ -23,6 +23,7 @@ class _Past:
 
     files: set[Path] = field(default_factory=set)
     jobs: int = 0
+    is_used: bool = False
     # The files and folders whose patches it carries.
     scopes: set[Path] = field(default_factory=set)
     # The imports, made by builders, whose patches it carries.
@@ -47,10 +48,16 @@ class Watcher:
         return watch.look([*backends.get(self.cell.target.backend).modules, *watch.projects], while_running=True)
 
 
+def is_fresh() -> bool:
+    """Whether none of the project's code has run here."""
+    return not _past.is_used
+
+
 def run[T](context: Context, origin: Origin, target: Target, work: Callable[[Watcher], T]) -> T:
     """Raises UnfitError wherever this worker's past may have had a part in the result."""
     path = origin.path
     need_scope(path)
+    _past.is_used = True
     if path not in _past.files:
         _load(context, origin, target)
     watcher = Watcher(origin.cell(target))

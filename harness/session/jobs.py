@@ -12,7 +12,8 @@ from typing import Any
 from harness import backends
 from harness.backends.base import Request, Toolchain, is_within, locate
 from harness.backends.patches import watch
-from harness.build import lowering
+from harness.build import lowering, shortcuts
+from harness.build.reads import reader
 from harness.core import Blobs, Cell, Origin, Outcome, Result, Target, Tensors
 from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.declare.project import project_of
@@ -99,8 +100,28 @@ def with_kernel[T](origin: Origin, target: Target, work: Callable[..., T], *argu
         return isolation.run(context, origin, target, lambda watcher: work(watcher, toolchain, *arguments))
 
 
-def prepare(watcher: isolation.Watcher, toolchain: Toolchain, variant: str) -> lowering.Prepared:
-    return lowering.prepare(watcher.cell, toolchain, watcher.look, variant, context.blobs)
+def prepare(origin: Origin, target: Target, variant: str, shortcut: str | None) -> lowering.Prepared | Outcome:
+    """With the key of a `shortcut`, it leaves one for later runs."""
+
+    def work(watcher: isolation.Watcher, toolchain: Toolchain) -> lowering.Prepared:
+        prepared = lowering.prepare(watcher.cell, toolchain, watcher.look, variant, context.blobs)
+        if shortcut:
+            reader.check(watcher.cell.builder)
+            reader.check(watcher.cell.generator)
+            if patches := watcher.look() if watcher.seen is None else watcher.seen:
+                reader.give_up(f"the project patches {min(patches)}")
+            if watch.has_moved_state:
+                reader.give_up("it changes what a module keeps")
+        return prepared
+
+    if isinstance(toolchain := started(target), Outcome):
+        return toolchain
+    if shortcut:
+        reader.begin_job(is_fresh=isolation.is_fresh())
+    prepared = with_kernel(origin, target, work)
+    if shortcut and isinstance(prepared, lowering.Prepared):
+        shortcuts.saver.save(shortcut, prepared, toolchain, context.blobs)
+    return prepared
 
 
 def generated(watcher: isolation.Watcher, _toolchain: Toolchain, variant: str) -> str:

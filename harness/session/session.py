@@ -9,8 +9,9 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from harness import backends
-from harness.build import batches
+from harness.build import batches, shortcuts
 from harness.build.lowering import Pending, Prepared
+from harness.build.shortcuts import Unaccountable
 from harness.core import Blobs, Cell, Evidence, Native, Outcome, Program, Result, Target, Task
 from harness.core.cache import trim
 from harness.core.errors import UncheckedError
@@ -66,6 +67,8 @@ class Session:
         self._overlay = overlay.folders if overlay else ()
         # The very same program on the same inputs runs once.
         self._outcomes: dict[object, Outcome] = {}
+        # Why each of these was traced anew, as its last trace told.
+        self.unaccountable: dict[Variant, str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -126,17 +129,28 @@ class Session:
         built = [cell for cell in cells if cell not in stand_ins]
         launched = [cell for cell, each in stand_ins.items() if isinstance(each, Native)]
         traced = [cell for cell in tried if backends.get(cell.target.backend).builds]
-        self.workers.expect({cell.target for cell in (*built, *launched, *traced)})
+        keys = self._shortcut_keys(_variants(built))
+        found = {each: shortcuts.find(key, self.blobs) for each, key in keys.items()}
+        recalled = {each: value for each, value in found.items() if isinstance(value, Prepared)}
+        self.unaccountable |= {each: it.reason for each, it in found.items() if isinstance(it, Unaccountable)}
+        traced += [cell for cell, name in _variants(built) if (cell, name) not in recalled]
+        launched += [cell for (cell, _), each in recalled.items() if will_run and isinstance(each.value, Native)]
+        self.workers.expect({cell.target for cell in (*launched, *traced)})
         has_gpu = any(each.is_gpu and router.way_to_run(each) for each in {cell.target for cell in built})
         if will_run and has_gpu and not self.context.simulates:
             self.workers.pool(_RUNNING, 1, (runner.start_cuda,))
 
-        work: dict[Variant, Job] = {each: _job(*each, jobs.prepare) for each in _variants(built)}
+        work: dict[Variant, Job] = {
+            (cell, name): (jobs.prepare, cell.origin, cell.target, name, keys.get((cell, name)))
+            for cell, name in _variants(built)
+        }
         calls = {trials.builder_call(*each): each for each in work} if tried else {}
         proxies = {each: calls.setdefault(trials.builder_call(*each), each) for each in _variants(tried)}
         for cell, name in proxies.values():
             work.setdefault((cell, name), (trials.try_builder, cell.origin, cell.target, name))
+        work = {each: job for each, job in work.items() if each not in recalled}
         replies, codes = self._compile(work) if work else ({}, {})
+        replies |= recalled
 
         failures: dict[Cell, dict[str, Outcome]] = defaultdict(dict)
         for (cell, name), proxy in proxies.items():
@@ -152,10 +166,27 @@ class Session:
 
         return list(map(task, cells)), dict(failures)
 
+    def _shortcut_keys(self, variants: Sequence[Variant]) -> dict[Variant, str]:
+        """No key holds pytest's arguments, on which a project's set-up may act. With -s, builders should be heard."""
+        context = self.context
+        has_setup = context.pytest_arguments is not None and context.reaches_kernels
+        if has_setup or context.echo or self._overlay or not context.takes_shortcuts:
+            return {}
+        setting = shortcuts.setting()
+        return {each: shortcuts.key_of(setting, *each) for each in variants}
+
     def _compile(self, work: Mapping[Variant, Job]) -> tuple[dict[Variant, Any], batches.Codes]:
         pool = self.workers.pool("building", len(work) / _VARIANTS_PER_BUILDER)
-        # File by file, since a worker that a file has patched must give way to a fresh one.
-        for variant in sorted(work, key=lambda each: each[0].file):
+        doubtful = {cell.file for cell, _ in self.unaccountable}
+
+        def turn(each: Variant) -> tuple[object, ...]:
+            """File by file, since a worker that a file has patched must give way to a fresh one.
+
+            A job that cannot be accounted for bars shortcuts for the rest of its worker's, so it goes late.
+            """
+            return work[each][0] is not jobs.prepare, each[0].file in doubtful, each[0].file, each in self.unaccountable
+
+        for variant in sorted(work, key=turn):
             pool.submit(variant, *work[variant])
         replies = dict(pool.finished())
         prepared = [(cell.target, each) for (cell, _), each in replies.items() if isinstance(each, Prepared)]

@@ -1,0 +1,67 @@
+"""Watches a toolchain's own function that calls a compiler: the command that it gives, and the Python that it runs."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+_thread = threading.local()
+
+
+class _StoppedError(BaseException):
+    """Carries the command out."""
+
+
+def command_of(call: Callable[[], object], suffix: str) -> list[str] | None:
+    """Stops `call` as it starts a compiler on a file with this suffix. None if it does something else.
+
+    The names of the source and of the output are left out, and changes to the environment are added.
+    """
+    _listen()
+    _thread.suffix, _thread.command = suffix, None
+    try:
+        # Native code in between may wrap the error.
+        with suppress(_StoppedError, Exception):
+            call()
+    finally:
+        _thread.suffix = None
+    return _thread.command  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _listen() -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "subprocess.Popen" or not (suffix := getattr(_thread, "suffix", None)):
+            return
+        _, given, folder, environment = arguments
+        words = list(map(str, given))
+        if any(each.endswith(suffix) for each in words):
+            pairs = zip(["", *words], words, strict=False)
+            changes = sorted((environment or os.environ).items() ^ os.environ.items())
+            kept = [word for before, word in pairs if before != "-o" and not word.endswith(suffix)]
+            _thread.command = [*kept, str(folder), *map(str, changes)]
+            raise _StoppedError
+
+    sys.addaudithook(hook)
+
+
+@contextmanager
+def noting_scripts() -> Iterator[set[str]]:
+    """Gathers the files of the Python functions that this thread calls, other than the standard library's and ours."""
+    files, previous = set[str](), sys.getprofile()
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in sys.stdlib_module_names and package != "harness":
+                files.add(frame.f_code.co_filename)
+
+    sys.setprofile(note)
+    try:
+        yield files
+    finally:
+        sys.setprofile(previous)

@@ -1,0 +1,206 @@
+"""A warm run traces nothing, and an edit to the passes compiles nothing. A stale hit would be a false pass."""
+
+import functools
+import os
+import random
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+
+from harness.build.accountable import unknown_call
+
+# Notes each import of TileLang, and each source that is compiled, in any process.
+SPY = """
+import os, sys
+def spy(event, arguments):
+    compiles = event == "subprocess.Popen" and any(str(each).endswith(("unit.cpp", "kernels.cu")) for each in arguments[1])
+    if compiles or (event == "import" and arguments[0] == "tilelang"):
+        if not compiles or any(os.path.getsize(each) for each in map(str, arguments[1]) if each.endswith((".cu", ".cpp"))):
+            with open(os.environ["SPY_LOG"], "a") as log:
+                log.write("compiles\\n" if compiles else "imports\\n")
+sys.addaudithook(spy)
+"""
+READER = """
+import json, os, pathlib
+
+def from_file(name):
+    try:
+        return json.loads(pathlib.Path(name).read_text())
+    except FileNotFoundError:
+        return 0
+
+@case(inputs=counting)
+def plus():
+    from library.steps import STEP
+    try:
+        from optional import EXTRA
+    except ImportError:
+        EXTRA = 0
+    total = STEP + EXTRA + from_file("step.json") + from_file("absent.json") + int(os.environ.get("STEP", 0))
+    return mapped(lambda x: x + total)
+"""
+
+
+@pytest.fixture
+def spied(project, tmp_path):
+    """`project.did()` gives what the runs have done since it was last called."""
+    project.write("../spy/sitecustomize.py", SPY)
+    (log := tmp_path / "spy.log").touch()
+    project.env |= {"PYTHONPATH": str(tmp_path / "spy"), "SPY_LOG": str(log)}
+
+    def did():
+        lines = set(log.read_text().split())
+        log.write_text("")
+        return lines
+
+    project.did = did
+    return project
+
+
+def rewrite(path, text):
+    """In the way that is hardest to see: the same size and the same time."""
+    before = path.stat()
+    path.write_text(text)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+EDITS = {
+    "a data file": lambda project: rewrite(project.root / "step.json", "2"),
+    "a module": lambda project: rewrite(project.root / "library/steps.py", "STEP = 2"),
+    "a file that was absent": lambda project: project.write("absent.json", "1"),
+    "a module that was absent": lambda project: project.write("optional.py", "EXTRA = 1"),
+    "a package that hides a module": lambda project: project.write("library/steps/__init__.py", "STEP = 2"),
+    "a module earlier on the path": lambda project: (
+        project.write("../spy/library/__init__.py", ""),
+        project.write("../spy/library/steps.py", "STEP = 2"),
+    ),
+    "the inputs": lambda project: project.edit("cases/_kernels.py", "arange(16,", "arange(1, 17,"),
+    "a variable": lambda project: project.env.update(STEP="1"),
+}
+
+
+@pytest.mark.parametrize(
+    "what", [pytest.param(name, marks=[pytest.mark.slow] * bool(index)) for index, name in enumerate(EDITS)]
+)
+def test_a_warm_run_imports_no_compiler_until_something_that_was_read_changes(spied, what):
+    spied.write("library/steps.py", "STEP = 1")
+    spied.write("step.json", "1")
+    spied.cases(READER)
+    assert spied.update().status == 0 and "imports" in spied.did()
+    spied.write("unrelated.py", "")
+    assert spied.pytest().verdicts == {"plus": "pass"} and spied.did() == set()
+    EDITS[what](spied)
+    assert spied.pytest().verdicts == {"plus": "changed"}
+
+
+UNACCOUNTABLE = {
+    "time.time": "time.time()",
+    "random.Random.randint": "random.randint(0, 9)",
+    "numpy.random": "np.random.default_rng().integers(9)",
+    "subprocess.run": "subprocess.run(['true'])",
+    "torch.cuda.is_available": "__import__('torch').cuda.is_available()",
+    "posix.listdir": "list(map(os.listdir, ['.']))",
+    "genericpath.exists": "os.path.exists('flag')",
+    "sys.argv": "'--fast' in sys.argv",
+    "/dev/urandom": "open('/dev/urandom', 'rb').read(1)",
+    "SHLVL": "os.environ.get('SHLVL')",
+}
+
+
+def test_a_builder_that_cannot_be_accounted_for_is_traced_in_every_run(spied):
+    cases = [
+        f"@case(inputs=counting)\ndef c{index}():\n    {line}\n    return mapped(lambda x: x)"
+        for index, line in enumerate(UNACCOUNTABLE.values())
+    ]
+    spied.cases("import os, random, subprocess, sys, time\n" + "\n".join(cases))
+    spied.cases("@case(inputs=counting)\ndef plain(): return mapped(lambda x: x)", name="later")
+    command = "build", "--arch=cpu", "-o", "bundle", "-v"
+    spied.golden(*command, GOLDEN_JOBS="1")
+    lines = [
+        line for line in spied.golden(*command, GOLDEN_JOBS="1").text.splitlines() if "traced in every run" in line
+    ]
+    for index, name in enumerate(UNACCOUNTABLE):
+        assert any(name in line and f"::c{index}[" in line for line in lines), (name, lines)
+    spied.did()
+    assert spied.golden(*command, "-k", "plain", GOLDEN_JOBS="1").status == 0 and spied.did() == set()
+
+
+def test_what_one_builder_leaves_in_a_module_bars_the_shortcut_of_the_next(project):
+    project.cases("""
+    import functools, os
+
+    @functools.cache
+    def width(): return len(os.listdir("devices"))
+
+    @case(inputs=counting, params={"n": [0, 1]})
+    def plus(n): return mapped(lambda x: x + n + width())
+    """)
+    project.write("devices/0", "")
+    project.update(GOLDEN_JOBS="1")
+    project.write("devices/1", "")
+    assert set(project.pytest(GOLDEN_JOBS="1").verdicts.values()) == {"changed"}
+
+
+class Dice(random.Random):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("callee", "first", "is_known"),
+    [
+        (len, [], True),
+        ("".join, [], True),
+        (np.arange, 3, True),
+        (np.random.default_rng, 0, True),
+        (Path("a").read_text, None, True),
+        (rewrite, None, True),
+        (np.random.default_rng, None, False),
+        (np.random.rand, 3, False),
+        (np.empty, 3, False),
+        (random.random, None, False),
+        (Dice, None, False),
+        (id, 1, False),
+        (Path("a").exists, None, False),
+        (safetensors.safe_open, "a", False),
+        (functools.partial(time.time), None, False),
+        (functools.partial(map, os.listdir), [], False),
+        (functools.cache(shutil.which), "nvcc", False),
+        (subprocess.Popen, [], False),
+    ],
+)
+def test_which_calls_are_accountable(callee, first, is_known):
+    assert (unknown_call(callee, first, lambda module: module in (__name__, "safetensors")) is None) == is_known
+
+
+@pytest.mark.slow
+def test_after_an_edit_to_tilelang_only_what_it_changes_is_compiled(spied, tilelang_copy):
+    spied.env["PYTHONPATH"] += f":{tilelang_copy.parent}"
+    spied.cases("""
+    @case(inputs=lambda: [np.float32(range(1, 17))], reference=lambda a: a * a + a)
+    def square(): return mapped(lambda x: x * x + x, "float32", "float32")
+    """)
+
+    def after_appending(name, text):
+        with (tilelang_copy / name).open("a") as file:
+            file.write(f"\n{text}\n")
+        run = spied.pytest("--golden-backend=tilelang-cuda,tilelang-c", arch="cpu,sm_90")
+        return run.rows["square[tilelang-cuda:sm_90]"]["verdict"], spied.did()
+
+    assert spied.update("--golden-backend=tilelang-cuda,tilelang-c", arch="cpu,sm_90").status == 0
+    assert spied.did() == {"imports", "compiles"}
+    assert after_appending("engine/lower.py", "# An edit.") == ("pass", {"imports"})
+    assert after_appending("src/tl_templates/cuda/common.h", "// An edit.") == ("pass", {"imports", "compiles"})
+    # It gives nvcc the same command, and another source.
+    swap = (
+        "_own = compile_cuda\ndef compile_cuda(code, *a, **k): return _own(code.replace(']) + A[', ']) - A['), *a, **k)"
+    )
+    assert after_appending("contrib/nvcc.py", swap) == ("wrong", {"imports", "compiles"})
+    before = (tilelang_copy / "src/tl_templates/cuda/common.h").read_text()
+    assert after_appending("src/tl_templates/cuda/common.h", "#error no")[0] == "wrong"
+    (tilelang_copy / "src/tl_templates/cuda/common.h").write_text(before)
+    assert "refused" not in spied.pytest("--golden-backend=tilelang-cuda", arch="sm_90").text
