@@ -108,6 +108,12 @@ def test_wrong_nan():
 def test_wrong_by_name():
     raise ValueError("my_cuda_kernel is broken")
 
+def test_wrong_by_one_percent():
+    torch.testing.assert_close(values := reference(), values * 1.01)
+
+def test_rounding_in_bfloat16():
+    torch.testing.assert_close(values := reference().bfloat16().float(), values * 1.01)
+
 def test_rounding():
     torch.testing.assert_close((values := reference()).cpu(), values.cpu() * 1.001)
 
@@ -213,7 +219,7 @@ def test_the_stand_in_excuses_only_what_may_be_its_doing(empty):
     empty.write("test_edges.py", WITH_NO_GPU)
     empty.write("test_import.py", "import torch\ntorch.cuda.reset_peak_memory_stats()")
     run = empty.pytest("--golden-capture", arch="sm_90")
-    assert failed(run) == {"test_wrong_on_the_cpu", "test_wrong_nan", "test_wrong_by_name"}
+    assert failed(run) == {"test_wrong_on_the_cpu", "test_wrong_nan", "test_wrong_by_name", "test_wrong_by_one_percent"}
     assert "ERROR" not in run.text and "SUBFAILED" not in run.text and "NOT CHECKED: test_import.py" in run.text
 
 

@@ -38,3 +38,21 @@ def test_paths_lose_only_a_whole_prefix():
 def test_markdown_cuts_a_long_line_between_words():
     text = markdown(Run(cells=[Row("a::b[torch:sm_90]", "torch:sm_90", "wrong", "ran", "elements " * 99)]))
     assert "elements … `" in text and set(text.partition("**: ` ")[2].partition(" …")[0].split()) == {"elements"}
+
+
+def test_a_simulated_pass_with_no_golden_is_named_and_rounding_gets_a_tolerance(project):
+    project.cases("""
+    @case(inputs=lambda: [np.ones(16, "float32")], params={"off": [0, 2]}, reference=lambda a, off: a + off * 2.0**-23)
+    def same(): return mapped(lambda x: x, "float32", "float32")
+    """)
+    run = project.pytest("--golden-backend=tilelang-cuda", arch="sm_90")
+    assert "NO GOLDEN: 1 cell, " in run.text and "tolerance=harness.tolerance(ulps=2)" in run.text
+    assert "NO GOLDEN: 1 cell, " in project.golden("report", project.root.parent / "cells.json").text
+    assert "NO GOLDEN" not in project.update("--golden-backend=tilelang-cuda", arch="sm_90").text
+
+
+def test_capture_fails_where_the_tests_that_launch_were_skipped_for_want_of_a_gpu(empty):
+    empty.write("test_it.py", "import pytest\ndef test_host(): pass\ndef test_kernel(): pytest.skip('no CUDA')")
+    run = empty.pytest("--golden-capture", arch=None)
+    assert run.status == 1 and "add --golden-arch sm_90" in run.text and "checked nothing" in run.text
+    assert empty.pytest("--golden-capture", "-k", "host", arch=None).status == 0

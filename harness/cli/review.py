@@ -130,6 +130,7 @@ def report_command(
     run.cells = sorted({row.id: row for row in ranked if selects(row.id)}.values(), key=lambda row: row.id)
     if output:
         write_atomically(output, (pages.markdown if output.suffix == ".md" else pages.html)(run).encode())
+        click.echo(f"wrote {output}", err=True)
     if markdown:
         with markdown.open("a", encoding="utf-8") as summary:
             summary.write(pages.markdown(run))

@@ -133,7 +133,8 @@ class Cell:
             given = call(given, (), self.point.values, **self.target.keywords)
         listed = list(given) if isinstance(given, list | tuple) else [given] * count
         if len(listed) != count or not all(each is None or isinstance(each, Tolerance) for each in listed):
-            raise GoldenError(f"{self.place}: give one tolerance(...), or a list with one for each of {count} outputs")
+            wanted = f"one tolerance(...), or a list with one for each of {count} outputs"
+            raise GoldenError(f"{self.place}: give {wanted}, such as harness.tolerance(rel=1e-5, abs=1e-6)")
         if self.exhaustive and any(each and (each.may_miss or each.accepts) for each in listed):
             raise GoldenError(f"{self.place}: an exhaustive case is judged input by input, with no may_miss or accepts")
         return listed

@@ -44,6 +44,8 @@ class Row(msgspec.Struct, omit_defaults=True):
     cause: str = ""
     plot: Plot | None = None
     recorded: bool = False
+    # It was simulated and has no golden, so it holds by its reference or its test alone.
+    no_golden: bool = False
     # By the place of each fault that covers the cell: whether it occurred.
     faults: dict[str, bool] = {}
     # By the place of each that states no value: how many elements are wrong in its region, and how many that has.

@@ -138,7 +138,8 @@ def _conclude[C: (Cell, TestCell)](tested: Trials[C], releases: Sequence[Release
     elif seen[releases[-1]].status == "untestable":
         finding.summary = "the new end is untestable: choose an earlier --new"
     elif len(seen) < len(releases):
-        finding.summary = "both ends agree; `golden history` shows whether it changed and changed back"
+        ends = f"{seen[releases[0]].status} in {releases[0].name} and {releases[-1].name}"
+        finding.summary = f"both ends agree ({ends}); `golden history` shows whether it changed and changed back"
     else:
         finding.summary = "the same in every release that could be tested"
     if "model" in evidence:

@@ -20,6 +20,8 @@ _ASKS_WHERE = re.compile(r"\bis_(cuda|cpu|pinned)\b|device\(type='cpu'\)|'torch\
 FROM_TORCH = "_golden_is_from_torch"
 # A gap of more than this part of the largest value is no matter of rounding.
 _ROUNDING = 1 / 16
+# Likewise where torch has computed in float32 alone, which a GPU may cut to tf32.
+_FLOAT32_ROUNDING = 1 / 256
 
 
 def _trail() -> Any:
@@ -41,6 +43,7 @@ def forget() -> None:
     current().lack, current().doubt, current().has_child = None, None, False
     if trail := _trail():
         trail.was_used, trail.operations, trail.compared = False, 0, None
+        trail.has_narrow_floats = False
 
 
 def excuse(error: BaseException) -> str | None:
@@ -60,12 +63,14 @@ def excuse(error: BaseException) -> str | None:
         return "it expects an error that may need a GPU"
     if isinstance(error, AssertionError) and _ASKS_WHERE.search(str(error)):
         return "an assertion about a device or a stream fails, and the stand-in may be why"
-    if isinstance(error, AssertionError) and current().doubt and not _is_far_apart(trail.compared):
+    is_float32 = str(current().doubt).endswith(" ran on the CPU") and not trail.has_narrow_floats
+    rounding = _FLOAT32_ROUNDING if is_float32 else _ROUNDING
+    if isinstance(error, AssertionError) and current().doubt and not _is_far_apart(trail.compared, rounding):
         return f"an assertion fails, but {current().doubt}, so a GPU may give other bits"
     return None
 
 
-def _is_far_apart(pair: tuple[Any, Any] | None) -> bool:
+def _is_far_apart(pair: tuple[Any, Any] | None, rounding: float) -> bool:
     """The last two tensors that were compared."""
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
@@ -76,5 +81,5 @@ def _is_far_apart(pair: tuple[Any, Any] | None) -> bool:
             return True
         is_finite = a.isfinite() & b.isfinite()
         a, b = a[is_finite], b[is_finite]
-        step = max(_ROUNDING, *(2 * torch.finfo(each.dtype).eps for each in pair))
+        step = max(rounding, *(2 * torch.finfo(each.dtype).eps for each in pair))
         return bool(a.numel() and (a - b).abs().max() > step * torch.maximum(a.abs().max(), b.abs().max()))

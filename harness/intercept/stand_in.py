@@ -41,6 +41,7 @@ class Trail:
 
     was_used = False
     operations = 0
+    has_narrow_floats = False
     # The last two tensors that were compared.
     compared: tuple[Any, Any] | None = None
 
@@ -136,6 +137,8 @@ def _computed(function: Any, name: str, args: Any, kwargs: dict[str, Any], given
         current().doubt = current().doubt or f"torch's {name.strip('_')} drew on the CPU"
     if not _EXACT.fullmatch(name) and any(each.is_floating_point() for each in _tensors(result)):
         current().doubt = current().doubt or f"torch's {name.strip('_')} ran on the CPU"
+    seen = (*given, *_tensors(result))
+    trail.has_narrow_floats |= any(each.is_floating_point() and each.element_size() < 4 for each in seen)
     on_host = [each for each in given if _has_storage(each) and not is_on_gpu(each)]
     for each in filter(_has_storage, _tensors(result)):
         if not any(each.untyped_storage() is other.untyped_storage() for other in on_host):

@@ -37,7 +37,7 @@ def compare(
     if row.verdict == "unchecked" or (row.evidence == "model" and golden is None):
         if not may_write:
             return row.verdict in GREEN
-        row.verdict, seen = "new", recording.entry
+        row.verdict, row.no_golden, seen = "new", False, recording.entry
     place = f"{store.ledger_path(row.target)}#{point}"
     compared = assert_entry(get_snapshot(), place, seen, golden, is_damaged=comparison.is_damaged, may_write=may_write)
     is_stale = own is None or recording.entry != own.entry or recording.provenance not in (None, own.provenance)

@@ -20,7 +20,7 @@ from harness.core.settings import left_out, project_root, snapshot_folder
 from harness.core.targets import hardware
 from harness.plugin.failures import examples_only, write_causes
 from harness.report.paths import relative, relative_run
-from harness.report.tally import by_target, counted, legend
+from harness.report.tally import by_target, counted, legend, without_goldens
 from harness.session.selection import Selection, chosen_backends
 from harness.store.folder import store_at, target_of
 
@@ -53,7 +53,7 @@ class Summary:
         self._rows: list[Row] = []
         self._replaced: list[tuple[Row, list[Any]]] = []
         self._skipped_files: list[str] = []
-        self._checked_nothing = self._is_empty_shard = False
+        self._checked_nothing = self._is_empty_shard = self._has_skipped = False
 
     def pytest_report_header(self) -> list[str]:
         recorded = self._store.recorded_versions()
@@ -92,6 +92,7 @@ class Summary:
             self._repeats += launches[1]
             self._unconfirmed |= {report.nodeid} if any(each.recorded for each in rows) else set()
             said = any(each.failed for each in rows)
+        self._has_skipped |= report.skipped
         self._passed += self._captures and report.when == "call" and report.passed
         self._unconfirmed.difference_update(vars(report).pop("golden_recorded", ()))
         if report.failed and row:
@@ -114,12 +115,14 @@ class Summary:
         self._rows = [row for rows in by_test.values() for row in rows]
         is_asked = option.golden_require or option.golden_arch or option.golden_backend or option.golden_results
         is_idle = all(row.verdict == "unchecked" and row.evidence != "build" for row in self._rows)
-        is_idle &= not self._passed or bool(option.golden_require)
+        # The tests that ask for a GPU have been skipped, and those that passed say nothing of any kernel.
+        lacks_gpu = option.golden_capture and self._has_skipped and not (hardware().gpu or option.golden_arch)
+        is_idle &= not self._passed or bool(option.golden_require or lacks_gpu)
         # More shards than cells is no failure. A -k that matches nothing still is.
         is_dealt_none = self._config.stash.get(_IN_OTHER_SHARDS, 0) and not (option.keyword or option.markexpr)
         if is_dealt_none and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and not option.deselect:
             session.exitstatus, self._is_empty_shard = pytest.ExitCode.OK, True
-        elif (self._rows or self._skipped_files or is_asked) and is_idle:
+        elif (self._rows or self._skipped_files or is_asked or lacks_gpu) and is_idle:
             self._checked_nothing = True
             self._errors.append("this run checked nothing")
         if session.exitstatus == pytest.ExitCode.OK and (self._checked_nothing or self._unconfirmed):
@@ -164,8 +167,7 @@ class Summary:
             evidence = counted(row.evidence for row in rows if row.evidence)
             notes = (f" (evidence: {evidence})" if evidence else "") + (f"; {recorded:,} recorded" if recorded else "")
             yield f"{target:{max(map(len, groups))}}  {counted(row.verdict for row in rows)}{notes}"
-        if words := legend(self._rows):
-            yield words
+        yield from filter(None, [legend(self._rows), without_goldens(self._rows)])
         if self._repeats:
             yield f"repeats of a launch that has a cell: {self._repeats:,}"
         recorded_targets = set(map(target_of, self._store.test_ledgers() if self._captures else ()))
@@ -184,6 +186,10 @@ class Summary:
         cells = {reason: f"{amount(len(each), 'cell')} of {' '.join(sorted(set(each)))}" for reason, each in ordered}
         yield from self._capped([f"NOT CHECKED: {which}: {reason}" for reason, which in cells.items()])
         yield from (f"NOT CHECKED: {each}" for each in self._skipped_files)
+        if not (hardware().gpu or self._config.option.golden_arch or self._config.option.golden_backend):
+            idle = [row.target for row in self._rows if row.summary == hardware().why_not(row.target.partition(":")[2])]
+            if archs := {each.partition(":")[2] for each in idle if backends.get(each.partition(":")[0]).builds}:
+                yield f"to simulate cells that have no golden yet, add --golden-arch cpu,{','.join(sorted(archs))}"
         unproven = [row.id for row in self._rows if row.evidence == "model" or row.verdict == "unchecked"]
         if unproven and not self._launches and any(row.evidence == "same-code" for row in self._rows):
             is_listed = len(unproven) <= _MOST_LINES or self._config.option.verbose > 0

@@ -11,7 +11,7 @@ import msgspec
 from harness.core import Run
 from harness.core.errors import amount
 from harness.core.rows import VERDICTS
-from harness.report.tally import by_cause, by_target, counted, legend
+from harness.report.tally import by_cause, by_target, counted, legend, without_goldens
 
 _MOST_CAUSES = 30
 _LONGEST_LINE = 400
@@ -58,7 +58,7 @@ def markdown(run: Run) -> str:
         verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
         targets={name.replace("|", "/"): (Counter(row.verdict for row in own), own) for name, own in groups.items()},
         causes=list(noteworthy.items()),
-        legend=legend(rows),
+        notes=list(filter(None, [legend(rows), without_goldens(rows)])),
         most=_MOST_CAUSES,
     )
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from harness.core import Row, Verdict
+from harness.core.errors import amount
 from harness.core.rows import GRAVE, VERDICTS
 
 _MEANINGS = {
@@ -18,6 +19,12 @@ def legend(rows: Iterable[Row]) -> str:
     """What their kinds of evidence mean, where they did not simply run."""
     kinds = {row.evidence for row in rows}
     return "; ".join(f"{kind}: {meaning}" for kind, meaning in _MEANINGS.items() if kind in kinds)
+
+
+def without_goldens(rows: Iterable[Row]) -> str:
+    count = sum(row.no_golden for row in rows)
+    words = "held only to a reference or a test's own assertions; --snapshot-update records what is exact"
+    return f"NO GOLDEN: {amount(count, 'cell')}, {words}" if count else ""
 
 
 def counted(words: Iterable[str]) -> str:

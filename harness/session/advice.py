@@ -3,10 +3,14 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from harness.core.records import HAZARDS
 from harness.explain.wording import classes
 from harness.judge.examine import Examiner, Problem
+from harness.numerics import FORMATS, format_of, ulp_distance, widen
 
+_FEW_ULPS = 64
 _REGIONS = {"inf": "np.isinf(a)", "NaN": "np.isnan(a)", "top bit set": "numerics.codes(a) >> (8 * a.itemsize - 1) == 1"}
 
 
@@ -32,6 +36,20 @@ def fault_line(examiner: Examiner, problem: Problem) -> str:
         names = [name for name, _ in classes(problem.found)]
         extras += [f"where=lambda a: {_REGIONS[names[0]]}"] if len(names) == 1 and names[0] in _REGIONS else []
     return f"if it is an upstream bug: fault({', '.join([_scope(examiner), *extras])})"
+
+
+def tolerance_lines(examiner: Examiner, problem: Problem) -> list[str]:
+    """For a float that is a few steps from a reference which is taken to be exact."""
+    found = problem.found
+    if examiner.cell.tolerance or problem.held_to or not found or found.got.dtype.name not in FORMATS:
+        return []
+    got, right = found.got[found.differs], found.expected[found.differs]
+    if not (format_of(got).is_float and np.isfinite(widen(got)).all() and np.isfinite(widen(right)).all()):
+        return []
+    steps = int(ulp_distance(got, right).max(initial=0))
+    return [f"if it is only rounding: give the case tolerance=harness.tolerance(ulps={steps})"] * (
+        0 < steps <= _FEW_ULPS
+    )
 
 
 def faults_of_values(examiner: Examiner, problem: Problem) -> list[str]:

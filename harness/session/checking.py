@@ -115,6 +115,7 @@ def _checked(cell: Cell, judgement: Judgement, diagnosis: Diagnosis) -> Checked:
         faults={fault.place: findings.faults[fault] for fault in told},
         excused={fault.place: (findings.wrong[fault], count) for fault, count in findings.excused.items()},
     )
+    row.no_golden = result.is_modelled and judgement.golden is None and row.verdict in ("pass", "known")
     next_step = None if row.verdict in GREEN + ACCEPTABLE else "rerun: {}"
     if judgement.unchecked is not None:
         return Checked(row, next_step=next_step or f"run it on {cell.target.arch}: {{}}")

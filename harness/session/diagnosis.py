@@ -149,10 +149,10 @@ class Diagnosis:
         is_about_values = all(each.found and not each.held_to for each in problems)
         if settings := is_about_values and fitting_policy(examiner, self._result.outcomes):
             explanation.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"
-            line = advice.policy_line(examiner, settings)
+            lines = [advice.policy_line(examiner, settings)]
         else:
-            line = advice.fault_line(examiner, problems[0])
-        explanation.lines += [*self._agreement(), *advice.faults_of_values(examiner, problems[0]), line]
+            lines = [*advice.tolerance_lines(examiner, problems[0]), advice.fault_line(examiner, problems[0])]
+        explanation.lines += [*self._agreement(), *advice.faults_of_values(examiner, problems[0]), *lines]
         return explanation
 
     def _explain_problem(self, problem: Problem) -> Explanation:
