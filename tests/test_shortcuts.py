@@ -20,7 +20,8 @@ import os, sys
 def spy(event, arguments):
     compiles = event == "subprocess.Popen" and any(str(each).endswith(("unit.cpp", "kernels.cu")) for each in arguments[1])
     if compiles or (event == "import" and arguments[0] == "tilelang"):
-        if not compiles or any(os.path.getsize(each) for each in map(str, arguments[1]) if each.endswith((".cu", ".cpp"))):
+        # The harness also asks TileLang for its command, with a source that is one comment.
+        if not compiles or any(os.path.getsize(each) > 80 for each in map(str, arguments[1]) if each.endswith((".cu", ".cpp"))):
             with open(os.environ["SPY_LOG"], "a") as log:
                 log.write("compiles\\n" if compiles else "imports\\n")
 sys.addaudithook(spy)

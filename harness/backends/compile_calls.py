@@ -6,26 +6,22 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 _thread = threading.local()
 
 
-class _StoppedError(BaseException):
-    """Carries the command out."""
-
-
 def command_of(call: Callable[[], object], suffix: str) -> list[str] | None:
-    """Stops `call` as it starts a compiler on a file with this suffix. None if it does something else.
+    """The one with which `call` starts a compiler on a file with this suffix. None if it does something else.
 
     The names of the source and of the output are left out, and changes to the environment are added.
     """
     _listen()
     _thread.suffix, _thread.command = suffix, None
     try:
-        # Native code in between may wrap the error.
-        with suppress(_StoppedError, Exception):
+        with suppress(Exception):
             call()
     finally:
         _thread.suffix = None
@@ -43,8 +39,11 @@ def _listen() -> None:
             pairs = zip(["", *words], words, strict=False)
             changes = sorted((environment or os.environ).items() ^ os.environ.items())
             kept = [word for before, word in pairs if before != "-o" and not word.endswith(suffix)]
-            _thread.command = [*kept, str(folder), *map(str, changes)]
-            raise _StoppedError
+            _thread.command = [*(_thread.command or ()), *kept, str(folder), *map(str, changes)]
+            # It need not really compile. To stop it by an error would cost a second, for TVM's native backtrace.
+            if "-o" in words:
+                Path(words[words.index("-o") + 1]).write_bytes(b"nothing")
+                given[1:] = ["--version"]
 
     sys.addaudithook(hook)
 

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +66,13 @@ class TileLangCuda(TileLangBackend):
             return tvm.get_global_func("tilelang_callback_cuda_compile")(text, tvm_target, configs)
 
     def compiler(self, options: str, target: Target) -> Toolchain | None:
-        command = compile_calls.command_of(lambda: self._call_nvcc("", msgspec.json.decode(options), target), ".cu")
-        return Toolchain({"command": shlex.join(command)}, [Path(command[0]), *self._tools]) if command else None
+        # No cache of TileLang's own can have seen this text.
+        configs, text = msgspec.json.decode(options), f"// {uuid.uuid4()}"
+        with compile_calls.noting_scripts() as scripts:
+            command = compile_calls.command_of(lambda: self._call_nvcc(text, configs, target), ".cu")
+        if command is None:
+            return None
+        return Toolchain({"command": shlex.join(command)}, [*map(Path, [command[0], *scripts]), *self._tools])
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from harness.backends.cubin import Module
