@@ -115,7 +115,7 @@ def test_with_no_gpu_runner_it_installs_passes_and_then_catches_a_change(team):
     team.commit()
     player = Player(team, installs=True)
     assert player.play() == {"check": [True], "report": [True]}
-    assert "kernel-golden: 10 pass, " in player.summary.read_text()
+    assert "kernel-golden: 14 pass, 1 unchecked" in player.summary.read_text()
     team.edit("tests/test_double.py", "* 2.0", "* 2.0001")
     team.commit()
     player = Player(team)

@@ -18,7 +18,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 
 _KNOWN = _any_of(r"""
     _?abc _?bisect _?collections(_abc)? _?functools _?heapq _?json _?operator _?struct _?typing _?warnings _py_warnings
-    annotationlib builtins cmath contextlib copy dataclasses decimal enum fractions inspect itertools keyword logging
+    annotationlib ast builtins cmath contextlib copy dataclasses decimal enum fractions inspect itertools keyword logging
     math numbers re reprlib string sys\._getframe textwrap types typing_extensions packaging\.version
     _io importlib\.(import_module|metadata\.version|util) _frozen_importlib(_external)?
     os\.(_Environ|fspath|getenv) posix\.(fspath|_path_normpath)
