@@ -71,6 +71,12 @@ def test_random_damage_gets_no_name(source, dtype):
         assert pattern_of(found(source, got.view(right.dtype))) is None
 
 
+def test_an_output_that_is_still_poison_is_no_input():
+    given, poison = np.arange(8, dtype=np.float32), np.full(32, 0xA5, np.uint8).view(np.float32)
+    line = explanation_of(difference(0, given + 1, given, [given, poison], old=given)).lines[0]
+    assert "input 0 (0x00000000) gives 1" in line
+
+
 def test_a_line_has_range_example_bits_and_distance():
     explanation = explanation_of(PATTERNS["lost top binade"][0])
     assert explanation.headline == "7 of 256 elements of output 0: lost top binade"

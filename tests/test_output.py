@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import pytest
+from test_workflow import TEST
+
 from harness.core import Row, Run
 from harness.report.pages import markdown
 from harness.report.paths import relative
@@ -56,3 +59,14 @@ def test_capture_fails_where_the_tests_that_launch_were_skipped_for_want_of_a_gp
     run = empty.pytest("--golden-capture", arch=None)
     assert run.status == 1 and "add --golden-arch sm_90" in run.text and "checked nothing" in run.text
     assert empty.pytest("--golden-capture", "-k", "host", arch=None).status == 0
+
+
+@pytest.mark.slow
+def test_a_renamed_test_needs_a_golden_even_where_it_is_simulated(empty):
+    empty.write("test_it.py", TEST)
+    assert "NO GOLDEN: 1 cell, such as test_it.py::test_double::" in empty.pytest("--golden-capture", arch="sm_90").text
+    assert empty.update("--golden-capture", arch="sm_90").status == 0
+    empty.edit("test_it.py", "test_double", "test_twice")
+    run = empty.pytest("--golden-capture", arch="sm_90")
+    assert run.status == 1 and list(run.verdicts.values()) == ["new"]
+    assert empty.update("--golden-capture", arch="sm_90").status == 0

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from harness.build.accountable import unknown_call
+from harness.build.accountable import is_seeding, unknown_call
 
 # Notes each import of TileLang, and each source that is compiled, in any process.
 SPY = """
@@ -109,6 +109,10 @@ UNACCOUNTABLE = {
     "genericpath.exists": "os.path.exists('flag')",
     "sys.argv": "'--fast' in sys.argv",
     "/dev/urandom": "open('/dev/urandom', 'rb').read(1)",
+    "np.memmap.bin": "np.memmap('np.memmap.bin', mode='w+', shape=1)",
+    "loadtxt": "np.loadtxt(['1'])",
+    "key=": "max(['.', '..'], key=os.path.getmtime)",
+    "too many calls": "[abs(each) for each in range(300_000)]",
     "SHLVL": "os.environ.get('SHLVL')",
 }
 
@@ -147,6 +151,37 @@ def test_what_one_builder_leaves_in_a_module_bars_the_shortcut_of_the_next(proje
     assert set(project.pytest(GOLDEN_JOBS="1").verdicts.values()) == {"changed"}
 
 
+@pytest.mark.slow
+def test_odd_files_and_a_shared_generator_give_what_an_empty_cache_would(project):
+    project.write(
+        "../upstream/library/gemm_v1.2.py", "import os\nSTEP = int(open(os.path.dirname(__file__) + '/../step').read())"
+    )
+    step = project.write("../upstream/step", "1")
+    (project.root / "library").symlink_to("../upstream/library")
+    project.cases("""
+    @case(inputs=counting)
+    def linked():
+        import importlib.util
+        spec = importlib.util.spec_from_file_location("gemm", "library/gemm_v1.2.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return mapped(lambda x: x + module.STEP)
+    """)
+    assert project.update().status == 0
+    rewrite(step, "2")
+    assert project.pytest().verdicts == {"linked": "changed"}
+    project.write(os.fsdecode(b"caf\xe9"), "1")
+    project.cases("@case(inputs=counting)\ndef latin(): return mapped(lambda x: x + int(open(b'caf\\xe9').read()))")
+    assert project.update().status == 0
+    project.cases("""
+    DRAW = np.random.default_rng(0)
+
+    @case(inputs=lambda: [DRAW.integers(9, size=16, dtype="int32")])
+    def drawn(): return mapped(lambda x: x)
+    """)
+    command = "build", "--arch=cpu", "-o", "bundle", "-v"
+    assert "default_rng" in [project.golden(*command).text for _ in range(2)][1]
+
+
 class Dice(random.Random):
     pass
 
@@ -175,7 +210,8 @@ class Dice(random.Random):
     ],
 )
 def test_which_calls_are_accountable(callee, first, is_known):
-    assert (unknown_call(callee, first, lambda module: module in (__name__, "safetensors")) is None) == is_known
+    unknown = unknown_call(callee, lambda module: module in (__name__, "safetensors"))
+    assert (unknown is None or is_seeding(callee, first, rewrite.__code__)) == is_known
 
 
 @pytest.mark.slow
@@ -201,6 +237,8 @@ def test_after_an_edit_to_tilelang_only_what_it_changes_is_compiled(spied, tilel
         "_own = compile_cuda\ndef compile_cuda(code, *a, **k): return _own(code.replace(']) + A[', ']) - A['), *a, **k)"
     )
     assert after_appending("contrib/nvcc.py", swap) == ("wrong", {"imports", "compiles"})
+    (tilelang_copy.parent / "VERSION").write_text("0.1.99")
+    assert spied.pytest("--golden-backend=tilelang-c").status == 0 and spied.did() == {"imports"}
     before = (tilelang_copy / "src/tl_templates/cuda/common.h").read_text()
     assert after_appending("src/tl_templates/cuda/common.h", "#error no")[0] == "wrong"
     (tilelang_copy / "src/tl_templates/cuda/common.h").write_text(before)

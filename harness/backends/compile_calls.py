@@ -16,7 +16,7 @@ _thread = threading.local()
 def command_of(call: Callable[[], object], suffix: str) -> list[str] | None:
     """The one with which `call` starts a compiler on a file with this suffix. None if it does something else.
 
-    The names of the source and of the output are left out, and changes to the environment are added.
+    The source's text stands for its name, the output's name is left out, and changes to the environment are added.
     """
     _listen()
     _thread.suffix, _thread.command = suffix, None
@@ -38,7 +38,8 @@ def _listen() -> None:
         if any(each.endswith(suffix) for each in words):
             pairs = zip(["", *words], words, strict=False)
             changes = sorted((environment or os.environ).items() ^ os.environ.items())
-            kept = [word for before, word in pairs if before != "-o" and not word.endswith(suffix)]
+            named = [word for before, word in pairs if before != "-o"]
+            kept = [Path(word).read_text() if word.endswith(suffix) else word for word in named]
             _thread.command = [*(_thread.command or ()), *kept, str(folder), *map(str, changes)]
             # It need not really compile. To stop it by an error would cost a second, for TVM's native backtrace.
             if "-o" in words:

@@ -72,7 +72,10 @@ class TileLangCuda(TileLangBackend):
             command = compile_calls.command_of(lambda: self._call_nvcc(text, configs, target), ".cu")
         if command is None:
             return None
-        return Toolchain({"command": shlex.join(command)}, [*map(Path, [command[0], *scripts]), *self._tools])
+        # Its wrappers of compilers may keep tables and texts there, which only some sources reach.
+        wrappers = self._folders[0] / "contrib"
+        paths = [*map(Path, [command[0], *scripts]), wrappers, *self._tools]
+        return Toolchain({"command": shlex.join(each.replace(text, "") for each in command)}, paths)
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from harness.backends.cubin import Module

@@ -4,7 +4,10 @@ A builder that makes any other call is traced in every run. A name belongs here 
 """
 
 import builtins
+import dis
 import functools
+import heapq
+import itertools
 import re
 import sys
 import types
@@ -18,8 +21,8 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 
 _KNOWN = _any_of(r"""
     _?abc _?bisect _?collections(_abc)? _?functools _?heapq _?json _?operator _?struct _?typing _?warnings _py_warnings
-    annotationlib ast builtins cmath contextlib copy dataclasses decimal enum fractions inspect itertools keyword logging
-    math numbers re reprlib string sys\._getframe textwrap types typing_extensions packaging\.version
+    annotationlib ast builtins cmath contextlib copy dataclasses decimal enum fractions inspect itertools keyword
+    logging math numbers re reprlib string sys\._getframe textwrap types typing_extensions packaging\.version
     _io importlib\.(import_module|metadata\.version|util) _frozen_importlib(_external)?
     os\.(_Environ|fspath|getenv) posix\.(fspath|_path_normpath)
     posixpath\.(abspath|basename|dirname|join|split|splitext)
@@ -39,17 +42,18 @@ _KNOWN = _any_of(r"""
 _EXCEPT = _any_of(r"""
     builtins\.(breakpoint|hash|help|id|input)
     numpy\.(_?core\.\w+\.)?(datetime64|empty|empty_like|ndarray$) numpy\.(ctypeslib|random|testing|matlib)
+    numpy\.(lib\.\w+\.)?(DataSource|fromregex|genfromtxt|loadtxt)
     cutlass\.(utils\.hardware_info|cute\.testing)
 """)
-_SEEDED = _any_of(r"numpy\.random\.(default_rng|_generator\.(default_rng|Generator\.))\w*")
+_TAKE_A_KEY = {id(each) for each in (max, min, sorted, list.sort, itertools.groupby, heapq.nlargest, heapq.nsmallest)}
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _OF_PYTHON = {id(each) for module in (builtins, types) for each in vars(module).values()} | {
     id(type(view(dict[str, str]()))) for view in (dict.keys, dict.values, dict.items)
 }
 
 
-def unknown_call(callee: Any, first: Any, is_watched: Callable[[str], bool]) -> str | None:
-    """The name of what is called, unless it is accountable. `first` is its first argument.
+def unknown_call(callee: Any, is_watched: Callable[[str], bool]) -> str | None:
+    """The name of what is called, unless it is accountable.
 
     Python in a module that `is_watched` may be called, since its own calls are looked at too.
     """
@@ -57,15 +61,32 @@ def unknown_call(callee: Any, first: Any, is_watched: Callable[[str], bool]) -> 
         module, name = _name_of(part)
         if is_watched(module) and _is_python(part):
             continue
-        if _SEEDED.match(name := f"{module}.{name}"):
-            if "Generator" in name or type(first) is int:
-                continue
-            return name
+        # Only `is_seeding` lets one be made.
+        if (name := f"{module}.{name}").startswith("numpy.random._generator.Generator."):
+            continue
         # Native classes of other packages may call their module `builtins`.
         is_impostor = module == "builtins" and isinstance(part, type) and id(part) not in _OF_PYTHON
         if is_impostor or _EXCEPT.match(name) or not _KNOWN.match(name):
             return name
     return None
+
+
+def is_seeding(callee: Any, first: Any, caller: types.CodeType) -> bool:
+    """What a module's own generator gives would rest on which cases have drawn from it before."""
+    is_maker = callee is getattr(sys.modules.get("numpy.random"), "default_rng", _NATIVE)
+    return is_maker and type(first) is int and caller.co_name != "<module>"
+
+
+def passes_key(callee: Any, caller: types.CodeType, offset: int) -> bool:
+    """Whether native code gets a function, other than a lambda, by the keyword `key`."""
+    return id(callee) in _TAKE_A_KEY and _has_key(caller, offset)
+
+
+@functools.cache
+def _has_key(code: types.CodeType, offset: int) -> bool:
+    *_, value, names, call = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    is_lambda = value.opname in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE")
+    return call.opname == "CALL_KW" and "key" in names.argval and not (is_lambda and names.argval[-1] == "key")
 
 
 def _parts(callee: Any) -> list[Any]:

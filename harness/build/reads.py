@@ -3,8 +3,8 @@
 The notes last as long as the worker, since one builder may use what another has left in a module.
 """
 
-import importlib.util
 import os
+import re
 import stat
 import sys
 import tempfile
@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from harness import backends
-from harness.build.accountable import is_function, unknown_call
+from harness.build.accountable import is_function, is_seeding, passes_key, unknown_call
 from harness.core import Record, digest
 from harness.core.files import STARTED
 
@@ -24,6 +24,9 @@ VOLATILE = frozenset(
     {"OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID"}
 )
 _TOOL = 4
+# To watch so many calls of one job takes about a quarter of a second.
+_MOST_CALLS = 200_000
+_MOST_REMEMBERED = 10_000
 # The compilers and the harness import these only as they need them.
 _LOADED_LATE = ("cuda", "elftools", "lark", "ml_dtypes", "mpmath", "sympy", "z3")
 _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth")
@@ -98,11 +101,14 @@ class Reader:
         self._opened: set[str] = set()
         self._sought: dict[str, set[str]] = defaultdict(set)
         self._seen: set[CodeType] = set()
+        # By id, and kept so that no other object gets it.
+        self._accountable: dict[int, object] = {}
+        self._calls = 0
         self._last: tuple[object, Reads | None] = None, None
 
     def begin_job(self, *, is_fresh: bool) -> None:
         """The toolchain has been imported. The worker `is_fresh` if none of the project's code has run in it."""
-        self.reason = None
+        self.reason, self._calls = None, 0
         if not self._has_begun:
             self._has_begun, self._is_spoiled = True, not is_fresh or sys.monitoring.get_tool(_TOOL) is not None
             if not self._is_spoiled:
@@ -130,47 +136,65 @@ class Reader:
     def is_watched_code(self, frame: FrameType) -> bool:
         return self.is_watched(_module_of(frame)) and not frame.f_code.co_filename.startswith(self._scratch)
 
-    def check(self, function: Any, first: Any = None) -> None:
-        if name := unknown_call(function, first, self.is_watched):
+    def check(self, function: Any) -> None:
+        if id(function) in self._accountable:
+            return
+        if name := unknown_call(function, self.is_watched):
             self.give_up(f"it calls {name}")
+        elif len(self._accountable) < _MOST_REMEMBERED:
+            self._accountable[id(function)] = function
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> None:
         for folder in sys.path if path is None else path:
-            self._sought[os.path.abspath(folder)].add(name.rpartition(".")[2])  # noqa: PTH100
+            if isinstance(folder, str):
+                self._sought[_absolute(folder)].add(name.rpartition(".")[2])
 
-    def _on_call(self, code: CodeType, _offset: int, callee: Any, first: Any) -> object:
+    def _on_call(self, code: CodeType, offset: int, callee: Any, first: Any) -> object:
         if code not in self._seen:
             if not self.is_watched_code(sys._getframe(1)):
                 return sys.monitoring.DISABLE
             self._seen.add(code)
             for name in VOLATILE.intersection(each for each in code.co_consts if type(each) is str):
                 self.give_up(f"it names {name}")
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            self.give_up("it makes too many calls to watch")
+            return sys.monitoring.DISABLE
         if self.reason is None:
             try:
-                self.check(callee, first)
-                # Native code, such as `map`, calls it with no event.
-                if is_function(first):
-                    self.check(first)
+                self._check_call(code, offset, callee, first)
             except Exception:
                 self.give_up(f"it calls a {type(callee).__name__} that cannot be told")
             if self.reason:
                 self.reason = f"{code.co_filename}:{sys._getframe(1).f_lineno}: {self.reason}"
         return None
 
+    def _check_call(self, code: CodeType, offset: int, callee: Any, first: Any) -> None:
+        if not is_seeding(callee, first, code):
+            self.check(callee)
+        # Native code, such as `map` or `max`, calls a function that it is given with no event.
+        if is_function(first):
+            self.check(first)
+        if passes_key(callee, code, offset):
+            self.give_up("it gives a key= that is no lambda")
+
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or isinstance(arguments[0], int):
-            return
-        path, caller = os.path.abspath(os.fsdecode(arguments[0])), _caller(sys._getframe(1))  # noqa: PTH100
+        if event == "open" and not isinstance(arguments[0], int):
+            try:
+                self._note_open(_absolute(os.fsdecode(arguments[0])), arguments[2], _caller(sys._getframe(1)))
+            except (OSError, TypeError, ValueError):
+                self.give_up(f"it opens {arguments[0]!a}")
+
+    def _note_open(self, path: str, flags: int, caller: FrameType) -> None:
+        package = _module_of(caller).partition(".")[0]
         if "/__pycache__/" in path:
             # A module need not be in sys.modules.
-            self._opened.update([importlib.util.source_from_cache(path)] if path.endswith(".pyc") else [])
-        elif _module_of(caller).partition(".")[0] != "harness":
-            is_plain = not (
-                arguments[2] & _WRITES or path.startswith(("/proc/", "/sys/", self._scratch)) or _is_special(path)
-            )
-            if is_plain:
+            if found := re.fullmatch(r"(.*)/__pycache__/(.*)\.cpython-.*\.pyc", path):
+                self._opened.add(f"{found[1]}/{found[2]}.py")
+        elif package != "harness":
+            if not (flags & _WRITES or path.startswith(("/proc/", "/sys/", self._scratch)) or _is_special(path)):
                 self._opened.add(path)
-            elif self.is_watched_code(caller):
+            elif package == "numpy" or self.is_watched_code(caller):
                 self.give_up(f"it opens {path}, and not as a plain file to read")
 
     def reads(self) -> Reads | None:
@@ -184,6 +208,11 @@ class Reader:
             sought = {key: sorted(names) for key, names in self._sought.items() if not key.startswith(self._scratch)}
             self._last = size, Reads(sorted(each for each in files if not each.startswith(self._scratch)), sought)
         return self._last[1]
+
+
+def _absolute(path: str) -> str:
+    """With any `..` left in, since it may follow a link."""
+    return os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
 
 
 def _is_special(path: str) -> bool:

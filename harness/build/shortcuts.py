@@ -1,5 +1,6 @@
 """Finds a variant's program with no compiler and no trace, for as long as all that its last trace read stands."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from harness import backends
 from harness.backends.base import Toolchain
 from harness.build import cache as build_cache
 from harness.build import lowering
@@ -47,15 +49,23 @@ class Unaccountable(Record, frozen=True, tag=True):
 _DECODER = msgspec.json.Decoder(_Shortcut | Unaccountable)
 
 
-def setting() -> str:
-    """A digest of what a worker inherits from this process. A tool that is new on the PATH changes its folder."""
+def setting() -> str | None:
+    """A digest of what a worker inherits from this process. None where an import may rebuild what it loads."""
+    if any(getattr(each, "rebuild_flag", False) or "Mesonpy" in type(each).__name__ for each in sys.meta_path):
+        return None
     environment = sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE and pair[0] != "_")
+    # A tool that is new on the PATH changes its folder.
     tools = [stamp(each) for each in os.get_exec_path() if each.startswith("/")]
-    return digest(ascii([environment, tools, sys.executable, sys.version, sys.flags, sys.path, Path.cwd(), hardware()]))
+    # A compiler may ask a card for more than its arch.
+    cards = [each.read_bytes() for each in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))]
+    machine = hardware(), cards, os.uname().nodename
+    return digest(ascii([environment, tools, machine, sys.executable, sys.version, sys.flags, sys.path, Path.cwd()]))
 
 
 def key_of(setting: str, cell: Cell, variant: str) -> str:
-    return digest("shortcut", setting, ascii(cell.origin), str(cell.target), variant)
+    """A checkout's version lies outside its package."""
+    versions = backends.versions(cell.target.backend)
+    return digest("shortcut", setting, ascii(cell.origin), str(cell.target), versions, variant)
 
 
 def _state(reads: Reads, paths: Sequence[str], versions: dict[str, str]) -> str | None:
@@ -98,9 +108,11 @@ class Saver:
             return None
         if self._bases.get(id(toolchain), (None,))[0] is not reads:
             paths, name = list(map(str, toolchain.paths)), None
-            if state := _state(reads, paths, toolchain.versions):
-                data = msgspec.json.encode(_Basis(reads, paths, toolchain.versions, state), order="sorted")
-                build_cache.save_bytes(name := digest("basis", data), data)
+            # JSON cannot hold a file name that is not UTF-8.
+            with contextlib.suppress(UnicodeEncodeError):
+                if state := _state(reads, paths, toolchain.versions):
+                    data = msgspec.json.encode(_Basis(reads, paths, toolchain.versions, state), order="sorted")
+                    build_cache.save_bytes(name := digest("basis", data), data)
             self._bases[id(toolchain)] = reads, name
         return self._bases[id(toolchain)][1]
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from harness.core import tolerance
+from harness.core.buffers import POISONS
 from harness.core.tolerance import Tolerance
 from harness.explain.places import Place, map_of, place_of
-from harness.numerics import Array, codes
+from harness.numerics import FORMATS, Array, codes
 
 _SAMPLE = 1 << 16
 _CHUNK = 1 << 22
@@ -94,8 +95,16 @@ def difference(
         expected=picked(expected),
         right=None if right is None else picked(right),
         old=picked(old) if old is not None and (old.shape, old.dtype) == (got.shape, got.dtype) else None,
-        operands=[picked(each) for each in inputs if isinstance(each, np.ndarray) and each.shape == got.shape],
+        operands=[picked(each) for each in inputs if _is_operand(each, got)],
         reference=reference,
         place=place,
         map=patches,
     )
+
+
+def _is_operand(given: Any, got: Array) -> bool:
+    """A captured launch has its outputs among its inputs, still full of poison."""
+    if not isinstance(given, np.ndarray) or given.shape != got.shape:
+        return False
+    poison = int.from_bytes(bytes(POISONS[:1]) * given.itemsize)
+    return given.size < 4 or given.dtype.name not in FORMATS or bool((codes(given) != poison).any())

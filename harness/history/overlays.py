@@ -43,7 +43,8 @@ def _cute_for(release: Release, overlay: Path) -> Release | None:
     if release.version is None or (overlay / "nvidia_cutlass_dsl").exists():
         return None
     is_early = Version(release.version.base_version) < Version("0.1.14")
-    accepted, pick = (SpecifierSet("==4.3.1"), "4.3.1") if is_early else (SpecifierSet(">=4.7"), "4.9.1")
+    # The early ones were written for 4.3, which has no build for this Python.
+    accepted, pick = (SpecifierSet("==4.4.2"), "4.4.2") if is_early else (SpecifierSet(">=4.7"), "4.9.1")
     if (base := locate(_CUTE)) and accepted.contains(base[0], prereleases=True):
         return None
     beside = from_folder(_CUTE, release.path.parent) if release.path else []

@@ -13,6 +13,7 @@ _LACKS_A_GPU = re.compile(
     r"not compiled with CUDA|NVIDIA driver|No CUDA|no CUDA-capable|CUDA is not available|libcuda(rt)?\.so|-lcuda\b"
     r"|\b_cuda_\w+|CUDA driver|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|cudaError(InsufficientDriver|NoDevice)"
     r"|'CUDA' backend|active drivers|ATen_cuda|GPU is available|libnvrtc|curand\w*\.h: No such"
+    r"|Invalid device argument"
 )
 # A tensor loses its mark in a pickle, through DLPack and in another thread, and all streams are one.
 _ASKS_WHERE = re.compile(r"\bis_(cuda|cpu|pinned)\b|device\(type='cpu'\)|'torch\.cuda\.\w+Tensor'|\b_Stream\(")

@@ -275,6 +275,10 @@ class Capture:
         config, recorder = self._config, recorder_of(self._config)
         for each in self.seen:
             row, missed = each.checked.row, shortfall(config, each.checked)
+            if self._owes_golden(item, each.checked):
+                row.verdict, row.no_golden, row.cause = "new", False, "no golden yet"
+                row.summary = "no golden yet, though its file has others"
+                row.details = [f"accept: {self._command(item)} --snapshot-update"]
             load, snapshot = each.tensors.__getitem__, partial(_snapshot, item)
             holds = compare(config, snapshot, each.checked, store, each.point, load, may_write=missed is None)
             if missed and holds:
@@ -288,6 +292,13 @@ class Capture:
                 update.limits = self._limits
         if not self._why_not(item):
             self._find_missing(item, store)
+
+    def _owes_golden(self, item: pytest.Item, checked: Checked) -> bool:
+        """A suite may be simulated with no goldens. But in a file that has some, a renamed test must not slip by."""
+        if not (checked.row.no_golden and checked.comparison) or checked.comparison.recording.obstacle:
+            return False
+        ledger = self._store.case(Place.of(item).folder).ledger_path(checked.row.target)
+        return any(ledger.parents[1].glob(f"*/*.{intercept.current().arch}{ledger.suffix}"))
 
     def _find_missing(self, item: pytest.Item, store: CaseStore) -> None:
         """A test that has passed must have launched all that it has goldens for."""

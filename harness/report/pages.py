@@ -58,7 +58,8 @@ def markdown(run: Run) -> str:
         verdicts=[each for each in VERDICTS if any(row.verdict == each for row in rows)],
         targets={name.replace("|", "/"): (Counter(row.verdict for row in own), own) for name, own in groups.items()},
         causes=list(noteworthy.items()),
-        notes=list(filter(None, [legend(rows), without_goldens(rows)])),
+        legend=legend(rows),
+        without_goldens=without_goldens(rows),
         most=_MOST_CAUSES,
     )
 

@@ -22,9 +22,9 @@ def legend(rows: Iterable[Row]) -> str:
 
 
 def without_goldens(rows: Iterable[Row]) -> str:
-    count = sum(row.no_golden for row in rows)
-    words = "held only to a reference or a test's own assertions; --snapshot-update records what is exact"
-    return f"NO GOLDEN: {amount(count, 'cell')}, {words}" if count else ""
+    ids = [row.id for row in rows if row.no_golden]
+    words = "passed on a reference or a test's own assertions alone; --snapshot-update records"
+    return f"NO GOLDEN: {amount(len(ids), 'cell')}, such as {ids[0]}, {words}" if ids else ""
 
 
 def counted(words: Iterable[str]) -> str:

@@ -52,6 +52,17 @@ def tolerance_lines(examiner: Examiner, problem: Problem) -> list[str]:
     )
 
 
+def refusal_lines(examiner: Examiner, problem: Problem) -> list[str]:
+    if (
+        problem.outcome != "refused"
+        or problem.lies_in != "outcome"
+        or not examiner.cell.target.backend.startswith("tilelang-")
+    ):
+        return []
+    other = "tilelang-c" if examiner.cell.target.backend == "tilelang-cuda" else "tilelang-cuda"
+    return [f'if it is not meant for this backend: name the others in the case, as in backends=["{other}"]']
+
+
 def faults_of_values(examiner: Examiner, problem: Problem) -> list[str]:
     """A hazard leaves no values to hold to such a fault, and may be a second bug."""
     faults = examiner.cell.faults(problem.variants[0], examiner.toolchain) if problem.outcome in HAZARDS else []

@@ -151,7 +151,8 @@ class Diagnosis:
             explanation.cause = f"another policy: {', '.join(f'{key}={value}' for key, value in settings.items())}"
             lines = [advice.policy_line(examiner, settings)]
         else:
-            lines = [*advice.tolerance_lines(examiner, problems[0]), advice.fault_line(examiner, problems[0])]
+            lines = [*advice.tolerance_lines(examiner, problems[0]), *advice.refusal_lines(examiner, problems[0])]
+            lines.append(advice.fault_line(examiner, problems[0]))
         explanation.lines += [*self._agreement(), *advice.faults_of_values(examiner, problems[0]), *lines]
         return explanation
 

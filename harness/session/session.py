@@ -173,7 +173,7 @@ class Session:
         if has_setup or context.echo or self._overlay or not context.takes_shortcuts:
             return {}
         setting = shortcuts.setting()
-        return {each: shortcuts.key_of(setting, *each) for each in variants}
+        return {each: shortcuts.key_of(setting, *each) for each in variants} if setting else {}
 
     def _compile(self, work: Mapping[Variant, Job]) -> tuple[dict[Variant, Any], batches.Codes]:
         pool = self.workers.pool("building", len(work) / _VARIANTS_PER_BUILDER)
