@@ -4,6 +4,7 @@ Each package is copied, shallowly, as its own import ends. What differs from the
 by its dotted path.
 """
 
+import atexit
 import contextlib
 import functools
 import inspect
@@ -138,6 +139,8 @@ class Watch:
         """A compiler that something other than the harness has imported already may be patched in any way."""
         early = {name for name in _TOOLCHAIN if name in sys.modules}
         sys.meta_path.insert(0, self)
+        # Triton's bindings would report what the copies still hold as leaked.
+        atexit.register(self._packages.clear)
         with self.trusting():
             # Compilers are started through it.
             self._loaded.append(subprocess)
