@@ -66,7 +66,7 @@ def test_the_walkthrough_plays_and_other_pages_quote_it_truly(walked):
 
 @pytest.mark.slow
 def test_the_commands_of_every_page_run(walked):
-    project = walked[0]
+    project, failures = walked[0], []
     play(project, SLOW_PART)
     assert project.update("cases", arch="sm_90").status == 0
     for page in PAGES:
@@ -87,11 +87,9 @@ def test_the_commands_of_every_page_run(walked):
                     PYTEST_ADDOPTS=more * line.startswith("pytest"),
                     GITHUB_STEP_SUMMARY="summary.md",
                 )
-                assert run.status == 0 or (line.startswith("golden fuzz") and "findings" in run.text), (
-                    page,
-                    line,
-                    run.text,
-                )
+                if run.status and not (line.startswith("golden fuzz") and "findings" in run.text):
+                    failures.append(f"{page.name}: {line}\n{run.text[-1500:]}")
+    assert not failures, "\n".join(failures)
 
 
 def test_the_examples_of_cases_run(project):
