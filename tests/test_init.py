@@ -24,6 +24,7 @@ CONFIGURATIONS = [
     ("pytest.toml", "", []),
     ("pytest.toml", "[pytest]\ntestpaths = ['tests']", ["tests"]),
     ("pytest.ini", "", []),
+    ("pytest.ini", "[pytest]\rtestpaths = tests\r", ["tests"]),
     ("pytest.ini", "[pytest]\r\ntestpaths: tests\r\n", ["tests"]),
     ("pytest.ini", "[pytest]\ngolden_cases = cases\ntestpaths = tests", ["tests"]),
     (

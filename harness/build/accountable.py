@@ -36,7 +36,8 @@ _KNOWN = _any_of(r"""
     tvm_ffi\.(_dtype|container|core\.(C?Object|DataType|String))
     cutlass\.(_mlir|base_dsl\.(ast_helpers|dsl|typing|_mlir_helpers)|cute|cutlass_dsl|pipeline|utils|_mlir_helpers)
     triton\.(cdiv|next_power_of_2|language|runtime\.(autotuner|jit)|_C\.libtriton\.native_specialize_impl)
-    torch\.(Size|dtype|finfo|iinfo|from_numpy)
+    torch\.(Size|dtype|finfo|iinfo|from_numpy|_VariableFunctionsClass\.empty(_like)?)
+    torch\._C\.TensorBase\.(contiguous|dim|element_size|is_contiguous|numel|reshape|size|stride|view)
 """)
 # Parts of those that read the clock, a device, fresh memory or the state of the process.
 _EXCEPT = _any_of(r"""

@@ -1,5 +1,6 @@
 """Edits a user's text file, and keeps its line endings, its odd bytes and its mode."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,8 @@ class TextFile:
     @classmethod
     def read(cls, path: Path) -> "TextFile":
         text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
-        return cls(path, text.replace("\r\n", "\n"), "\r\n" if "\r\n" in text else "\n")
+        first = re.search(r"\r\n?|\n", text)
+        return cls(path, re.sub(r"\r\n?", "\n", text), first[0] if first else "\n")
 
     def append(self, lines: list[str]) -> None:
         if self.text and not self.text.endswith("\n"):
