@@ -28,7 +28,8 @@ def test_an_edit_to_a_helper_is_seen(project, path):
 @PATHS
 def test_an_edit_to_a_header_is_seen(project, tilelang_copy, tmp_path, path):
     project.env["PYTHONPATH"] = str(tilelang_copy.parent)
-    theirs, ours = next(tilelang_copy.glob("src/tl_templates/cp[pu]/common.h")), tmp_path / "mine.h"
+    # 0.1.17 has moved it from cpp to cpu.
+    theirs, ours = min(tilelang_copy.glob("src/tl_templates/cp[pu]/common.h")), tmp_path / "mine.h"
     theirs.write_text(theirs.read_text() + '\nextern "C" inline int theirs() { return 1; }\n')
     ours.write_text('extern "C" inline int ours() { return 1; }\n')
     project.cases(f"""
