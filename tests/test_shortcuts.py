@@ -182,6 +182,16 @@ def test_odd_files_and_a_shared_generator_give_what_an_empty_cache_would(project
     assert "default_rng" in [project.golden(*command).text for _ in range(2)][1]
 
 
+@pytest.mark.slow
+def test_a_new_case_file_may_change_what_an_old_one_uses(project):
+    project.write("cases/_shared.py", "import types\nCONFIG = types.SimpleNamespace(step=1)")
+    plus = "from _shared import CONFIG\n@case(inputs=counting)\ndef {}(): return mapped(lambda x: x + CONFIG.step)\n"
+    project.cases(plus.format("old"), name="zeta")
+    assert project.update(GOLDEN_JOBS="1").status == 0
+    project.cases(plus.format("new") + "CONFIG.step = 2", name="alpha")
+    assert project.pytest(GOLDEN_JOBS="1").verdicts["old"] == "changed"
+
+
 class Dice(random.Random):
     pass
 

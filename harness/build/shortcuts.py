@@ -49,7 +49,7 @@ class Unaccountable(Record, frozen=True, tag=True):
 _DECODER = msgspec.json.Decoder(_Shortcut | Unaccountable)
 
 
-def setting() -> str | None:
+def setting(case_files: Sequence[Path]) -> str | None:
     """A digest of what a worker inherits from this process. None where an import may rebuild what it loads."""
     if any(getattr(each, "rebuild_flag", False) or "Mesonpy" in type(each).__name__ for each in sys.meta_path):
         return None
@@ -59,7 +59,8 @@ def setting() -> str | None:
     # A compiler may ask a card for more than its arch.
     cards = [each.read_bytes() for each in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))]
     machine = hardware(), cards, os.uname().nodename
-    return digest(ascii([environment, tools, machine, sys.executable, sys.version, sys.flags, sys.path, Path.cwd()]))
+    python = sys.executable, sys.version, sys.flags, sys.path
+    return digest(ascii([environment, tools, machine, python, Path.cwd(), case_files]))
 
 
 def key_of(setting: str, cell: Cell, variant: str) -> str:

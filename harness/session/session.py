@@ -16,6 +16,7 @@ from harness.core import Blobs, Cell, Evidence, Native, Outcome, Program, Result
 from harness.core.cache import trim
 from harness.core.errors import UncheckedError
 from harness.core.settings import cores as all_cores
+from harness.declare.project import project_of
 from harness.pool.process import Job
 from harness.run import runner
 from harness.session import jobs, router, trials
@@ -172,7 +173,8 @@ class Session:
         has_setup = context.pytest_arguments is not None and context.reaches_kernels
         if has_setup or context.echo or self._overlay or not context.takes_shortcuts:
             return {}
-        setting = shortcuts.setting()
+        # A new case file may change, as it loads, what another one's builders use.
+        setting = shortcuts.setting(list(project_of(context.settings).paths) if context.settings else [])
         return {each: shortcuts.key_of(setting, *each) for each in variants} if setting else {}
 
     def _compile(self, work: Mapping[Variant, Job]) -> tuple[dict[Variant, Any], batches.Codes]:
