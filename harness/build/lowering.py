@@ -69,14 +69,14 @@ def prepare(
     cell: Cell, toolchain: Toolchain, look: Callable[[], Iterable[str]], variant: str, blobs: Blobs
 ) -> Prepared:
     """Trace one variant, and lower it unless the cache has it. `look` gives the paths of the patches in force."""
-    inputs, built = _put(cell.inputs, blobs), attempt(_build, cell, toolchain, look, variant, blobs)
-    return Prepared(inputs, toolchain.versions, *((built,) if isinstance(built, Outcome | Native) else built))
+    inputs = _put(cell.inputs, blobs)
+    built: Prepared | Native | Outcome = attempt(_build, cell, toolchain, look, variant, inputs, blobs)
+    return built if isinstance(built, Prepared) else Prepared(inputs, toolchain.versions, built)
 
 
 def _build(
-    cell: Cell, toolchain: Toolchain, look: Callable[[], Iterable[str]], variant: str, blobs: Blobs
-) -> Native | tuple[Program | Pending | Native | Outcome, bool, tuple[str, ...]]:
-    """With whether it came from the cache, and its keys."""
+    cell: Cell, toolchain: Toolchain, look: Callable[[], Iterable[str]], variant: str, inputs: str, blobs: Blobs
+) -> Prepared | Native:
     backend, (identity, tools) = backends.get(cell.target.backend), identify(cell.target, toolchain)
     try:
         traced = backend.trace(Request.of(cell, variant))
@@ -107,7 +107,8 @@ def _build(
         code_keys += [pending.key, refusal_key(cell.target, pending.key)] if source.cacheable else []
     value = _with_code(lowered, code_keys, blobs) or pending
     assert value is not None
-    return value, found is not None, (key, *code_keys) if key else ()
+    keys = (key, *code_keys) if key else ()
+    return Prepared(inputs, toolchain.versions, value, was_cached=found is not None, keys=keys)
 
 
 def from_cache(keys: Sequence[str], blobs: Blobs) -> Program | Native | Outcome | None:

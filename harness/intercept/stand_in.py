@@ -135,12 +135,12 @@ def _computed(function: Any, name: str, args: Any, kwargs: dict[str, Any], given
         raise
     if _DRAWS.match(name) and not current().is_repeatable:
         current().doubt = current().doubt or f"torch's {name.strip('_')} drew on the CPU"
-    if not _EXACT.fullmatch(name) and any(each.is_floating_point() for each in _tensors(result)):
+    made = list(_tensors(result))
+    if not _EXACT.fullmatch(name) and any(each.is_floating_point() for each in made):
         current().doubt = current().doubt or f"torch's {name.strip('_')} ran on the CPU"
-    seen = (*given, *_tensors(result))
-    trail.has_narrow_floats |= any(each.is_floating_point() and each.element_size() < 4 for each in seen)
+    trail.has_narrow_floats |= any(each.is_floating_point() and each.element_size() < 4 for each in (*given, *made))
     on_host = [each for each in given if _has_storage(each) and not is_on_gpu(each)]
-    for each in filter(_has_storage, _tensors(result)):
+    for each in filter(_has_storage, made):
         if not any(each.untyped_storage() is other.untyped_storage() for other in on_host):
             _marked(each)
         elif "device" in kwargs:  # As torch.as_tensor does, which on the CPU had no need to copy.

@@ -44,6 +44,10 @@ class Watcher:
         self.seen = self.peek()
         return self.seen
 
+    def last_look(self) -> Patches:
+        """Or a first one."""
+        return self.look() if self.seen is None else self.seen
+
     def peek(self) -> Patches:
         return watch.look([*backends.get(self.cell.target.backend).modules, *watch.projects], while_running=True)
 
@@ -89,7 +93,7 @@ def _run_builder[T](watcher: Watcher, work: Callable[[Watcher], T], granted: Pat
         for key in _changed_variables(environment):
             os.environb.pop(key, None)
             os.environb.update({key: environment[key]} if key in environment else {})
-        seen = watcher.look() if watcher.seen is None else watcher.seen
+        seen = watcher.last_look()
         is_patched = not seen.items() <= (granted | watch.known).items()
         if is_patched:
             worker.retire()

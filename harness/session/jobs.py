@@ -108,7 +108,7 @@ def prepare(origin: Origin, target: Target, variant: str, shortcut: str | None) 
         if shortcut:
             reader.check(watcher.cell.builder)
             reader.check(watcher.cell.generator)
-            if patches := watcher.look() if watcher.seen is None else watcher.seen:
+            if patches := watcher.last_look():
                 reader.give_up(f"the project patches {min(patches)}")
             if watch.has_moved_state:
                 reader.give_up("it changes what a module keeps")
