@@ -75,6 +75,22 @@ def test_the_traps_of_batching(project, tmp_path):
             assert each["code"]["digest"] == code[name]["digest"], name
 
 
+def test_only_options_that_reach_nvcc_part_a_batch(project, tmp_path):
+    configs = {"plain": {}, "passes": {"tl.disable_warp_specialized": True}, "fast": {"tl.enable_fast_math": True}}
+    project.cases(
+        "".join(
+            f"@case(inputs=lambda: [np.ones(16, 'f4')], pass_configs={{'tilelang-cuda': {each}}})\n"
+            f"def {name}(): return mapped(lambda x: 3 / x, 'float32', 'float32')\n"
+            for name, each in configs.items()
+        )
+    )
+    together = built(project)
+    plain, passes, fast = (together[f"{name}[tilelang-cuda:sm_80]"]["code"] for name in configs)
+    assert plain["binary"] == passes["binary"] != fast["binary"] and plain["digest"] != fast["digest"]
+    (alone,) = built(project, "-k", "passes", GOLDEN_CACHE=str(tmp_path / "cache")).values()
+    assert (alone["code"]["digest"], alone["code"]["source"]) == (passes["digest"], passes["source"])
+
+
 def test_a_kernel_that_kills_the_compiler_fails_alone(project):
 
     script = f'#!/bin/sh\nfor each; do case $each in *.cpp) grep -q 4242 "$each" && {{ echo "Segmentation fault" >&2; exit 1; }};; esac; done\nexec {shutil.which("g++")} "$@"\n'

@@ -51,7 +51,7 @@ class Request:
 
 
 class Source(Record, frozen=True, tag=True):
-    """Kernels that await a compiler. Those with equal preamble and options, and not `alone`, may share a call."""
+    """Kernels that await a compiler. Unless `alone`, those with equal preambles and compilers may share a call."""
 
     preamble: str
     body: str
@@ -170,7 +170,10 @@ class Backend:
             request.kernel()
 
     def compiler(self, options: str, target: Target) -> Toolchain | None:
-        """All that `compile` reads but the sources and the files in `includes`. None stands for the whole toolchain."""
+        """All that `compile` reads but the sources' text and the files in `includes`.
+
+        Options with the same answer may be mixed in a call. None stands for these options and the whole toolchain.
+        """
         return None
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:

@@ -65,7 +65,8 @@ class TileLangC(TileLangBackend):
     def compiler(self, options: str, target: Target) -> Toolchain:
         from tilelang.env import TILELANG_TEMPLATE_PATH
 
-        return Toolchain(self._host.versions | {"templates": str(TILELANG_TEMPLATE_PATH)}, self._host.paths)
+        given = {"templates": str(TILELANG_TEMPLATE_PATH), "flags": options}
+        return Toolchain(self._host.versions | given, self._host.paths)
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from tilelang.env import TILELANG_TEMPLATE_PATH

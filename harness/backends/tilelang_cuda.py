@@ -66,10 +66,13 @@ class TileLangCuda(TileLangBackend):
             return tvm.get_global_func("tilelang_callback_cuda_compile")(text, tvm_target, configs)
 
     def compiler(self, options: str, target: Target) -> Toolchain | None:
-        # No cache of TileLang's own can have seen this text.
-        configs, text = msgspec.json.decode(options), f"// {uuid.uuid4()}"
+        def command_for(text: str) -> list[str] | None:
+            return compile_calls.command_of(lambda: self._call_nvcc(text, msgspec.json.decode(options), target), ".cu")
+
+        # A process's first call also runs import hooks, so the second counts. No cache can have seen these texts.
+        command_for(f"// {uuid.uuid4()}")
         with compile_calls.noting_scripts() as scripts:
-            command = compile_calls.command_of(lambda: self._call_nvcc(text, configs, target), ".cu")
+            command = command_for(text := f"// {uuid.uuid4()}")
         if command is None:
             return None
         # Its wrappers of compilers may keep tables and texts there, which only some sources reach.
@@ -80,12 +83,11 @@ class TileLangCuda(TileLangBackend):
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from harness.backends.cubin import Module
 
-        configs = msgspec.json.decode(next(iter(sources.values())).options)
+        configs = msgspec.json.decode(options := next(iter(sources.values())).options)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             keep = shlex.join(["--keep", f"--keep-dir={folder}", "-MD", f"-MF={folder / 'includes'}"])
-            flags = backend.listed(configs.get(_DEVICE_FLAGS))
-            configs[_DEVICE_FLAGS], text = [*flags, keep], units.join(sources)
+            configs[_DEVICE_FLAGS], text = [*backend.listed(configs.get(_DEVICE_FLAGS)), keep], units.join(sources)
             with compiling(), compile_calls.noting_scripts() as scripts:
                 try:
                     cubin = self._call_nvcc(text, configs, target)
@@ -93,14 +95,15 @@ class TileLangCuda(TileLangBackend):
                     said = str(error).rpartition("Compilation error:")[2].partition("\nCommand: ")[0]
                     raise tool_failure(said) from None
             module = Module(bytes(cubin), next(folder.glob("*.ptx")).read_text(), blobs, units.files_of(sources))
-            added = [os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")]
-            words = shlex.split(" ".join([*flags, *added]))
-            searched = [*words, *self._include_folders]
+            searched = [*_flags(options), *self._include_folders]
             includes = headers.record(folder / "includes", text, searched, self._host, blobs, scripts)
-        given = digest(self._version, words, headers.of_no_system(includes, self._host, blobs))
+        read = headers.of_no_system(includes, self._host, blobs)
+        given = {each: digest(self._version, _flags(each), read) for each in {one.options for one in sources.values()}}
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}
         return {
-            key: Compiled(replace(module.code(names), source=digest(sources[key], given)), includes)
+            key: Compiled(
+                replace(module.code(names), source=digest(sources[key], given[sources[key].options])), includes
+            )
             for key, names in entries.items()
             if len(sources) == 1
             or not any(module.ptx.reaches_module(each) or module.ptx.is_padded_by_others(each) for each in names)
@@ -131,6 +134,12 @@ class TileLangCuda(TileLangBackend):
             is_same = code is not None and code.digest == each.code.digest
             found[key] = Compiled(replace(code, source=each.code.source), each.includes) if code and is_same else None
         return found
+
+
+def _flags(options: str) -> list[str]:
+    """The user's own."""
+    added = [os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND")]
+    return shlex.split(" ".join([*backend.listed(msgspec.json.decode(options).get(_DEVICE_FLAGS)), *added]))
 
 
 def _ptxas_options(configs: dict[str, Any]) -> list[str]:

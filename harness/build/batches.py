@@ -27,7 +27,7 @@ def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job,
     """
     groups: dict[object, Batch] = {}
     for target, each in sorted(pending, key=lambda pair: pair[1].key):
-        likeness = target, each.settings, each.source.preamble, each.source.options, each.source.alone and each.key
+        likeness = each.compiler, each.source.preamble, each.source.alone and each.key
         groups.setdefault(likeness, Batch(target, each.settings, {})).sources[each.key] = each.source
     share = min(_MOST_BYTES, max(_SMALLEST_SHARE, sum(each.size for each in groups.values()) / cores))
     batches = []

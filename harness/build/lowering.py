@@ -25,12 +25,25 @@ _identities: dict[Target, tuple[str, dict[str, str | None]]] = {}
 
 @dataclass(frozen=True)
 class Pending:
-    """A plan whose source, known as `key`, is still to be compiled, under the environment variables in `settings`."""
+    """A plan whose source, known as `key`, is still to be compiled, under the environment variables in `settings`.
+
+    `compiler` is equal for sources whose options come to the same command.
+    """
 
     plan: Plan
     key: str
     source: Source
     settings: tuple[tuple[str, str], ...]
+    compiler: str
+
+    @classmethod
+    def of(cls, plan: Plan, source: Source, target: Target) -> "Pending":
+        """Its key leaves out the passes, so that an edit to them compiles only the sources that it changes."""
+        settings = tuple(sorted(compiler_settings().items()))
+        compiler = _compiler(target, source.options, settings)
+        # A user's own headers may be named relative to the working folder.
+        key = digest(compiler, source, _reads_toolchain_only(source) or str(Path.cwd()))
+        return cls(plan, key, source, settings, compiler)
 
 
 @dataclass(frozen=True)
@@ -88,8 +101,7 @@ def _build(
     if moved := [name for name, value in tools.items() if os.environ.get(name) != value]:
         return Native(f"its builder or a fixture sets {moved[0]}")
 
-    settings = compiler_settings()
-    identity = digest(identity, settings)
+    identity = digest(identity, compiler_settings())
     # What a patch does may rest on anything. Only the compile of the source that comes of it can be found again.
     is_keyed = traced.key is not None and all(re.match(backend.keyed_patches, path) for path in patches)
     key = digest(identity, traced.key) if is_keyed else None
@@ -103,7 +115,7 @@ def _build(
     assert not isinstance(lowered, Compiled)
     pending, code_keys = None, list[str]()
     if isinstance(lowered, Lowered) and isinstance(source := lowered.unit, Source):
-        pending = Pending(lowered.plan, source_key(cell.target, source), source, tuple(sorted(settings.items())))
+        pending = Pending.of(lowered.plan, source, cell.target)
         code_keys += [pending.key, refusal_key(cell.target, pending.key)] if source.cacheable else []
     value = _with_code(lowered, code_keys, blobs) or pending
     assert value is not None
@@ -139,13 +151,6 @@ def _with_code(
     return unit if isinstance(unit, Outcome) else None
 
 
-def source_key(target: Target, source: Source) -> str:
-    """It leaves out the passes, so that an edit to them compiles only the sources that it changes."""
-    compiler = _compiler(target, source.options, tuple(sorted(compiler_settings().items())))
-    # A user's own headers may be named relative to the working folder.
-    return digest(compiler, source, _reads_toolchain_only(source) or str(Path.cwd()))
-
-
 def refusal_key(target: Target, key: str) -> str:
     """A failed compile lists no headers, so its key has the whole toolchain."""
     return digest(key, _identities[target][0])
@@ -154,7 +159,8 @@ def refusal_key(target: Target, key: str) -> str:
 @cache
 def _compiler(target: Target, options: str, settings: tuple[tuple[str, str], ...]) -> str:
     found = backends.get(target.backend).compiler(options, target)
-    return digest(str(target), fingerprint(found.paths, found.versions) if found else _identities[target][0], settings)
+    reads = fingerprint(found.paths, found.versions) if found else digest(_identities[target][0], options)
+    return digest(str(target), reads, settings)
 
 
 @lru_cache(4)

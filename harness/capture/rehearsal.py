@@ -7,10 +7,12 @@ outside. It is only a guess: a kernel that it misses is compiled when its test a
 import contextlib
 import functools
 import io
+import itertools
 import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -36,6 +38,8 @@ from harness.pool.server import Server
 # With fewer, a batch saves less than it costs.
 _FEWEST_TESTS = 4
 _SECONDS = 30
+# About what one more call of nvcc costs.
+_GRACE_SECONDS = 2
 # Each kernel loads a copy of its whole library.
 _MOST_HOSTS = 40
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -48,6 +52,8 @@ _CHANGES_FILES: dict[str, tuple[int, ...]] = {
 }
 _CHANGES_FILES |= {f"os.{name}": (0,) for name in ("mkdir", "remove", "rmdir", "truncate", "chmod", "chown", "utime")}
 _REACHES_OUT = ("socket.", "sqlite3.", "subprocess.", "os.exec", "os.fork", "os.kill", "os.posix_spawn", "os.system")
+# The device code and the host code that a test would have compiled.
+_Found = tuple[list[tuple[Target, lowering.Pending]], dict[str, Any]]
 _items: Sequence[pytest.Item] = ()
 _is_in_test = False
 
@@ -103,33 +109,38 @@ def _shares_a_file() -> bool:
 
 
 def _build(folder: Path, let_tests_start: Callable[[], None]) -> None:
-    from harness.intercept import tilelang_build, tilelang_host
-
+    """A few slow tests or batches must not keep the other cores waiting, so each stage starts as the last thins out."""
     parent: Any = _ThisProcess()
     server = Server(folder, (_enter,), parent=parent)
-    pool = Pool(server, "building")
-    try:
-        pool.grow(cores())
+    rehearsing, building = Pool(server, "rehearsing"), Pool(server, "building")
+    with contextlib.closing(server), rehearsing.staffed(cores()), building.staffed(cores()):
         for index in range(len(_items)):
-            pool.submit(index, _rehearse, index)
-        replies = [each for _, each in pool.finished() if not isinstance(each, Outcome)]
-        hosts = [each for _, found in replies for each in found.items() if not current().stands_in]
-        count = min(len(hosts), max(cores(), len(hosts) // _MOST_HOSTS))
-        for first in range(count):
-            pool.submit(first, tilelang_host.compile_all, dict(hosts[first::count]))
-        list(pool.finished())
-        # A few slow batches must not keep all other cores waiting.
-        pool.on_idle = let_tests_start
-        kernels = [each for found, _ in replies for each in found]
-        batches.compile_all(kernels, pool, (tilelang_build.compile_batch,), cores())
-    finally:
-        pool.dismiss()
-        pool.join()
-        server.close()
+            rehearsing.submit(index, _rehearse, index)
+        replies = (each for _, each in rehearsing.finished())
+        found = list(itertools.islice(replies, max(0, len(_items) - cores())))
+        (slowest := threading.Thread(target=found.extend, args=[replies], daemon=True)).start()
+        slowest.join(_GRACE_SECONDS)
+        _compile(early := found.copy(), building, let_tests_start)
+        slowest.join()
+        _compile(found[len(early) :], building, let_tests_start)
+
+
+def _compile(replies: Sequence[_Found | Outcome], pool: Pool, let_tests_start: Callable[[], None]) -> None:
+    from harness.intercept import tilelang_build, tilelang_host
+
+    found = [each for each in replies if not isinstance(each, Outcome)]
+    hosts = list({key: each for _, met in found for key, each in met.items() if not current().stands_in}.items())
+    count = min(len(hosts), max(cores(), len(hosts) // _MOST_HOSTS))
+    for first in range(count):
+        pool.submit(first, tilelang_host.compile_all, dict(hosts[first::count]))
+    list(pool.finished())
+    pool.on_idle = let_tests_start
+    batches.compile_all([each for met, _ in found for each in met], pool, (tilelang_build.compile_batch,), cores())
 
 
 def _enter() -> None:
     import torch
+    from torch.fx.experimental import _config
 
     from harness.intercept import stand_in
 
@@ -139,6 +150,8 @@ def _enter() -> None:
     with watch.trusting():
         stand_in.install()
     torch.save = _end
+    # So that a mask can select.
+    _config.meta_nonzero_assume_all_nonzero = True
     torch.testing.assert_close = lambda *_, **__: None
     # Importing these is most of what the first such operation costs.
     torch.empty(1, device="meta").add(1)
@@ -181,8 +194,7 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
             _end()
 
 
-def _rehearse(index: int) -> tuple[list[tuple[Target, lowering.Pending]], dict[str, Any]]:
-    """The device code and the host code that the test would have compiled."""
+def _rehearse(index: int) -> _Found:
     global _is_in_test
     from harness.intercept import tilelang_build, tilelang_host
 

@@ -166,6 +166,10 @@ def _rehearsed(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> A
         needs_gpu("it computes element by element, which takes as long with no values")
     if name in _ASSUMED:
         return _ASSUMED[name]
+    if name == "tolist":
+        return torch.zeros(args[0].shape, dtype=args[0].dtype, device="cpu").tolist()
+    if name in ("full", "full_like", "new_full") and isinstance(args[-1], torch.Tensor) and not args[-1].dim():
+        args = (*args[:-1], 0)
     kwargs.pop("generator", None)
     return _marked(function(*(each.to("meta") if isinstance(each, torch.Tensor) else each for each in args), **kwargs))
 

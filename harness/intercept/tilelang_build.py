@@ -35,12 +35,15 @@ from harness.core.errors import GoldenError, NoPlanError, UncheckedError
 from harness.core.records import Code
 from harness.core.targets import check_arch
 from harness.intercept.calls import current, flagged
+from harness.pool.worker import time_limit
 
 _CALLBACK = "tilelang_callback_cuda_compile"
 _KERNEL = re.compile(r'^extern "C" __global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(', re.M)
 # They ask the passes to print or to write.
 _NOISY = re.compile(r"print|debug|dump|verbose|visualization|profile|DIFF|TRACE\b|TRACE_|PROFILE|VERBOSE|DIAGNOSTICS")
 _OF_ITS_CACHE = r"tilelang\.env\.Environment\.TILELANG_DISABLE_CACHE\."
+# Time in the passes is not lost to a rehearsal, so only a hang ends it.
+_LOWERING_SECONDS = 120
 _backend: TileLangCuda = backends.get("tilelang-cuda")  # type: ignore[assignment]
 # Set while this thread is at work for us, and so may start compilers even in a rehearsal.
 ours = threading.local()
@@ -96,11 +99,10 @@ def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
     if not (entries and source.cacheable) or text.count("__global__") != len(_KERNEL.findall(text)):
         raise NoPlanError("its source has an unknown form")
     with flagged(ours, "work"):
-        key = lowering.source_key(target, source)
+        key = (waiting := lowering.Pending.of(Plan((), ()), source, target)).key
     keys = _own_key(key), _own_key(lowering.refusal_key(target, key))
     found = next(filter(None, (build_cache.load(each, current().blobs) for each in keys)), None)
     if found is None:
-        waiting = lowering.Pending(Plan((), ()), key, source, tuple(sorted(compiler_settings().items())))
         if current().is_rehearsal:
             pending.append((target, waiting))
             return None
@@ -212,7 +214,7 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
             return lower(function, context, runtime_only)
         # Raises FileExistsError, and so ends this test's rehearsal, if another has come to the same kernel first.
         (current().blobs.folder.parent / f"lowering-{key}").touch(exist_ok=False)
-        with _listening() as heard:
+        with _listening() as heard, time_limit(_LOWERING_SECONDS):
             made = lower(function, context, runtime_only)
         watch.accept(_backend.modules, {})
         if not heard:

@@ -37,6 +37,15 @@ class Pool:
             self._threads.append(threading.Thread(target=self._feed, daemon=True))
             self._threads[-1].start()
 
+    @contextlib.contextmanager
+    def staffed(self, size: int) -> Iterator[None]:
+        try:
+            self.grow(size)
+            yield
+        finally:
+            self.dismiss()
+            self.join()
+
     def submit(self, tag: Any, *job: Any) -> None:
         self._waiting += 1
         self._jobs.put((tag, job))

@@ -122,12 +122,12 @@ def retire() -> None:
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """The signal's default action ends the process, which works even inside native code."""
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    """The signal's default action ends the process, which works even inside native code. An outer limit is paused."""
+    outer = signal.setitimer(signal.ITIMER_REAL, seconds)[0]
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_REAL, outer)
 
 
 @contextmanager
