@@ -103,6 +103,13 @@ def test_no_path_leaves_a_bundle(home):
     assert "holds something else" in home.golden("run", "bundle", "-o", "cases").text
 
 
+def test_paths_and_ids_choose_what_is_built(home):
+    assert "chosen: 6 cells" in home.golden("build", "cases/demo.py::plus", "--arch=cpu", "-o", "chosen").text
+    home.write("elsewhere/notes.txt", "")
+    run = home.golden("build", "elsewhere", "--arch=cpu", "-o", "chosen")
+    assert run.status == 1 and "no cell is selected" in run.text, run
+
+
 def test_shards_cover_each_cell_once_and_merge(home):
     runs = [home.pytest(f"--golden-shard={index}/2", f"--golden-emit=shards/{index}", "-k", "plus") for index in (1, 2)]
     assert [len(run.rows) for run in runs] == [3, 3] and not runs[0].rows.keys() & runs[1].rows.keys()

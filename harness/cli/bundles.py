@@ -8,14 +8,15 @@ from typing import Any
 import click
 
 from harness import backends
-from harness.cli.common import FOLDER, selecting, session_for, withdrawn
-from harness.core import Cell, Native, Outcome, Program
+from harness.cli.choice import Choice, choosing
+from harness.cli.common import FOLDER, NONE_SELECTED, session_for, withdrawn
+from harness.core import Native, Outcome, Program
 from harness.core.errors import GoldenError, amount
 from harness.report.tally import counted
 from harness.run import bundle
 from harness.session.checking import not_allowed
 from harness.session.router import is_settled
-from harness.session.selection import Selection, Shard
+from harness.session.selection import Shard
 
 
 def _output(manifest: str, metavar: str, text: str) -> Callable[..., Any]:
@@ -24,15 +25,16 @@ def _output(manifest: str, metavar: str, text: str) -> Callable[..., Any]:
 
 
 @click.command()
-@selecting
+@choosing
 @_output(bundle.BUNDLE, "BUNDLE", "The folder to write.")
 @click.option("--changed", is_flag=True, help="Leave out cells whose code, plan and inputs have a recorded run.")
 @click.option("--shard", metavar="I/N", help="Build the I-th of N parts of the cells.")
 @click.option("-v", "--verbose", is_flag=True, help="Name every refused cell, and those that each run must trace.")
-def build_command(
-    selection: Selection, cells: list[Cell], output: Path, changed: bool, shard: str | None, verbose: bool
-) -> None:
-    """Compile cells into a bundle. Needs no GPU."""
+def build_command(choice: Choice, output: Path, changed: bool, shard: str | None, verbose: bool) -> None:
+    """Compile the cells of cases into a bundle. Needs no GPU."""
+    selection, cells = choice.selection, choice.cells()
+    if not cells:
+        raise GoldenError(NONE_SELECTED)
     cells = list(filter(Shard.parse(shard).holds, cells)) if shard else cells
     session = session_for(selection)
     tasks = session.build(cells)
