@@ -57,6 +57,21 @@ def test_cast(snapshot, src, dst, lanes, threads):
         result = kernel(torch.from_numpy(values(src, lanes, threads)).to({device!r}))
         assert result.cpu().numpy().tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)
 """
+# No harness can do with less: one import, and TileLang's tracing and passes on every core. Nothing is compiled or run.
+FLOOR = """
+import gc, multiprocessing, sys
+gc.disable()
+import tilelang
+from tilelang import tvm
+from _kernel import cast
+
+def lower(point):
+    with tvm.transform.PassContext(opt_level=3, config={configs}), tvm.target.Target({target!r}) as target:
+        tilelang.lower(cast(*point, {on_cpu}), target=target)
+
+with multiprocessing.get_context("fork").Pool({cores}) as pool:
+    pool.map(lower, {points}[: int(sys.argv[1])], chunksize=1)
+"""
 
 
 def suites(folder, backend, count, sample):
@@ -75,13 +90,17 @@ def suites(folder, backend, count, sample):
     stock_test = STOCK.format(
         points=stock_points, options=options, device="cpu" if on_cpu else gpu and "cuda", **shared
     )
+    target, cores = {"tilelang-cuda": arch, "tilelang-c": "c"}.get(backend), len(os.sched_getaffinity(0))
+    floor = FLOOR.format(
+        points=points, target=target or arch | {"keys": ["cuda", "gpu", "cutedsl"]}, cores=cores, **shared
+    )
     ours = {
         "pytest.ini": "[pytest]\ngolden_cases = cases\n",
         "cases/_kernel.py": KERNEL,
         "cases/casts.py": CASES.format(points=points, **shared),
     }
     return Scratch(folder / "ours", ours), Scratch(
-        folder / "stock", {"_kernel.py": KERNEL, "test_casts.py": stock_test}
+        folder / "stock", {"_kernel.py": KERNEL, "test_casts.py": stock_test, "floor.py": floor}
     )
 
 
@@ -100,6 +119,9 @@ def run(folder, backend, count, sample):
             return ours.pytest(f"--golden-backend={backend}", *["--snapshot-update"] * update, *arguments).seconds
         return ours.run("harness", "build", f"--backend={backend}", "--arch=sm_90", "-o", "bundle", *arguments).seconds
 
+    def floor(kernels, against):
+        report("  the floor", stock.run("floor", kernels).seconds, against)
+
     title = f"{count} {backend} kernels on {cores} cores, {'end to end' if executes else 'compile step'}"
     cold = stock.stock("-n", cores, "--snapshot-update").seconds
     if sample < count:
@@ -108,12 +130,15 @@ def run(folder, backend, count, sample):
         scaled = base + (cold - base) * (count - cores) / (sample - cores)
         note = f"stock scaled from {base:.3g} s for {cores} and {cold:.3g} s for {sample}"
         report(f"cold, {title}", run_ours(update=True), scaled, note)
+        floor(count, scaled)
         report(f"warm, {title}", run_ours())
         return
     report(f"cold, {title}", run_ours(update=True), cold)
+    floor(count, cold)
     warm = min(stock.stock("-n", workers).seconds for workers in (0, cores))
     report(f"warm, {title}", run_ours(), warm, "stock: the better of -n 0 and all cores")
     for project, name in ((ours, "cases/_kernel.py"), (stock, "_kernel.py")):
         project.write(name, KERNEL.replace("A[block * tile + i]", "T.min(A[block * tile + i], 99)"))
     keyword = ["-k", "float32-float16-1-128"]
-    report(f"one {backend} cell after an edit", run_ours(*keyword), stock.stock(*keyword).seconds)
+    report(f"one {backend} cell after an edit", run_ours(*keyword), edited := stock.stock(*keyword).seconds)
+    floor(1, edited)
