@@ -2,6 +2,7 @@
 
 import numpy as np
 from _elementwise import TILELANG_GPU
+from _tiles import also_on_c
 
 from harness import case, inputs, numerics
 
@@ -32,8 +33,8 @@ def combined(a, c, op="add"):
     variants={"place": ["element", "parallel", "slice", "shared"]},
     inputs=lambda dtype: operands(dtype),
     reference=combined,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(place="parallel"),
 )
 def atomic(op, dtype, place):
     """Each operation on one element, in a loop that may be vectorised, on a slice, and in shared memory."""
@@ -72,10 +73,9 @@ def atomic(op, dtype, place):
     variants={"threads": [8, 32, 64]},
     inputs=lambda dtype, source: [whole(64, source), inputs.inout(whole(64, dtype, 1))],
     reference=lambda a, c: combined(a[None], c),
-    backends=TILELANG_GPU,
-    # `atomic` has the equal dtypes.
-    when=lambda dtype, source: dtype != source,
     allow_refusal=True,
+    # `atomic` has the equal dtypes.
+    **also_on_c(lambda dtype, source: dtype != source, threads=64),
 )
 def atomic_mixed(dtype, source, threads):
     """An operand of another dtype is converted, also when several go in one instruction.
@@ -127,7 +127,7 @@ def scattered(a, c, target):
     variants={"threads": [8, 32]},
     inputs=lambda dtype: [whole(32, dtype), inputs.inout(whole(64, dtype, 1))],
     reference=scattered,
-    backends=TILELANG_GPU,
+    **also_on_c(threads=32),
 )
 def atomic_scatter(dtype, target, threads):
     """Destinations that are unaligned, repeated or apart must not be taken for a vector."""
@@ -147,8 +147,8 @@ def atomic_scatter(dtype, target, threads):
     variants={"threads": [16, 64]},
     inputs=lambda dtype: [whole(64, dtype), inputs.inout(whole(64, dtype, 1))],
     reference=lambda a, c, op: (combined(a[None], c, op), c),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(threads=64),
 )
 def atomic_previous(op, dtype, threads):
     """The returned value is the old one, and the update happens once."""
@@ -188,10 +188,9 @@ def atomic_wide_previous(dtype, lanes):
     variants={"order": ["relaxed", "release", "acq_rel"], "threads": [16, 64]},
     inputs=lambda dtype: operands(dtype),
     reference=combined,
-    backends=TILELANG_GPU,
-    # Only add is vectorised when a thread has several elements.
-    when=lambda op, threads: op == "add" or threads == 64,
     allow_refusal=True,
+    # Only add is vectorised when a thread has several elements.
+    **also_on_c(lambda op, threads: op == "add" or threads == 64, threads=64),
 )
 def atomic_ordered(op, dtype, order, threads):
     """A memory order picks other instructions, which must do the same arithmetic."""
@@ -218,10 +217,9 @@ def onto_tile(a, c, op, corner):
     variants={"source": ["fragment", "shared", "tma"]},
     inputs=lambda dtype: [whole((BLOCKS, 16, 32), dtype), inputs.inout(whole((24, 56), dtype, 1))],
     reference=onto_tile,
-    backends=TILELANG_GPU,
-    # Only atomic_add takes use_tma.
-    when=lambda op, source: source != "tma" or op == "add",
     allow_refusal=True,
+    # Only atomic_add takes use_tma.
+    **also_on_c(lambda op, source: source != "tma" or op == "add", source="shared"),
 )
 def atomic_tile(op, dtype, corner, source):
     """A tile onto a larger tensor: aligned, unaligned, and hanging over two edges."""

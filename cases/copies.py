@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from _elementwise import TILELANG_GPU
+from _tiles import allocator, also_on_c
 
 from harness import case, inputs, numerics
 
@@ -57,7 +58,7 @@ def copy_size(dtype, size, route, backend):
     variants={"start": ["literal", "runtime"], "tma": [True, False]},
     inputs=lambda dtype, offset: [positions((512,), dtype), offset],
     reference=lambda a, n: a[n : n + 256],
-    backends=TILELANG_GPU,
+    **also_on_c(tma=True),
 )
 def copy_offset(dtype, offset, start, tma):
     """A source that starts off the alignment which vectors and TMA need."""
@@ -80,8 +81,8 @@ def copy_offset(dtype, offset, start, tma):
     ],
     inputs=lambda dtype, shape: [positions(shape, dtype)],
     reference=lambda a: a,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(route=["shared"], tma=True),
 )
 def copy_tiles(dtype, shape, route, tma):
     """Tiles that hang over both edges write nothing out of range."""
@@ -100,8 +101,8 @@ def copy_tiles(dtype, shape, route, tma):
     variants={"scope": ["shared", "fragment"], "stages": [0, 2]},
     inputs=lambda dtype: [positions((40, 48), dtype)],
     reference=lambda a, corner: np.pad(a, 32)[32 + corner[0] :, 32 + corner[1] :][:32, :32],
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
 def copy_out_of_range(dtype, corner, scope, stages):
     """What lies outside the source reads as zero, also when the load is asynchronous."""
@@ -124,8 +125,8 @@ def copy_out_of_range(dtype, corner, scope, stages):
     variants={"scope": ["shared", "fragment"], "side": ["source", "target"]},
     inputs=lambda dtype: [positions((16, 64), dtype)],
     reference=lambda a: a,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
 def copy_strided(dtype, strides, scope, side):
     """Padded rows, column-major order and gaps between elements. The gaps stay untouched."""
@@ -161,10 +162,9 @@ def with_region(a, c, region):
     variants={"scope": ["shared", "fragment"], "tma": [True, False]},
     inputs=lambda dtype: [positions((4, 8, 32), dtype), inputs.inout(-positions((4, 8, 32), dtype))],
     reference=with_region,
-    backends=TILELANG_GPU,
-    # TMA serves shared memory only, so for a fragment the two kernels are one.
-    when=lambda scope, tma: tma or scope == "shared",
     allow_refusal=True,
+    # TMA serves shared memory only, so for a fragment the two kernels are one.
+    **also_on_c(lambda scope, tma: tma or scope == "shared", scope="shared", tma=True),
 )
 def copy_region(dtype, region, scope, tma):
     """A part of a rank-3 tensor is contiguous along some axes only."""
@@ -195,8 +195,8 @@ PERMUTATIONS = {
     variants={"scope": ["fragment", "shared"]},
     inputs=lambda size: [positions((size,), "float32")],
     reference=lambda a, index, size: np.broadcast_to(a[index(np.arange(size), size)], size),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
 def permuted_read(index, size, scope):
     """A fragment's element may belong to another thread: the compiler must fetch it, or refuse."""
@@ -219,20 +219,20 @@ def permuted_read(index, size, scope):
     variants={"how": ["fragment", "shared", "transpose"]},
     inputs=lambda shape, dtype: [positions(shape, dtype)],
     reference=lambda a: a.T,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(how="transpose"),
 )
-def transposed(shape, dtype, how):
+def transposed(shape, dtype, how, backend):
     """Written in one index order and read in the other."""
     import tilelang.language as T
 
     @T.prim_func
     def main(A: T.Tensor(shape, dtype), C: T.Tensor(shape[::-1], dtype)):
         with T.Kernel(1, threads=64):
-            held = (T.alloc_fragment if how == "fragment" else T.alloc_shared)(shape, dtype)
+            held = allocator("fragment" if how == "fragment" else "shared", backend)(shape, dtype)
             T.copy(A, held)
             if how == "transpose":
-                turned = T.alloc_shared(shape[::-1], dtype)
+                turned = allocator("shared", backend)(shape[::-1], dtype)
                 T.transpose(held, turned)
                 T.copy(turned, C)
             else:
@@ -247,6 +247,7 @@ def transposed(shape, dtype, how):
     variants={"threads": [32, 128]},
     inputs=lambda size: [positions((size,), "float32")],
     reference=lambda a, part: np.concatenate([a[:part] * 2, a[part:]]),
+    # On C its fault overruns the stack, with another result in each run.
     backends=TILELANG_GPU,
     allow_refusal=True,
 )
@@ -284,8 +285,8 @@ def partial_loop(size, part, threads):
     ],
     inputs=lambda types: [inputs.integers((64, 64), types[0], -100, 100)],
     reference=lambda a, types: numerics.convert(a, types[1]),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
 def copy_converting(types, scope, converts, stages):
     """A copy between dtypes converts, also where they are equally wide and a bulk copy would fit."""
@@ -307,10 +308,10 @@ def copy_converting(types, scope, converts, stages):
     variants={"scope": ["global", "shared", "fragment"]},
     inputs=lambda dtype: [inputs.inout(positions((4, 8, 32), dtype))],
     reference=lambda c, region: with_region(np.full_like(c, -3), c, region),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
-def fill_region(dtype, region, scope):
+def fill_region(dtype, region, scope, backend):
     """A fill covers its region from its start, and nothing else."""
     import tilelang.language as T
 
@@ -320,7 +321,7 @@ def fill_region(dtype, region, scope):
             if scope == "global":
                 T.fill(C[region], -3)
             else:
-                held = getattr(T, f"alloc_{scope}")((4, 8, 32), dtype)
+                held = allocator(scope, backend)((4, 8, 32), dtype)
                 T.copy(C, held)
                 T.fill(held[region], -3)
                 T.copy(held, C)
@@ -333,8 +334,8 @@ def fill_region(dtype, region, scope):
     variants={"layout": ["plain", "swizzled"], "how": ["copy", "tma", "async"]},
     inputs=lambda dtype: [positions((16, 64), dtype)],
     reference=lambda a: (a, a),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(how="copy"),
 )
 def copy_shared_part(dtype, corner, layout, how):
     """Into and out of a part of a shared buffer, which has the pitch and the swizzle of the whole."""
@@ -372,8 +373,8 @@ def copy_shared_part(dtype, corner, layout, how):
     variants={"scope": ["shared", "fragment"], "unknown": ["rows", "both"]},
     inputs=lambda dtype, shape: [positions(shape, dtype)],
     reference=lambda a: a,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
 def copy_dynamic(dtype, shape, scope, unknown):
     """Extents that are known only at run time may not be taken for multiples of a vector."""
@@ -403,8 +404,8 @@ def copy_dynamic(dtype, shape, scope, unknown):
     reference=lambda a, seen, written: (
         a.view(seen[0]).reshape(seen[1:]) if written == "before" else a.view("int32").reshape(16, 32)
     ),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared", threads=32),
 )
 def viewed(seen, written, scope, threads):
     """Another shape or dtype over the same memory, in both directions."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 from _elementwise import TILELANG_GPU
+from _tiles import allocator, also_on_c
 
 from harness import case, inputs, numerics
 
@@ -30,18 +31,18 @@ def product(a, b, c, transposed="none", clear=False):
     return a @ b + (0 if clear else numerics.widen(c))
 
 
-def gemm(inputs, scopes="shared_shared", transposed="none", clear=False, policy="Square", threads=128):
+def gemm(inputs, backend, scopes="shared_shared", transposed="none", clear=False, policy="Square", threads=128):
     import tilelang.language as T
 
     A, B, C = (T.Tensor(each.shape, each.dtype.name) for each in inputs)
-    first, second = (getattr(T, f"alloc_{scope}") for scope in scopes.split("_"))
+    first, second = (allocator(scope, backend) for scope in scopes.split("_"))
 
     @T.prim_func
     def main(A: A, B: B, C: C):
         with T.Kernel(1, threads=threads):
             a = first(A.shape, A.dtype)
             b = second(B.shape, B.dtype)
-            c = T.alloc_fragment(C.shape, C.dtype)
+            c = allocator("fragment", backend)(C.shape, C.dtype)
             T.copy(A, a)
             T.copy(B, b)
             T.copy(C, c)
@@ -56,12 +57,12 @@ def gemm(inputs, scopes="shared_shared", transposed="none", clear=False, policy=
     variants={"scopes": ["shared_shared", "fragment_shared", "shared_fragment", "fragment_fragment"]},
     inputs=lambda: operands((32, 32, 32)),
     reference=product,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scopes="shared_shared"),
 )
-def gemm_scopes(inputs, transposed, clear, scopes):
+def gemm_scopes(inputs, transposed, clear, scopes, backend):
     """Each operand in shared memory or registers, transposed or not, onto a dirty accumulator."""
-    return gemm(inputs, scopes, transposed, clear)
+    return gemm(inputs, backend, scopes, transposed, clear)
 
 
 @case(
@@ -69,12 +70,12 @@ def gemm_scopes(inputs, transposed, clear, scopes):
     variants={"scopes": ["shared_shared", "fragment_shared"]},
     inputs=lambda dtype: operands(dtype=dtype),
     reference=product,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scopes="shared_shared"),
 )
-def gemm_dtypes(inputs, transposed, scopes):
+def gemm_dtypes(inputs, transposed, scopes, backend):
     """Each input type, on a tile large enough for Hopper's warpgroup instructions."""
-    return gemm(inputs, scopes, transposed)
+    return gemm(inputs, backend, scopes, transposed)
 
 
 @case(
@@ -85,12 +86,12 @@ def gemm_dtypes(inputs, transposed, scopes):
     ],
     inputs=lambda shape: operands(shape),
     reference=product,
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(policy="Square", threads=128),
 )
-def gemm_tiles(inputs, policy, threads):
+def gemm_tiles(inputs, policy, threads, backend):
     """Tiles that the warps divide unevenly, under each warp policy."""
-    return gemm(inputs, policy=policy, threads=threads)
+    return gemm(inputs, backend, policy=policy, threads=threads)
 
 
 @case(
@@ -98,12 +99,11 @@ def gemm_tiles(inputs, policy, threads):
     variants={"threads": [32, 128]},
     inputs=lambda dtype, transposed: operands((128, 128, 128), dtype),
     reference=lambda a, b, c, transposed: product(a, b, c, transposed),
-    backends=TILELANG_GPU,
-    # One warp's unrolled tile is slow to compile, and before Hopper 128 threads use the same instructions.
-    when=lambda along, threads: threads == 128 or along == "k",
     allow_refusal=True,
+    # One warp's unrolled tile is slow to compile, and before Hopper 128 threads use the same instructions.
+    **also_on_c(lambda along, threads: threads == 128 or along == "k", threads=128),
 )
-def gemm_slices(inputs, dtype, transposed, along, threads):
+def gemm_slices(inputs, dtype, transposed, along, threads, backend):
     """Operands that are halves of a shared buffer start inside it, and keep its pitch and swizzle."""
     import tilelang.language as T
 
@@ -115,7 +115,7 @@ def gemm_slices(inputs, dtype, transposed, along, threads):
 
     @T.macro
     def step(a, b, C, half):
-        c = T.alloc_fragment((64 if along == "m" else 128, 64 if along == "n" else 128), C.dtype)
+        c = allocator("fragment", backend)((64 if along == "m" else 128, 64 if along == "n" else 128), C.dtype)
         T.copy(C[parts(half)[2]], c)
         T.gemm(a[1, :, :] if along == "stack" else a[parts(half)[0]], b[parts(half)[1]], c, False, transposed == "B")
         T.copy(c, C[parts(half)[2]])
@@ -124,8 +124,8 @@ def gemm_slices(inputs, dtype, transposed, along, threads):
     @T.prim_func
     def main(A: A, B: B, C: C):
         with T.Kernel(1, threads=threads):
-            a = T.alloc_shared((2, 128, 128) if along == "stack" else (128, 128), dtype)
-            b = T.alloc_shared((128, 128), dtype)
+            a = allocator("shared", backend)((2, 128, 128) if along == "stack" else (128, 128), dtype)
+            b = allocator("shared", backend)((128, 128), dtype)
             T.copy(A, a[1, :, :] if along == "stack" else a)
             T.copy(B, b)
             step(a, b, C, 0)
@@ -140,10 +140,10 @@ def gemm_slices(inputs, dtype, transposed, along, threads):
     variants={"stages": [0, 2, 3]},
     inputs=lambda shape: operands(shape),
     reference=lambda a, b, c: product(a, b, c, clear=True),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(),
 )
-def gemm_loop(inputs, shape, clear, stages):
+def gemm_loop(inputs, shape, clear, stages, backend):
     """The usual loop over K, with fewer steps than stages, ragged edges, and a clear that is decided at run time."""
     import tilelang.language as T
 
@@ -152,9 +152,9 @@ def gemm_loop(inputs, shape, clear, stages):
     @T.prim_func
     def main(A: A, B: B, C: C):
         with T.Kernel(T.ceildiv(shape[0], 64), threads=128) as block:
-            a = T.alloc_shared((64, 32), A.dtype)
-            b = T.alloc_shared((32, 64), B.dtype)
-            c = T.alloc_fragment((64, 64), C.dtype)
+            a = allocator("shared", backend)((64, 32), A.dtype)
+            b = allocator("shared", backend)((32, 64), B.dtype)
+            c = allocator("fragment", backend)((64, 64), C.dtype)
             T.fill(c, 0 if clear == "before" else 7)
             for k in T.Pipelined(T.ceildiv(shape[2], 32), num_stages=stages):
                 T.copy(A[block * 64, k * 32], a)

@@ -1,16 +1,19 @@
 """Reductions of a buffer along an axis, and reducers."""
 
+import functools
+
 import numpy as np
 from _elementwise import TILELANG_GPU
 from _reducing import ACCUMULATING, BITWISE, NUMERIC, REAL, WHOLE, matrix, reduced
+from _tiles import allocator, also_on_c
 
 from harness import case, inputs, numerics
 
 
-def reduction(shape, dtype, op, axis=1, scope="fragment", threads=128, **options):
+def reduction(backend, shape, dtype, op, axis=1, scope="fragment", threads=128, **options):
     import tilelang.language as T
 
-    allocate = getattr(T, f"alloc_{scope}")
+    allocate = allocator(scope, backend)
 
     @T.prim_func
     def main(A: T.Tensor(shape, dtype), C: T.Tensor((shape[1 - axis],), dtype)):
@@ -31,12 +34,12 @@ def reduction(shape, dtype, op, axis=1, scope="fragment", threads=128, **options
     variants=[{"scope": ["fragment"], "threads": [32, 256]}, {"scope": ["shared"], "threads": [128]}],
     inputs=lambda op, dtype: [matrix((32, 32), dtype, op)],
     reference=lambda a, op: reduced(a, op, 1),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
-def reduce_dtype(op, dtype, scope, threads):
+def reduce_dtype(op, dtype, scope, threads, backend):
     """Every operation in every dtype, with the extremum in each position."""
-    return reduction((32, 32), dtype, op, 1, scope, threads)
+    return reduction(backend, (32, 32), dtype, op, 1, scope, threads)
 
 
 @case(
@@ -44,15 +47,15 @@ def reduce_dtype(op, dtype, scope, threads):
     variants={"threads": [1, 32, 96, 128]},
     inputs=lambda op, shape: [matrix(shape, "float32", op)],
     reference=lambda a, op, axis: reduced(a, op, axis),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(threads=1),
 )
-def reduce_shape(op, shape, axis, threads):
+def reduce_shape(op, shape, axis, threads, backend):
     """Extents and thread counts that are no powers of two, within a warp and across warps.
 
     TileLang refuses a shape that the threads do not divide, so 3 by 33 compiles for one thread only.
     """
-    return reduction(shape, "float32", op, axis, "fragment", threads)
+    return reduction(backend, shape, "float32", op, axis, "fragment", threads)
 
 
 @case(
@@ -63,12 +66,12 @@ def reduce_shape(op, shape, axis, threads):
         inputs.inout(numerics.convert([1, 50, 7, 0, 30, 2, 100, 5], dtype)),
     ],
     reference=lambda a, start, op: reduced(a, op, 1, start),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(scope="shared"),
 )
-def reduce_into(op, dtype, scope):
+def reduce_into(op, dtype, scope, backend):
     """With clear=False the old value counts once, however many threads hold a copy of it."""
-    return reduction((8, 64), dtype, op, 1, scope, clear=False)
+    return reduction(backend, (8, 64), dtype, op, 1, scope, clear=False)
 
 
 @case(
@@ -76,12 +79,12 @@ def reduce_into(op, dtype, scope):
     variants={"batch": [1, 2, 4], "threads": [64, 256]},
     inputs=lambda op, dtype: [matrix((16, 256), dtype, op)],
     reference=lambda a, op: reduced(a, op, 1),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(batch=1, threads=64),
 )
-def reduce_batched(op, dtype, batch, threads):
+def reduce_batched(op, dtype, batch, threads, backend):
     """Several rows through one exchange."""
-    return reduction((16, 256), dtype, op, 1, "fragment", threads, batch=batch)
+    return reduction(backend, (16, 256), dtype, op, 1, "fragment", threads, batch=batch)
 
 
 def with_nans(dtype):
@@ -90,18 +93,24 @@ def with_nans(dtype):
     return [numerics.convert(values, dtype)]
 
 
+def extremum(a, op, propagate, nan="ignore"):
+    if nan == "second":
+        wins = np.greater if op == "max" else np.less
+        return functools.reduce(lambda best, each: np.where(wins(best, each), best, each), a.T)
+    return getattr(np, op if propagate else f"nan{op}")(numerics.widen(a), 1)
+
+
 @case(
     params={"op": ["max", "min"], "dtype": ["float16", "bfloat16", "float32"], "propagate": [False, True]},
     inputs=with_nans,
-    reference=lambda a, op, propagate: getattr(np, op if propagate else f"nan{op}")(numerics.widen(a), 1),
-    backends=TILELANG_GPU,
-    # TileLang documents nan_propagate for the half types only.
-    when=lambda dtype, propagate: dtype != "float32" or not propagate,
+    reference=extremum,
     allow_refusal=True,
+    # TileLang documents nan_propagate for the half types only.
+    **also_on_c(lambda dtype, propagate: dtype != "float32" or not propagate, propagate=False),
 )
-def reduce_nan(op, dtype, propagate):
+def reduce_nan(op, dtype, propagate, backend):
     """A NaN is skipped, or with nan_propagate wins, wherever it stands."""
-    return reduction((32, 32), dtype, op, nan_propagate=propagate)
+    return reduction(backend, (32, 32), dtype, op, nan_propagate=propagate)
 
 
 @case(
@@ -109,10 +118,10 @@ def reduce_nan(op, dtype, propagate):
     variants={"threads": [32, 128]},
     inputs=lambda op, shape: [matrix((shape[0] * shape[1], shape[2]), "float32", op).reshape(shape)],
     reference=lambda a, op, axis: reduced(a, op, axis),
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(threads=32),
 )
-def reduce_rank_three(op, shape, axis, threads):
+def reduce_rank_three(op, shape, axis, threads, backend):
     """The reduced axis has others on both sides, so its threads lie apart."""
     import tilelang.language as T
 
@@ -121,8 +130,8 @@ def reduce_rank_three(op, shape, axis, threads):
     @T.prim_func
     def main(A: T.Tensor(shape, "float32"), C: T.Tensor(rest, "float32")):
         with T.Kernel(1, threads=threads):
-            source = T.alloc_fragment(shape, "float32")
-            result = T.alloc_fragment(rest, "float32")
+            source = allocator("fragment", backend)(shape, "float32")
+            result = allocator("fragment", backend)(rest, "float32")
             T.copy(A, source)
             getattr(T, f"reduce_{op}")(source, result, dim=axis)
             T.copy(result, C)
@@ -140,12 +149,12 @@ def extremes(dtype):
     params={"op": ["max", "min"], "dtype": [*REAL, *WHOLE, "uint8", "uint64"]},
     inputs=extremes,
     reference=lambda a: a[:, 0],
-    backends=TILELANG_GPU,
     allow_refusal=True,
+    **also_on_c(),
 )
-def reduce_extremes(op, dtype):
+def reduce_extremes(op, dtype, backend):
     """Rows that hold only an end of their type's range show a wrong starting value."""
-    return reduction((4, 64), dtype, op)
+    return reduction(backend, (4, 64), dtype, op)
 
 
 @case(
