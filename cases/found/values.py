@@ -177,6 +177,29 @@ fault(reducer_of_few_elements, "a reducer with more threads than elements never 
 
 
 @sequential()
+def view_of_a_reducers_result():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((4, 32), "float32"), C: T.Tensor((32,), "float32"), C_rows: T.Tensor((8, 4), "float32")):
+        with T.Kernel(1, threads=32):
+            result = T.alloc_fragment((32,), "float32")
+            total = T.alloc_reducer((32,), "float32", op="sum")
+            rows = T.view(result, (8, 4))
+            T.reducer_init(total)
+            for i, j in T.Parallel(4, 32):
+                T.reducer_update(total[j], A[i, j])
+            T.finalize_reducer(total, result)
+            T.copy(result, C)
+            T.copy(rows, C_rows)
+
+    return main
+
+
+fault(view_of_a_reducers_result, "a view of a reducer's result gives its fragment a second layout")
+
+
+@sequential()
 def copy_from_an_odd_swizzled_column():
     import tilelang.language as T
     from tilelang.layout import make_swizzled_layout
