@@ -109,6 +109,33 @@ def test_every_way_to_launch_is_recorded_and_recalled(empty):
     assert run.status == 0 and [verdict for verdict, _ in evidence(run)] == ["pass"] * 7, run
 
 
+def test_a_warm_run_skips_the_passes_of_each_kernel_that_is_unchanged(empty, tmp_path):
+    counting = """
+import sys
+
+def test_passes():
+    from cutlass.base_dsl.compiler import Compiler
+    calls, code = [], Compiler.compile.__wrapped__.__code__
+    sys.setprofile(lambda frame, event, _: calls.append(1) if event == "call" and frame.f_code is code else None)
+    check_both(*pair())
+    sys.setprofile(None)
+    assert len(calls) == int(os.environ["PASSES"])
+
+def check_both(x, y):
+    through_ffi()(x, y, 2.0)
+    add(from_dlpack(x), from_dlpack(y.zero_()), cutlass.Float32(2))
+    check(x, y)
+"""
+    empty.write("test_add.py", KERNELS + counting)
+    cache = str(tmp_path / "cache")
+    assert empty.update(CAPTURE, arch="sm_90", GOLDEN_CACHE=cache, PASSES="2").status == 0
+    warm = empty.pytest(CAPTURE, arch="sm_90", GOLDEN_CACHE=cache, PASSES="0")
+    assert warm.status == 0 and list(warm.verdicts.values()) == ["pass"] * 2, warm
+    empty.edit("test_add.py", "+ 0.0", "+ 0.02")
+    edited = empty.pytest(CAPTURE, arch="sm_90", GOLDEN_CACHE=cache, PASSES="2")
+    assert list(edited.verdicts.values()) == ["changed"] * 2 and "assert" not in edited.text, edited
+
+
 @pytest.mark.slow
 def test_a_change_within_the_tolerance_fails(empty):
     empty.write("test_add.py", KERNELS + WAYS)

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -19,7 +20,7 @@ _NEEDS = ("torch", "cutlass.cutlass_dsl", "cutlass.cutlass_dsl.cuda_jit_executor
 def _keeping_code(compile: Callable[..., Any]) -> Callable[..., Any]:
     from cutlass.base_dsl.compiler import KeepCUBIN, KeepPTX
 
-    from harness.intercept import cute_kernels
+    from harness.intercept import cute_build, cute_kernels
 
     @functools.wraps(compile)
     def compile_and_cache(dsl: Any, module: Any, key: Any, function: str, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +32,8 @@ def _keeping_code(compile: Callable[..., Any]) -> Callable[..., Any]:
                 if not (option := options.options[kind]).value:
                     option.value = True
                     options._set_artifact_dump_paths(option, scratch, "kernel", arch, suffix, f"full_{suffix}_path")
-            with cute_kernels.compiling(name.rpartition("<locals>.")[2].removesuffix(".__call__")) as kernel:
+            short = name.rpartition("<locals>.")[2].removesuffix(".__call__")
+            with cute_kernels.compiling(short) as kernel, cute_build.dumping_to(Path(scratch)):
                 compiled = compile(dsl, module, key, function, *args, **kwargs)
         kernel.note(compiled)
         return compiled
@@ -44,7 +46,7 @@ def install() -> None:
         return
     from cutlass.base_dsl import dsl, env_manager
 
-    from harness.intercept import cute_arguments, cute_plain
+    from harness.intercept import cute_arguments, cute_build, cute_plain
 
     # quack's own cache tells neither archs nor edits to the compiler apart, so it gets a folder that starts empty.
     os.environ.setdefault("QUACK_CACHE_DIR", str(current().blobs.folder.parent / "quack"))
@@ -53,6 +55,7 @@ def install() -> None:
         if current().stands_in:
             env_manager.detect_gpu_arch = lambda _: Target("cute", current().arch).compiled_arch
         cute_arguments.install()
+        cute_build.install()
         cute_plain.install()
         if importlib.util.find_spec("tvm_ffi"):
             from harness.intercept import cute_ffi

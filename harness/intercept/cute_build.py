@@ -1,0 +1,117 @@
+"""Serves the passes and the assembler of CuTe DSL from the build cache. Importing this module imports CuTe DSL.
+
+Kernels are still traced, so the key holds all that Python has decided.
+"""
+
+import contextlib
+import functools
+import inspect
+import io
+import re
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import msgspec
+from cutlass._mlir import ir
+from cutlass.base_dsl.compiler import Compiler
+
+from harness import backends
+from harness.backends import base
+from harness.backends.cute import check_cute_environment
+from harness.backends.patches import watch
+from harness.build import cache as build_cache
+from harness.build import lowering
+from harness.build.fingerprint import compiler_settings
+from harness.core import Target, digest
+from harness.core.cache import trim_after
+from harness.core.errors import NoPlanError
+from harness.intercept.calls import current, flagged
+
+_backend = backends.get("cute")
+_compiling = threading.local()
+_lock = threading.Lock()
+_PATCHES_THE_PASSES = re.compile(r"cutlass\.(_mlir\.(passmanager|_mlir_libs)|base_dsl\.compiler)\b")
+_LINKS = re.compile(rb"link.libraries")
+_DIAGNOSTICS = ("remark_output", "collect_compiler_diagnostics")
+
+
+class _Compiled(msgspec.Struct, frozen=True):
+    """The module as bytecode, and by name the files that were written beside it."""
+
+    module: bytes
+    files: dict[str, bytes]
+
+
+@contextlib.contextmanager
+def dumping_to(scratch: Path) -> Iterator[None]:
+    """Only a compile in here is cached, and only if it writes nowhere else."""
+    with flagged(_compiling, "scratch", scratch):
+        yield
+
+
+def _key(given: dict[str, Any], scratch: Path) -> str:
+    check_cute_environment()
+    pipeline, module = given["pipeline"].replace(f"{scratch}/", ""), _bytecode(given["module"])
+    if "/" in pipeline or _LINKS.search(pipeline.encode() + module) or any(map(given.get, _DIAGNOSTICS)):
+        raise NoPlanError("its compile reads or writes more than its module")
+    with _lock:
+        target = Target(_backend.name, current().arch)
+        identity = lowering.identify(target, base.installed(*_backend.packages))[0]
+        if any(map(_PATCHES_THE_PASSES.match, watch.look(_backend.modules, while_running=True))):
+            raise NoPlanError("the project patches its passes")
+    settings = {name: str(each) for name, each in given.items() if name not in ("self", "module", "pipeline")}
+    return digest(identity, compiler_settings(), pipeline, settings, module)
+
+
+def _bytecode(module: Any) -> bytes:
+    module.operation.write_bytecode(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _overwrite(module: Any, compiled: Any) -> None:
+    """The passes work in place, and callers count on that."""
+    for each in reversed(list(module.body.operations)):
+        each.erase()
+    for each in list(compiled.body.operations):
+        module.body.append(each)
+    for name in list(module.operation.attributes):
+        del module.operation.attributes[name]
+    for name in compiled.operation.attributes:
+        module.operation.attributes[name] = compiled.operation.attributes[name]
+
+
+def _with_cache(compile: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(compile)
+
+    @functools.wraps(compile)
+    def cached(compiler: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        scratch, key = getattr(_compiling, "scratch", None), None
+        if scratch and current().builds:
+            with contextlib.suppress(NoPlanError):
+                key = _key(signature.bind(compiler, module, *args, **kwargs).arguments, scratch)
+        if not (scratch and key):
+            return compile(compiler, module, *args, **kwargs)
+        if stored := build_cache.load_bytes(key):
+            found = msgspec.msgpack.decode(stored, type=_Compiled)
+            _overwrite(module, ir.Module.parse(found.module, module.context))
+            for name, content in found.files.items():
+                (scratch / name).write_bytes(content)
+        else:
+            with mock.patch.object(compiler, "_post_compile_hook", None):
+                compile(compiler, module, *args, **kwargs)
+            files = {each.name: each.read_bytes() for each in scratch.iterdir()}
+            build_cache.save_bytes(key, stored := msgspec.msgpack.encode(_Compiled(_bytecode(module), files)))
+            trim_after(len(stored))
+        # It adds the entry for TVM FFI, from arguments that the key does not hold.
+        if compiler._post_compile_hook:
+            compiler._post_compile_hook(module)
+        return module
+
+    return cached
+
+
+def install() -> None:
+    Compiler.compile = _with_cache(Compiler.compile)
