@@ -33,6 +33,11 @@ _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth")
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 
+def steady_environment() -> list[tuple[str, str]]:
+    """A shell sets `_` to the command."""
+    return sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE and pair[0] != "_")
+
+
 class Reads(Record, frozen=True):
     """`sought` has, by folder, the names of the modules that were looked for in it."""
 

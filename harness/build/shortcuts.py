@@ -14,7 +14,7 @@ from harness.backends.base import Toolchain
 from harness.build import cache as build_cache
 from harness.build import lowering
 from harness.build.fingerprint import fingerprint
-from harness.build.reads import VOLATILE, Reads, reader, stamp
+from harness.build.reads import Reads, reader, stamp, steady_environment
 from harness.core import Blobs, Cell, Native, Outcome, Program, Record, digest
 from harness.core.cache import cache_limit, trim_after
 from harness.core.files import write_atomically
@@ -53,7 +53,7 @@ def setting(case_files: Sequence[Path]) -> str | None:
     """A digest of what a worker inherits from this process. None where an import may rebuild what it loads."""
     if any(getattr(each, "rebuild_flag", False) or "Mesonpy" in type(each).__name__ for each in sys.meta_path):
         return None
-    environment = sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE and pair[0] != "_")
+    environment = steady_environment()
     # A tool that is new on the PATH changes its folder.
     tools = [stamp(each) for each in os.get_exec_path() if each.startswith("/")]
     # A compiler may ask a card for more than its arch.

@@ -5,7 +5,6 @@ leaves a cell `unchecked`, as it would be with no trial.
 """
 
 import contextlib
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Request
+from harness.build.reads import steady_environment
 from harness.core import Cell, Origin, Outcome, Target, digest
 from harness.core.cache import cache_folder
 from harness.core.errors import NoPlanError, own_frames
@@ -23,14 +23,13 @@ from harness.session import isolation, jobs
 
 _NAMES_A_GPU = re.compile(r"\b(CUDA\w*|NVIDIA|libcuda|accelerator|active drivers?)\b|torch\.cuda|\._cuda_")
 _USES_A_GPU = re.compile(r"""\.cuda\b|["']cuda(:\d+)?["']|pin_memory""")
-_VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_")
 
 
 class Trials:
     """Which cells have passed."""
 
     def __init__(self) -> None:
-        self._environment = ascii(sorted(each for each in os.environ.items() if not each[0].startswith(_VOLATILE)))
+        self._environment = ascii(steady_environment())
         self._paths: dict[tuple[Path, str], Path] = {}
         self._passed: dict[Path, set[str]] = {}
 
