@@ -223,6 +223,14 @@ def test_the_stand_in_excuses_only_what_may_be_its_doing(empty):
     assert "ERROR" not in run.text and "SUBFAILED" not in run.text and "NOT CHECKED: test_import.py" in run.text
 
 
+@pytest.mark.slow
+def test_nvrtc_is_unchecked_with_or_without_its_headers(empty):
+    on_nvrtc = KERNELS.replace('target="c", execution_backend="cython"', 'execution_backend="nvrtc"')
+    empty.write("test_it.py", on_nvrtc + "def test_it(): step()(*torch.zeros(2, 4, device='cuda'))")
+    run = empty.pytest("--golden-capture", arch="sm_90")
+    assert "1 skipped" in run.text and list(run.verdicts.values()) == ["unchecked"], run
+
+
 def test_a_pass_config_may_be_a_structure(empty):
     empty.write("test_config.py", """
     import pytest, tilelang, tilelang.language as T, torch

@@ -6,11 +6,13 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tilelang import tvm
+from tilelang import env, tvm
+from tilelang.jit.adapter import nvrtc
 from tilelang.jit.kernel import JITKernel
 
 from harness import backends
@@ -223,6 +225,22 @@ def _adapt_launchers() -> None:
     CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib = write_and_link, link_unless_cuda
 
 
+def _needing_headers(compile: Callable[..., None]) -> Callable[..., None]:
+    """nvcc finds its headers by itself, so a machine with no GPU may well lack those that TileLang names to NVRTC."""
+
+    @functools.wraps(compile)
+    def compile_lib(*args: Any, **kwargs: Any) -> None:
+        try:
+            compile(*args, **kwargs)
+        except RuntimeError:
+            home = Path(env.CUDA_HOME or "/usr/local/cuda")
+            if not any([*home.glob("include/vector_types.h"), *home.glob("targets/*/include/vector_types.h")]):
+                needs_gpu("it asks for NVRTC, and CUDA_HOME has no headers")
+            raise
+
+    return compile_lib
+
+
 def install() -> None:
     engine: Any = sys.modules["tilelang.engine.lower"]
     with watch.trusting():
@@ -232,5 +250,7 @@ def install() -> None:
         tilelang_build.install(_note_code, is_compiling=lambda: bool(getattr(_compiling, "parts", None)))
         tilelang_tuning.install()
         _adapt_launchers()
+        if current().stands_in and nvrtc.is_nvrtc_available:
+            nvrtc.NVRTCLibraryGenerator.compile_lib = _needing_headers(nvrtc.NVRTCLibraryGenerator.compile_lib)
         if current().stands_in:
             stand_in.install()
