@@ -45,6 +45,11 @@ def workspace(dtype):
             T.copy(c, C)
     return main
 """
+BY_CONFIG = """
+for name, key in {"plain": None, "passes": "tl.disable_warp_specialized", "fast": "tl.enable_fast_math"}.items():
+    @case(name=name, inputs=lambda: [np.ones(16, "f4")], pass_configs={"tilelang-cuda": {key: True} if key else {}})
+    def divide(): return mapped(lambda x: 3 / x, "float32", "float32")
+"""
 
 
 def built(project, *arguments, **env):
@@ -76,19 +81,22 @@ def test_the_traps_of_batching(project, tmp_path):
 
 
 def test_only_options_that_reach_nvcc_part_a_batch(project, tmp_path):
-    configs = {"plain": {}, "passes": {"tl.disable_warp_specialized": True}, "fast": {"tl.enable_fast_math": True}}
-    project.cases(
-        "".join(
-            f"@case(inputs=lambda: [np.ones(16, 'f4')], pass_configs={{'tilelang-cuda': {each}}})\n"
-            f"def {name}(): return mapped(lambda x: 3 / x, 'float32', 'float32')\n"
-            for name, each in configs.items()
-        )
-    )
+    project.cases(BY_CONFIG)
     together = built(project)
-    plain, passes, fast = (together[f"{name}[tilelang-cuda:sm_80]"]["code"] for name in configs)
+    plain, passes, fast = (each["code"] for each in together.values())
     assert plain["binary"] == passes["binary"] != fast["binary"] and plain["digest"] != fast["digest"]
     (alone,) = built(project, "-k", "passes", GOLDEN_CACHE=str(tmp_path / "cache")).values()
     assert (alone["code"]["digest"], alone["code"]["source"]) == (passes["digest"], passes["source"])
+
+
+@pytest.mark.slow
+def test_a_flag_that_depends_on_the_source_parts_a_batch(project, tilelang_copy):
+    backend = tilelang_copy / "cuda/backend.py"
+    backend.write_text(backend.read_text().replace("if enable_fast_math:", 'if enable_fast_math and "float" in code:'))
+    project.cases(BY_CONFIG)
+    together = built(project, PYTHONPATH=str(tilelang_copy.parent))
+    plain, passes, fast = (each["code"]["digest"] for each in together.values())
+    assert plain == passes != fast
 
 
 def test_a_kernel_that_kills_the_compiler_fails_alone(project):

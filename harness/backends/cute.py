@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from unittest import mock
 
@@ -49,6 +51,11 @@ COMPILER_PATCHES = (
 
 def check_cute_environment() -> None:
     base.check_environment("CUTE_DSL_", _KNOWN_SETTINGS)
+
+
+def loaded_compiler() -> list[str]:
+    """CuTe DSL may be installed with one for each major release of CUDA, and chooses by the driver."""
+    return [Path(str(each.__file__)).name for name, each in list(sys.modules.items()) if name.endswith("._cutlass_ir")]
 
 
 class _TracedError(BaseException):
@@ -123,7 +130,7 @@ class Cute(Backend):
             module.check(plan, entries)
             return Lowered(plan, Compiled(module.code(entries)))
 
-        return Traced(digest(text, buffers, repr(arguments)), lower)
+        return Traced(digest(text, buffers, repr(arguments), loaded_compiler()), lower)
 
     def _build(self, request: Request) -> tuple[Any, tuple[Buffer, ...], list[Any], list[Any]]:
         from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream, make_fake_tensor

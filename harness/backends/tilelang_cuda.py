@@ -65,29 +65,36 @@ class TileLangCuda(TileLangBackend):
         with self.tvm_target(target) as tvm_target:
             return tvm.get_global_func("tilelang_callback_cuda_compile")(text, tvm_target, configs)
 
-    def compiler(self, options: str, target: Target) -> Toolchain | None:
-        def command_for(text: str) -> list[str] | None:
-            return compile_calls.command_of(lambda: self._call_nvcc(text, msgspec.json.decode(options), target), ".cu")
+    def _command(self, text: str, options: str, target: Target) -> tuple[str, ...] | None:
+        """What TileLang would run for it. With a mark of its own, no cache of TileLang's has seen the text or will."""
+        marked, configs = f"// {uuid.uuid4()}\n{text}", msgspec.json.decode(options)
+        command = compile_calls.command_of(lambda: self._call_nvcc(marked, configs, target), ".cu")
+        return None if command is None else tuple(each.replace(marked, "") for each in command)
 
-        # A process's first call also runs import hooks, so the second counts. No cache can have seen these texts.
-        command_for(f"// {uuid.uuid4()}")
+    def compiler(self, options: str, target: Target) -> Toolchain | None:
+        # A process's first call also runs import hooks, so the second counts.
+        self._command("", options, target)
         with compile_calls.noting_scripts() as scripts:
-            command = command_for(text := f"// {uuid.uuid4()}")
+            command = self._command("", options, target)
         if command is None:
             return None
         # Its wrappers of compilers may keep tables and texts there, which only some sources reach.
         wrappers = self._folders[0] / "contrib"
         paths = [*map(Path, [command[0], *scripts]), wrappers, *self._tools]
-        return Toolchain({"command": shlex.join(each.replace(text, "") for each in command)}, paths)
+        return Toolchain({"command": shlex.join(command)}, paths)
 
     def compile(self, sources: dict[str, Source], target: Target, blobs: Blobs) -> dict[str, Compiled]:
         from harness.backends.cubin import Module
 
+        text, mixed = units.join(sources), {each.options for each in sources.values()}
+        # A flag may depend on the source too, which `compiler` cannot see.
+        if len(mixed) > 1 and len({self._command(text, each, target) for each in mixed}) > 1:
+            return {}
         configs = msgspec.json.decode(options := next(iter(sources.values())).options)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             keep = shlex.join(["--keep", f"--keep-dir={folder}", "-MD", f"-MF={folder / 'includes'}"])
-            configs[_DEVICE_FLAGS], text = [*backend.listed(configs.get(_DEVICE_FLAGS)), keep], units.join(sources)
+            configs[_DEVICE_FLAGS] = [*backend.listed(configs.get(_DEVICE_FLAGS)), keep]
             with compiling(), compile_calls.noting_scripts() as scripts:
                 try:
                     cubin = self._call_nvcc(text, configs, target)
@@ -98,7 +105,7 @@ class TileLangCuda(TileLangBackend):
             searched = [*_flags(options), *self._include_folders]
             includes = headers.record(folder / "includes", text, searched, self._host, blobs, scripts)
         read = headers.of_no_system(includes, self._host, blobs)
-        given = {each: digest(self._version, _flags(each), read) for each in {one.options for one in sources.values()}}
+        given = {each: digest(self._version, _flags(each), read) for each in mixed}
         entries = {key: units.entries_of(key, source) for key, source in sources.items()}
         return {
             key: Compiled(

@@ -12,11 +12,11 @@ from unittest import mock
 from msgspec.structs import replace
 
 from harness.backends.base import Compiled, Lowered, Request, Slot, Toolchain, Traced
-from harness.backends.cute import COMPILER_PATCHES, Cute, check_cute_environment, compile_module
+from harness.backends.cute import COMPILER_PATCHES, Cute, check_cute_environment, compile_module, loaded_compiler
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
-from harness.core import Blobs, Plan, Target
+from harness.core import Blobs, Plan, Target, digest
 from harness.core.errors import NoPlanError
 from harness.core.records import Argument, Scalar, TensorMap
 from harness.numerics import format_of
@@ -49,7 +49,7 @@ class TileLangCuteDsl(TileLangBackend):
     def trace(self, request: Request) -> Traced:
         traced = super().trace(request)
         check_cute_environment()
-        return traced
+        return Traced(digest(traced.key, loaded_compiler()), traced.lower)
 
     def finish(
         self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs

@@ -56,8 +56,9 @@ def setting(case_files: Sequence[Path]) -> str | None:
     environment = steady_environment()
     # A tool that is new on the PATH changes its folder.
     tools = [stamp(each) for each in os.get_exec_path() if each.startswith("/")]
-    # A compiler may ask a card for more than its arch.
-    cards = [each.read_bytes() for each in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))]
+    # A compiler may ask a card for more than its arch, and the driver for its version.
+    driver = Path("/proc/driver/nvidia")
+    cards = [each.read_bytes() for each in sorted([*driver.glob("gpus/*/information"), *driver.glob("version")])]
     machine = hardware(), cards, os.uname().nodename
     python = sys.executable, sys.version, sys.flags, sys.path
     return digest(ascii([environment, tools, machine, python, Path.cwd(), case_files]))

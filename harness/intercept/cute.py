@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,11 @@ def _keeping_code(compile: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     if not all(map(importlib.util.find_spec, _NEEDS)):
         return
-    from cutlass.base_dsl import dsl, env_manager
+    from cutlass.base_dsl import compiler, dsl, env_manager
 
+    if not hasattr(compiler.CompileOptions, "_set_artifact_dump_paths"):
+        warnings.warn("--golden-capture does not see the launches of this CuTe DSL: upgrade it", stacklevel=1)
+        return
     from harness.intercept import cute_arguments, cute_build, cute_plain
 
     # quack's own cache tells neither archs nor edits to the compiler apart, so it gets a folder that starts empty.

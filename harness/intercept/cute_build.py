@@ -15,12 +15,12 @@ from typing import Any
 from unittest import mock
 
 import msgspec
-from cutlass._mlir import ir
+from cutlass._mlir import ir, passmanager
 from cutlass.base_dsl.compiler import Compiler
 
 from harness import backends
 from harness.backends import base
-from harness.backends.cute import check_cute_environment
+from harness.backends.cute import check_cute_environment, loaded_compiler
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build import lowering
@@ -34,7 +34,7 @@ _backend = backends.get("cute")
 _compiling = threading.local()
 _lock = threading.Lock()
 _PATCHES_THE_PASSES = re.compile(r"cutlass\.(_mlir\.(passmanager|_mlir_libs)|base_dsl\.compiler)\b")
-_LINKS = re.compile(rb"link.libraries")
+_NAMES_A_FILE = re.compile(r"/|@|link-libraries|options-file|-optf")
 _DIAGNOSTICS = ("remark_output", "collect_compiler_diagnostics")
 
 
@@ -55,15 +55,16 @@ def dumping_to(scratch: Path) -> Iterator[None]:
 def _key(given: dict[str, Any], scratch: Path) -> str:
     check_cute_environment()
     pipeline, module = given["pipeline"].replace(f"{scratch}/", ""), _bytecode(given["module"])
-    if "/" in pipeline or _LINKS.search(pipeline.encode() + module) or any(map(given.get, _DIAGNOSTICS)):
+    if _NAMES_A_FILE.search(pipeline) or b"link-libraries" in module or any(map(given.get, _DIAGNOSTICS)):
         raise NoPlanError("its compile reads or writes more than its module")
     with _lock:
         target = Target(_backend.name, current().arch)
         identity = lowering.identify(target, base.installed(*_backend.packages))[0]
-        if any(map(_PATCHES_THE_PASSES.match, watch.look(_backend.modules, while_running=True))):
+        patches = watch.look(_backend.modules, while_running=True)
+        if any(map(_PATCHES_THE_PASSES.match, patches)) or given["self"].passmanager is not passmanager:
             raise NoPlanError("the project patches its passes")
     settings = {name: str(each) for name, each in given.items() if name not in ("self", "module", "pipeline")}
-    return digest(identity, compiler_settings(), pipeline, settings, module)
+    return digest(identity, loaded_compiler(), compiler_settings(), pipeline, settings, module)
 
 
 def _bytecode(module: Any) -> bytes:
