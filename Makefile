@@ -10,7 +10,7 @@ endif
 
 .PHONY: golden test test-all lint venv
 
-# A choice of cells that takes two minutes, cold and on two cores. Plain `pytest` checks them all.
+# A choice of cells that takes a few minutes, cold and on two cores. Plain `pytest` checks them all.
 # With no GPU, the second run proves their code unchanged or else simulates it. The third always simulates.
 golden: $(READY)
 	$(BIN)/pytest -q --golden-arch cpu
