@@ -129,6 +129,7 @@ def check_both(x, y):
     empty.write("test_add.py", KERNELS + counting)
     cache = str(tmp_path / "cache")
     assert empty.update(CAPTURE, arch="sm_90", GOLDEN_CACHE=cache, PASSES="2").status == 0
+    empty.edit("test_add.py", "import os\n", "import os\n\n")
     warm = empty.pytest(CAPTURE, arch="sm_90", GOLDEN_CACHE=cache, PASSES="0")
     assert warm.status == 0 and list(warm.verdicts.values()) == ["pass"] * 2, warm
     empty.edit("test_add.py", "+ 0.0", "+ 0.02")

@@ -35,6 +35,7 @@ _compiling = threading.local()
 _lock = threading.Lock()
 _PATCHES_THE_PASSES = re.compile(r"cutlass\.(_mlir\.(passmanager|_mlir_libs)|base_dsl\.compiler)\b")
 _NAMES_A_FILE = re.compile(r"/|@|link-libraries|options-file|-optf")
+_WITHOUT_LINES = ("preserve-line-info=false", "enable-assertions=false")
 _DIAGNOSTICS = ("remark_output", "collect_compiler_diagnostics")
 
 
@@ -54,8 +55,11 @@ def dumping_to(scratch: Path) -> Iterator[None]:
 
 def _key(given: dict[str, Any], scratch: Path) -> str:
     check_cute_environment()
-    pipeline, module = given["pipeline"].replace(f"{scratch}/", ""), _bytecode(given["module"])
-    if _NAMES_A_FILE.search(pipeline) or b"link-libraries" in module or any(map(given.get, _DIAGNOSTICS)):
+    pipeline = given["pipeline"].replace(f"{scratch}/", "")
+    # TileLang writes each kernel to a new folder, so source locations count only where the code keeps them.
+    has_lines = bool(given.get("enable_debug_info")) or not all(each in pipeline for each in _WITHOUT_LINES)
+    module = given["module"].operation.get_asm(print_generic_op_form=True, enable_debug_info=has_lines)
+    if _NAMES_A_FILE.search(pipeline) or "link-libraries" in module or any(map(given.get, _DIAGNOSTICS)):
         raise NoPlanError("its compile reads or writes more than its module")
     with _lock:
         target = Target(_backend.name, current().arch)
