@@ -9,6 +9,8 @@ _EXTERN_SHARED = re.compile(r"extern\s+__shared__[^;]*?(\w+)\s*\[\]")
 _LINKS = re.compile(r'[" ](?:-[lL]|@|--options-file|-optf)(?!ineinfo)|\.(?:o|a|so|c|cc|cpp|cu)[" ]')
 _ALIGNMENT_MARK = "// dynamic shared memory, aligned to"
 _LEAKING_DIRECTIVE = re.compile(r"^\s*#\s*(?:include|define|undef)\b", re.M)
+# Most kernels that use its tables must be compiled alone in the end, and each can take half a minute.
+_BRINGS_DATA = "<curand_kernel.h>"
 
 
 def split(text: str, first_kernel: str, entries: tuple[str, ...], options: str) -> Source:
@@ -19,7 +21,7 @@ def split(text: str, first_kernel: str, entries: tuple[str, ...], options: str) 
     if declarations := [each[0] for each in _EXTERN_SHARED.finditer(body)]:
         alignment = max(map(int, re.findall(r"__align__\((\d+)", "".join(declarations))), default=0)
         preamble += f"{_ALIGNMENT_MARK} {alignment}\n"
-    is_alone = not found or bool(_LEAKING_DIRECTIVE.search(body))
+    is_alone = not found or bool(_LEAKING_DIRECTIVE.search(body)) or _BRINGS_DATA in preamble
     return Source(preamble, body, entries, options, alone=is_alone, cacheable=not _LINKS.search(options))
 
 

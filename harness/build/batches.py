@@ -34,7 +34,7 @@ def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job,
     for group in groups.values():
         count = math.ceil(max(group.size / share, len(group.sources) / _MOST_KERNELS))
         batches += _dealt(group, group.sources, count)
-    for batch in sorted(batches, key=lambda each: -each.size):
+    for batch in sorted(batches, key=lambda each: (not any(one.alone for one in each.sources.values()), -each.size)):
         pool.submit(batch, *job, batch)
 
     codes: Codes = {}

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from _pytest.outcomes import Skipped
 
 from harness.core import Blobs, Plan, Program, Target
+from harness.core.files import locked
 from harness.core.targets import HOST
 
 
@@ -90,6 +92,13 @@ def needs_gpu(reason: str) -> NoReturn:
     """pytest's skip, which `except Exception` lets through, and which also serves a module's import."""
     current().lack = current().lack or reason
     raise Skipped(f"unchecked: {reason}", allow_module_level=True)
+
+
+@contextmanager
+def claimed(key: str) -> Iterator[Path]:
+    """Waits while another process of this run builds the same thing. It gives a folder that lasts for the run."""
+    with locked(folder := current().blobs.folder.parent / "claims" / key):
+        yield folder
 
 
 @contextmanager

@@ -33,7 +33,7 @@ from harness.intercept.calls import current, flagged
 _backend = backends.get("cute")
 _compiling = threading.local()
 _lock = threading.Lock()
-_PATCHES_THE_PASSES = re.compile(r"cutlass\.(_mlir\.(passmanager|_mlir_libs)|base_dsl\.compiler)\b")
+_THE_PASSES = r"cutlass\.(_mlir\.(passmanager|_mlir_libs)|base_dsl\.compiler)\b"
 _NAMES_A_FILE = re.compile(r"/|@|link-libraries|options-file|-optf")
 _WITHOUT_LINES = ("preserve-line-info=false", "enable-assertions=false")
 _DIAGNOSTICS = ("remark_output", "collect_compiler_diagnostics")
@@ -53,22 +53,31 @@ def dumping_to(scratch: Path) -> Iterator[None]:
         yield
 
 
-def _key(given: dict[str, Any], scratch: Path) -> str:
+@functools.cache
+def _installed() -> str:
+    return lowering.identify(Target(_backend.name, current().arch), base.installed(*_backend.packages))[0]
+
+
+def identity(*, barred: str) -> str:
+    """Of the compiler and its settings. Raises NoPlanError if a patch's path starts with the pattern `barred`."""
     check_cute_environment()
+    with _lock:
+        if patches := [path for path in watch.look(_backend.modules, while_running=True) if re.match(barred, path)]:
+            raise NoPlanError(f"the project patches {min(patches)}")
+        return digest(_installed(), loaded_compiler(), compiler_settings())
+
+
+def _key(given: dict[str, Any], scratch: Path) -> str:
     pipeline = given["pipeline"].replace(f"{scratch}/", "")
     # TileLang writes each kernel to a new folder, so source locations count only where the code keeps them.
     has_lines = bool(given.get("enable_debug_info")) or not all(each in pipeline for each in _WITHOUT_LINES)
     module = given["module"].operation.get_asm(print_generic_op_form=True, enable_debug_info=has_lines)
     if _NAMES_A_FILE.search(pipeline) or "link-libraries" in module or any(map(given.get, _DIAGNOSTICS)):
         raise NoPlanError("its compile reads or writes more than its module")
-    with _lock:
-        target = Target(_backend.name, current().arch)
-        identity = lowering.identify(target, base.installed(*_backend.packages))[0]
-        patches = watch.look(_backend.modules, while_running=True)
-        if any(map(_PATCHES_THE_PASSES.match, patches)) or given["self"].passmanager is not passmanager:
-            raise NoPlanError("the project patches its passes")
+    if given["self"].passmanager is not passmanager:
+        raise NoPlanError("the project has passes of its own")
     settings = {name: str(each) for name, each in given.items() if name not in ("self", "module", "pipeline")}
-    return digest(identity, loaded_compiler(), compiler_settings(), pipeline, settings, module)
+    return digest(identity(barred=_THE_PASSES), pipeline, settings, module)
 
 
 def _bytecode(module: Any) -> bytes:

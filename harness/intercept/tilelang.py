@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from tilelang import env, tvm
 from tilelang.jit.adapter import nvrtc
+from tilelang.jit.adapter.libgen import LibraryGenerator
 from tilelang.jit.kernel import JITKernel
 
 from harness import backends
@@ -27,7 +28,7 @@ from harness.core.buffers import POISONS
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
 from harness.core.messages import gist
 from harness.core.records import Code
-from harness.intercept import stand_in, tilelang_build, tilelang_host, tilelang_tuning
+from harness.intercept import stand_in, tilelang_build, tilelang_cutedsl, tilelang_host, tilelang_tuning
 from harness.intercept.calls import Call, current, flagged, launch, needs_gpu
 from harness.numerics import format_of
 
@@ -41,6 +42,11 @@ class _Parts:
     host_module: Any = None
     code: Code | str = "it comes from TileLang's own cache"
     programs: dict[object, Program] = field(default_factory=dict)
+
+
+def is_compiling() -> bool:
+    """Whether this thread is making a kernel that can be called."""
+    return bool(getattr(_compiling, "parts", None))
 
 
 def _backend_of(kernel: Any) -> str | None:
@@ -71,6 +77,8 @@ def _intercept(kernel: Any, parts: _Parts) -> None:
                 parts.programs[key] = _program(kernel, backend, parts, args)
             return parts.programs[key]
 
+        if current().is_rehearsal and backend == "tilelang-cutedsl":
+            return launcher(*args, **kwargs)
         if current().is_rehearsal:
             return _allocated(kernel, Plan(_signature(kernel, args).buffers, ()))[0]
         allocate = functools.partial(_allocated, kernel)
@@ -203,26 +211,16 @@ def _note_code(code: Code | str) -> None:
         parts.code = code
 
 
-def _adapt_launchers() -> None:
-    """These launchers are linked to the driver as a kernel is compiled."""
-    from tilelang.jit.adapter.cutedsl.libgen import CuTeDSLLibraryGenerator
-    from tilelang.jit.adapter.libgen import LibraryGenerator
+def _unless_cuda(link: Callable[..., None]) -> Callable[..., None]:
+    """The launcher of the cython backend is linked to the driver as its kernel is compiled."""
 
-    write, link = CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib
-
-    def write_and_link(generator: Any, *args: Any, **kwargs: Any) -> None:
-        if current().stands_in:
-            generator.launcher_cpp_code, generator.load_lib = None, lambda: None
-        elif generator.launcher_cpp_code:
-            generator.launcher_cpp_code = tilelang_host.with_precompiled_headers(generator.launcher_cpp_code)
-        write(generator, *args, **kwargs)
-
-    def link_unless_cuda(generator: Any, *args: Any, **kwargs: Any) -> None:
+    @functools.wraps(link)
+    def compile_lib(generator: Any, *args: Any, **kwargs: Any) -> None:
         if current().stands_in and generator.target.kind.name == "cuda":
             needs_gpu("it asks for the execution backend cython")
         link(generator, *args, **kwargs)
 
-    CuTeDSLLibraryGenerator.compile_lib, LibraryGenerator.compile_lib = write_and_link, link_unless_cuda
+    return compile_lib
 
 
 def _needing_headers(compile: Callable[..., None]) -> Callable[..., None]:
@@ -247,9 +245,10 @@ def install() -> None:
         JITKernel.__init__ = _noting_parts(JITKernel.__init__)
         JITKernel.from_database = _loaded(JITKernel.from_database.__func__)
         engine.host_codegen = _noting_host(engine.host_codegen)
-        tilelang_build.install(_note_code, is_compiling=lambda: bool(getattr(_compiling, "parts", None)))
+        tilelang_build.install(_note_code, is_compiling)
         tilelang_tuning.install()
-        _adapt_launchers()
+        tilelang_cutedsl.install()
+        LibraryGenerator.compile_lib = _unless_cuda(LibraryGenerator.compile_lib)
         if current().stands_in and nvrtc.is_nvrtc_available:
             nvrtc.NVRTCLibraryGenerator.compile_lib = _needing_headers(nvrtc.NVRTCLibraryGenerator.compile_lib)
         if current().stands_in:

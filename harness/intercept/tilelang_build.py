@@ -4,6 +4,7 @@ All else runs as it does without us. So does a step itself, wherever it fails or
 """
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -34,9 +35,10 @@ from harness.core import Outcome, Plan, Target, digest
 from harness.core.errors import GoldenError, NoPlanError, UncheckedError
 from harness.core.records import Code
 from harness.core.targets import check_arch
-from harness.intercept.calls import current, flagged
+from harness.intercept.calls import claimed, current, flagged
 from harness.pool.worker import time_limit
 
+NO_PATCHES = "(?!)"
 _CALLBACK = "tilelang_callback_cuda_compile"
 _KERNEL = re.compile(r'^extern "C" __global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(', re.M)
 # They ask the passes to print or to write.
@@ -84,8 +86,8 @@ def _identity(tvm_target: Any, configs: dict[str, Any], *, allows: str) -> tuple
     return target, digest(identity, compiler_settings())
 
 
-def identity_for(tvm_target: Any) -> str:
-    return _identity(tvm_target, {}, allows=allowed.PATCHES)[1]
+def identity_for(tvm_target: Any, *, allows: str = allowed.PATCHES) -> str:
+    return _identity(tvm_target, {}, allows=allows)[1]
 
 
 def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
@@ -100,9 +102,7 @@ def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
         raise NoPlanError("its source has an unknown form")
     with flagged(ours, "work"):
         key = (waiting := lowering.Pending.of(Plan((), ()), source, target)).key
-    keys = _own_key(key), _own_key(lowering.refusal_key(target, key))
-    found = next(filter(None, (build_cache.load(each, current().blobs) for each in keys)), None)
-    if found is None:
+    if (found := _kept(key, target)) is None:
         if current().is_rehearsal:
             pending.append((target, waiting))
             return None
@@ -118,10 +118,28 @@ def _own_key(key: str) -> str:
     return digest(key, "under its own names")
 
 
+def _kept(key: str, target: Target) -> Compiled | Outcome | None:
+    keys = _own_key(key), _own_key(lowering.refusal_key(target, key))
+    found = next(filter(None, (build_cache.load(each, current().blobs) for each in keys)), None)
+    return found if isinstance(found, Compiled | Outcome) else None
+
+
 def compile_batch(batch: lowering.Batch) -> lowering.Attempt:
+    """Leaves out what another process has compiled meanwhile."""
+    lowering.identify(batch.target, toolchain())
+    with contextlib.ExitStack() as claims:
+        for key in sorted(batch.sources):
+            claims.enter_context(claimed(key))
+        kept = {key: found for key in batch.sources if (found := _kept(key, batch.target))}
+        if not (rest := {key: source for key, source in batch.sources.items() if key not in kept}):
+            return lowering.Attempt(kept, [])
+        attempt = _compile_each(dataclasses.replace(batch, sources=rest))
+    return lowering.Attempt(kept | attempt.settled, attempt.suspects)
+
+
+def _compile_each(batch: lowering.Batch) -> lowering.Attempt:
     """TileLang loads a kernel by name from a module of its own, so each is assembled again, out of the batch's PTX."""
     blobs = current().blobs
-    toolchain()
     with flagged(ours, "work"):
         # Other threads may be compiling, so the environment is left alone where it can be.
         is_as_now = dict(batch.settings) == compiler_settings()
@@ -192,13 +210,13 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
     def lowered(function: Any, context: Any, runtime_only: bool = False) -> Any:
         passes = tvm.transform.PassContext.current()
         try:
-            if not (is_compiling() and _has_our_cache() and tilelang.env.is_cache_enabled()) or passes.instruments:
+            if not (is_compiling() and may_skip_steps()) or passes.instruments:
                 raise NoPlanError("its passes must run")
             # The other launchers find the parameters in the lowered code by identity.
             if context.execution_backend.name != _backend.execution_backends[0]:
                 raise NoPlanError("it asks for another execution backend")
             configs = plain(passes.config)
-            identity = _identity(context.target, configs, allows="(?!)")[1]
+            identity = _identity(context.target, configs, allows=NO_PATCHES)[1]
         except NoPlanError:
             return lower(function, context, runtime_only)
         settings = configs, str(context.target), str(context.target_host), context.execution_backend.name
@@ -222,6 +240,10 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
         return made
 
     return lowered
+
+
+def may_skip_steps() -> bool:
+    return _has_our_cache() and bool(tilelang.env.is_cache_enabled())
 
 
 def _has_our_cache() -> bool:

@@ -5,24 +5,19 @@ TileLang would run the C++ compiler at each kernel's first call, on the same cod
 
 import contextlib
 import re
-import shlex
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi.libinfo
 from tilelang import tvm
-from tilelang.contrib.nvcc import get_nvcc_compiler
 from tvm.contrib.cc import create_shared
 from tvm.libinfo import find_include_path
 
 from harness.build import cache as build_cache
 from harness.core import digest
 from harness.core.errors import NoPlanError
-from harness.core.files import locked
 from harness.intercept import tilelang_build
-from harness.intercept.calls import current, flagged
+from harness.intercept.calls import flagged
 
 _CONTEXT = "void* __tvm_ffi__library_ctx = NULL;\n"
 _EXPORTED = re.compile(r"\b__tvm_ffi_(?!_library_ctx)\w+(?=\()")
@@ -31,7 +26,6 @@ _TOP_LEVEL = re.compile(
     r'static void\* \w+ = NULL;|#ifdef __cplusplus|#endif|extern "C"|//.*|\}|\w+\*? \w+\(.*\);'
     r"|int32_t __tvm_ffi_\w+\(.*"
 )
-_INCLUDES = re.compile(r"\A(?:(?://.*|#include <[\w./]+>|)\n)+")
 # By key, the opening and the body of each that a rehearsal has met, and not found in the cache.
 Sources = dict[str, tuple[str, str]]
 pending: Sources = {}
@@ -98,26 +92,3 @@ def link(kernel: Any) -> None:
                 module = tvm.runtime.load_module(f"{folder}/host.so")
             module.import_module(kernel.adapter.rt_mod.imports[0])
             kernel.adapter.executable = _Linked(kernel.adapter.rt_mod, module, f"main_{key}")
-
-
-def with_precompiled_headers(launcher: str) -> str:
-    """The C++ launcher of a CuTe DSL kernel, most of whose compile is its includes. GCC ignores what does not fit."""
-    if not (current().builds and (found := _INCLUDES.match(launcher))):
-        return launcher
-    header = current().blobs.folder.parent / digest(found[0]) / "includes.h"
-    with locked(header.parent):
-        if not header.exists():
-            header.write_text(found[0])
-            _precompile(header)
-    return f'#include "{header}"\n{launcher}'
-
-
-def _precompile(header: Path) -> None:
-    """With the command that nvcc would give its host compiler."""
-    folders = [f"-I{each}" for each in tvm_ffi.libinfo.include_paths()]
-    command = [get_nvcc_compiler(), "--dryrun", "-c", "-Xcompiler=-fPIC", *folders, "-o", "OUTPUT", "SOURCE.cpp"]
-    said = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    places = {"c++": "c++-header", "SOURCE.cpp": str(header), "OUTPUT": f"{header}.gch"}
-    for line in re.findall(r"(?m)^#\$ (.* -x c\+\+ .*)", said):
-        compiler, *words = shlex.split(line)
-        subprocess.run([compiler, *(places.get(each, each) for each in words)], capture_output=True, check=False)

@@ -19,7 +19,7 @@ from syrupy.location import PyTestLocation
 
 from harness import backends, intercept
 from harness.backends.patches import watch
-from harness.capture import rehearsal, seeds
+from harness.capture import early_build, seeds
 from harness.capture.cells import LAUNCH, Captured, launch_id
 from harness.core import Blobs, Row, Settings, Target
 from harness.core.errors import GoldenError
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 NAME = "kernel-golden-capture"
 _SHARED_FOLDER = "GOLDEN_CAPTURE_FOLDER"
 _ENDINGS = (Exception, pytest.fail.Exception, pytest.skip.Exception)
-_MOST_DEALT = 1
+_DIST_OPTIONS = ("dist", "distload", "maxschedchunk")
 
 
 def install(config: pytest.Config, option: Any) -> None:
@@ -81,6 +81,7 @@ class Capture:
         self._is_told = False
         # By file or shared fixture, why the values that it has computed need not be a GPU's.
         self._doubts: dict[object, str | None] = {}
+        self._has_chosen_dist = any(vars(option).get(each) not in (None, False, "no") for each in _DIST_OPTIONS)
         (arch, stands_in), self._folder = _arch(option), self._shared_folder()
         if stands_in and option.golden_native:
             raise GoldenError("--golden-native needs the arch's own GPU")
@@ -109,8 +110,9 @@ class Capture:
         self._store = store_at(Settings.of(config).snapshots)
         # pytest-randomly would seed each run in another way.
         vars(config.option).update(randomly_reset_seed=False)
-        # xdist would deal out long runs of tests, and one worker would be left with all of a slow file.
-        vars(config.option).update(maxschedchunk=getattr(config.option, "maxschedchunk", None) or _MOST_DEALT)
+        # xdist would deal out long runs of tests for good, and one worker would be left with all of a slow file.
+        if getattr(config.option, "dist", None) == "load" and not self._has_chosen_dist:
+            config.option.dist = "worksteal"
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):
@@ -150,7 +152,7 @@ class Capture:
                 lock.enter_context(locked(first := self._folder / "rehearsal"))
                 if not any(first.iterdir()):
                     (first / "begun").touch()
-                    rehearsal.build_for(list(filter(_is_test, session.items)), first, lock.close)
+                    early_build.build_for(list(filter(_is_test, session.items)), first, lock.close)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -1,9 +1,11 @@
 """Workers that take jobs from one queue. A job that kills its worker fails alone."""
 
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from typing import Any
 
 from tqdm import tqdm
@@ -19,10 +21,11 @@ class Pool:
     """Jobs are submitted with a tag. `finished` yields each tag with the job's value, or an Outcome if it failed.
 
     A worker runs `warm_up` as it is hired, before it takes a job. A failure there shows again in the first real one.
+    Pools that are given the same `turns` together run no more jobs at once than that has threads.
     """
 
-    def __init__(self, server: Server, title: str = "", warm_up: Job = NOTHING) -> None:
-        self._server, self._title, self._warm_up = server, title, warm_up
+    def __init__(self, server: Server, title: str = "", warm_up: Job = NOTHING, turns: Executor | None = None) -> None:
+        self._server, self._title, self._warm_up, self._turns = server, title, warm_up, turns
         self._jobs: queue.SimpleQueue[tuple[Any, Job] | None] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._waiting, self._is_closed = 0, False
@@ -82,7 +85,8 @@ class Pool:
         """Give one worker a job at a time, and replace it when it is gone."""
         process = self._run(None, self._warm_up)[0]
         while (item := self._jobs.get()) and not self._is_closed:
-            process, value = self._run(process, item[1])
+            run = functools.partial(self._run, process, item[1])
+            process, value = self._turns.submit(run).result() if self._turns else run()
             self._done.put((item[0], value))
         self._let_go(process)
 
