@@ -98,6 +98,8 @@ class Launches:
         return key, is_same
 
     def _check_capturable(self, call: Call) -> None:
+        if call.obstacle:
+            raise NoPlanError(call.obstacle)
         if call.on_gpu and torch.cuda.is_initialized():
             if torch.cuda.is_current_stream_capturing():
                 raise NoPlanError("it is part of a CUDA graph")

@@ -32,6 +32,8 @@ class Call:
     program: Callable[[], Program]
     allocate: Callable[[Plan], tuple[Any, list[Any]]] = lambda _: (None, [])
     on_gpu: bool = True
+    # Why its arguments are not known, so that it can only be counted.
+    obstacle: str | None = None
 
     @property
     def target(self) -> Target:

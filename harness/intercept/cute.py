@@ -4,18 +4,19 @@ import functools
 import importlib.util
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 from harness.backends.patches import watch
 from harness.core import Target
-from harness.intercept.calls import current
+from harness.core.errors import NoPlanError
+from harness.intercept.calls import Call, current, launch
 
 # Before CuTe DSL had these, its launchers were of other kinds. NVIDIA's older `cutlass` package lacks them too.
 _NEEDS = ("torch", "cutlass.cutlass_dsl", "cutlass.cutlass_dsl.cuda_jit_executor")
+_TOO_OLD = "this CuTe DSL is too old: upgrade it"
 
 
 def _keeping_code(compile: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,13 +43,37 @@ def _keeping_code(compile: Callable[..., Any]) -> Callable[..., Any]:
     return compile_and_cache
 
 
+def _counted(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    def refuse() -> NoReturn:
+        raise NoPlanError(_TOO_OLD)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(launcher, *args, **kwargs)
+        return launch(Call("cute", "a kernel", object(), (), run, refuse, obstacle=_TOO_OLD))
+
+    return call
+
+
+def _count_launches() -> None:
+    from cutlass.base_dsl.jit_executor import JitCompiledFunction, JitExecutor
+
+    if importlib.util.find_spec("tvm_ffi"):
+        import cutlass.cutlass_dsl.tvm_ffi_provider  # noqa: F401
+    kinds = [JitExecutor, JitCompiledFunction]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        for name in ("__call__", "run_compiled_program"):
+            setattr(kind, name, _counted(getattr(kind, name)))
+
+
 def install() -> None:
     if not all(map(importlib.util.find_spec, _NEEDS)):
         return
     from cutlass.base_dsl import compiler, dsl, env_manager
 
     if not hasattr(compiler.CompileOptions, "_set_artifact_dump_paths"):
-        warnings.warn("--golden-capture does not see the launches of this CuTe DSL: upgrade it", stacklevel=1)
+        with watch.trusting():
+            _count_launches()
         return
     from harness.intercept import cute_arguments, cute_build, cute_plain
 

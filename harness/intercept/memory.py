@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import mmap
+import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from harness.core.errors import NoPlanError
+from harness.intercept.calls import current
 from harness.numerics import Array
 
 # Few other numbers lie here. A tensor of the CPU may also lie lower.
@@ -93,12 +94,19 @@ def _storages_at(numbers: Array) -> list[Any]:
             known |= inside
             first[int(inside.argmax())] = storage
     is_high = (numbers >= _HIGH.start) & (numbers < _HIGH.stop)
-    if any(map(_is_mapped, numbers[is_high & ~known][:_MOST_PROBES].tolist())):
+    if any(map(_holds_memory, numbers[is_high & ~known][:_MOST_PROBES].tolist())):
         raise NoPlanError("it is given the address of memory that belongs to no tensor")
     return [first[each] for each in sorted(first)] if known.all() or (known & is_high).any() else []
 
 
-def _is_mapped(address: int) -> bool:
-    """A GPU's memory also has its place in this process's address space."""
-    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
-    return not ctypes.CDLL(None).mincore(page, ctypes.c_size_t(1), ctypes.create_string_buffer(1))
+def _holds_memory(address: int) -> bool:
+    """A range that is only reserved does not count, since CUDA reserves round ones such as that at 2^40."""
+    # The system says whether it can read there, where a read of our own would crash.
+    with tempfile.TemporaryFile() as file:
+        if ctypes.CDLL(None).write(file.fileno(), ctypes.c_void_p(address), ctypes.c_size_t(1)) == 1:
+            return True
+    if current().stands_in or not torch.cuda.is_initialized():
+        return False
+    from cuda.bindings import driver
+
+    return not driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)[0]

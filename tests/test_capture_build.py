@@ -1,0 +1,114 @@
+"""What capture builds ahead of the tests and keeps for the next run, and what it takes for an address."""
+
+import ctypes
+import mmap
+import subprocess
+
+import numpy as np
+import pytest
+
+from harness.core.errors import NoPlanError
+from harness.core.targets import hardware
+
+ROOTS = """
+import os, pathlib, sys, pytest, tilelang, tilelang.language as T, torch
+
+def roots(size):
+    @T.prim_func
+    def main(A: T.Tensor((size,), "float32"), C: T.Tensor((size,), "float32")):
+        with T.Kernel(1, threads=size):
+            for i in T.Parallel(size):
+                C[i] = T.sqrt(A[i])
+
+    return tilelang.compile(main, target="cutedsl")
+
+if "PATCH" in os.environ:
+    import tilelang.contrib.cutedsl as library
+
+    library.sqrt = lambda x, **_: x
+"""
+needs_gpu = pytest.mark.skipif(not hardware().gpu, reason="needs a GPU")
+
+
+@pytest.mark.slow
+def test_a_cutedsl_cubin_is_kept_until_its_library_is_patched(empty, tmp_path):
+    # Only the linker asks for the driver.
+    subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so"], check=True)
+    empty.write("roots.py", ROOTS)
+    empty.write("test_it.py", """
+    from roots import *
+    from harness.intercept import tilelang_cutedsl
+
+    def test_it(capsys):
+        adapter, layout = roots(32).adapter, tilelang_cutedsl._Layout(torch.float32, (32,), (1,))
+        folder = pathlib.Path(os.environ["TMPDIR"])
+        call = tilelang_cutedsl.FirstCall(adapter.host_func, adapter.launcher_cpp_code, (layout, layout))
+        tilelang_cutedsl.compile_for(call)
+        (cubin,) = folder.rglob("kernel.cubin")
+        cubin.rename(os.environ["CUBIN"])
+        with capsys.disabled():
+            print("traced" if "tilelang.contrib.cutedsl" in sys.modules else "found")
+    """)  # fmt: skip
+    (scratch := tmp_path / "scratch").mkdir()
+
+    def cubin(**env):
+        env |= {"LIBRARY_PATH": str(tmp_path), "TMPDIR": str(scratch), "CUBIN": str(tmp_path / "cubin")}
+        run = empty.pytest("--golden-capture", arch="sm_90", **env)
+        assert "1 passed" in run.text
+        return (tmp_path / "cubin").read_bytes(), "traced" in run.text
+
+    first, was_traced = cubin()
+    assert was_traced and cubin() == (first, False)
+    assert cubin(PATCH="1")[0] != first
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_cutedsl_kernels_that_were_built_ahead_run_on_a_gpu(empty):
+    del empty.env["CUDA_VISIBLE_DEVICES"]
+    empty.write("test_it.py", ROOTS + """
+@pytest.mark.parametrize("size", [32, 64, 96, 128])
+def test_roots(size):
+    a = torch.rand(size, device="cuda")
+    roots(size)(a, c := torch.empty_like(a))
+    assert c.max() <= 1
+    print("traced" if "tilelang.contrib.cutedsl" in sys.modules else "found")
+""")  # fmt: skip
+    run = empty.update("--golden-capture", "-s", arch=None)
+    assert run.status == 0 and len(run.rows) == 4 and "traced" not in run.text
+    assert set(empty.pytest("--golden-capture", arch=None, PATCH="1").verdicts.values()) == {"changed"}
+
+
+def addresses(*values):
+    import torch
+
+    from harness.intercept import memory
+
+    return memory.reach_of([torch.tensor(values)])
+
+
+@pytest.fixture
+def intercepting(monkeypatch):
+    from harness.intercept import Interception
+
+    monkeypatch.setattr(Interception, "active", Interception("sm_90", False, None, None, 1), raising=False)
+
+
+def test_a_number_is_no_address_where_memory_is_only_reserved(intercepting):
+    with mmap.mmap(-1, 4096) as block:
+        address = np.frombuffer(block, "u1").ctypes.data
+        with pytest.raises(NoPlanError, match="belongs to no tensor"):
+            addresses(address)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), 4096, 0) == 0
+        assert addresses(address).tables == []
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_only_what_a_gpu_has_allocated_is_an_address(intercepting):
+    import torch
+
+    tensor = torch.zeros(4, device="cuda")
+    assert addresses(1 << 40, (1 << 40) + 7, 1 << 41).tables == []
+    with pytest.raises(NoPlanError, match="belongs to no tensor"):
+        addresses(tensor.untyped_storage().data_ptr())
