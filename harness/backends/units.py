@@ -1,6 +1,10 @@
 """Joins generated C++ kernels into one translation unit."""
 
+import graphlib
 import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from harness.backends.base import Source
 from harness.backends.source_lines import Generated
@@ -9,6 +13,8 @@ _EXTERN_SHARED = re.compile(r"extern\s+__shared__[^;]*?(\w+)\s*\[\]")
 _LINKS = re.compile(r'[" ](?:-[lL]|@|--options-file|-optf)(?!ineinfo)|\.(?:o|a|so|c|cc|cpp|cu)[" ]')
 _ALIGNMENT_MARK = "// dynamic shared memory, aligned to"
 _LEAKING_DIRECTIVE = re.compile(r"^\s*#\s*(?:include|define|undef)\b", re.M)
+# TileLang names those that a kernel needs, always in one order.
+_TEMPLATES = re.compile(r"(?:#include <(?:tl_templates/cuda/\S+|math_constants\.h)>\n)+")
 # Most kernels that use its tables must be compiled alone in the end, and each can take half a minute.
 _BRINGS_DATA = "<curand_kernel.h>"
 
@@ -23,6 +29,17 @@ def split(text: str, first_kernel: str, entries: tuple[str, ...], options: str) 
         preamble += f"{_ALIGNMENT_MARK} {alignment}\n"
     is_alone = not found or bool(_LEAKING_DIRECTIVE.search(body)) or _BRINGS_DATA in preamble
     return Source(preamble, body, entries, options, alone=is_alone, cacheable=not _LINKS.search(options))
+
+
+def with_common_headers(sources: Sequence[Source]) -> list[Source]:
+    """Each includes what any does, so that they share a call. That hides a missing include, so none is cached."""
+    order = graphlib.TopologicalSorter[str]()
+    for found in filter(None, (_TEMPLATES.search(each.preamble) for each in sources)):
+        lines = found[0].splitlines(keepends=True)
+        for position, line in enumerate(lines):
+            order.add(line, *lines[:position])
+    common = "".join(order.static_order())
+    return [replace(each, preamble=_TEMPLATES.sub(common, each.preamble, 1), cacheable=False) for each in sources]
 
 
 def entries_of(key: str, source: Source) -> list[str]:

@@ -1,9 +1,10 @@
 """Compiles sources many at a time, and puts each cell's programs together."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from harness.backends import units
 from harness.backends.base import Compiled
 from harness.build import limits
 from harness.build.lowering import Attempt, Batch, Pending, Prepared
@@ -48,6 +49,11 @@ def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job,
         for part in alone + _dealt(batch, rest, 2 if len(rest) == len(batch.sources) else 1):
             pool.submit(part, *job, part)
     return codes
+
+
+def with_common_headers(pending: Sequence[tuple[Target, Pending]]) -> list[tuple[Target, Pending]]:
+    sources = units.with_common_headers([each.source for _, each in pending])
+    return [(target, replace(each, source=source)) for (target, each), source in zip(pending, sources, strict=True)]
 
 
 def _dealt(batch: Batch, keys: Iterable[str], hands: int) -> list[Batch]:

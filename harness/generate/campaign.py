@@ -81,7 +81,9 @@ class Campaign:
                 raise GoldenError(f"program {number} could not be generated: {made.detail}")
             kernels[number] = made[0]
             self.causes.usage.update(made[1])
-        for (number, kernel), answers in zip(kernels.items(), self._trials.run(list(kernels.values())), strict=True):
+        # Between two releases, a refusal can be a finding.
+        tried = self._trials.run(list(kernels.values()), is_draft=len(self._releases) == 1)
+        for (number, kernel), answers in zip(kernels.items(), tried, strict=True):
             self._count(answers)
             if answers.is_failure:
                 self.causes.open.append(Failure(number, kernel, answers))

@@ -52,10 +52,12 @@ class Answers:
         return max(reversed(self.each), key=lambda each: (each.is_wrong, each.status != RIGHT))
 
 
-def answers(session: Session, target: Target, kernels: Sequence[GeneratedKernel]) -> list[Answer]:
+def answers(
+    session: Session, target: Target, kernels: Sequence[GeneratedKernel], *, is_draft: bool = False
+) -> list[Answer]:
     cells = [GeneratedOrigin(each).cell(target) for each in kernels]
     session.workers.judges(cells, only_first=True)
-    results = session.run(session.build(cells), cells)
+    results = session.run(session.build(cells, is_draft=is_draft), cells)
     checked = session.check([(cell, result, session.blobs) for cell, result in zip(cells, results, strict=True)])
     return [_answer(result, each.row) for result, each in zip(results, checked, strict=True)]
 
@@ -78,9 +80,9 @@ class Trials:
     def __init__(self, sessions: Sequence[Session], target: Target) -> None:
         self.sessions, self.target = sessions, target
 
-    def run(self, kernels: Sequence[GeneratedKernel]) -> list[Answers]:
+    def run(self, kernels: Sequence[GeneratedKernel], *, is_draft: bool = False) -> list[Answers]:
         if not (distinct := list(dict.fromkeys(kernels))):
             return []
-        by_compiler = [answers(each, self.target, distinct) for each in self.sessions]
+        by_compiler = [answers(each, self.target, distinct, is_draft=is_draft) for each in self.sessions]
         found = dict(zip(distinct, map(Answers, zip(*by_compiler, strict=True)), strict=True))
         return [found[each] for each in kernels]

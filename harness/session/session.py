@@ -102,10 +102,10 @@ class Session:
         memo.remember(cell for cell in due if cell not in failures)
         return [replace(each, is_native=native) for each in results.values()]
 
-    def build(self, cells: Sequence[Cell]) -> list[Task]:
-        """Whether or not this machine can run them."""
+    def build(self, cells: Sequence[Cell], *, is_draft: bool = False) -> list[Task]:
+        """Whether or not this machine can run them. A draft is quicker, but may compile what TileLang would not."""
         stand_ins = self._stand_ins(cells, native=False, is_asked_for=lambda _: True)
-        return self._build(cells, stand_ins, [], will_run=False)[0]
+        return self._build(cells, stand_ins, [], will_run=False, is_draft=is_draft)[0]
 
     def sources(self, variants: Sequence[Variant]) -> dict[Variant, str | Outcome]:
         """What the compiler generates for each. They are lowered anew, since a build keeps only machine code."""
@@ -126,7 +126,15 @@ class Session:
         }
         return {cell: each for cell, each in found.items() if each is not None}
 
-    def _build(self, cells: Sequence[Cell], stand_ins: _StandIns, tried: Sequence[Cell], *, will_run: bool) -> _Built:
+    def _build(
+        self,
+        cells: Sequence[Cell],
+        stand_ins: _StandIns,
+        tried: Sequence[Cell],
+        *,
+        will_run: bool,
+        is_draft: bool = False,
+    ) -> _Built:
         built = [cell for cell in cells if cell not in stand_ins]
         launched = [cell for cell, each in stand_ins.items() if isinstance(each, Native)]
         traced = [cell for cell in tried if backends.get(cell.target.backend).builds]
@@ -150,7 +158,7 @@ class Session:
         for cell, name in proxies.values():
             work.setdefault((cell, name), (trials.try_builder, cell.origin, cell.target, name))
         work = {each: job for each, job in work.items() if each not in recalled}
-        replies, codes = self._compile(work) if work else ({}, {})
+        replies, codes = self._compile(work, is_draft=is_draft) if work else ({}, {})
         replies |= recalled
 
         failures: dict[Cell, dict[str, Outcome]] = defaultdict(dict)
@@ -177,7 +185,7 @@ class Session:
         setting = shortcuts.setting(list(project_of(context.settings).paths) if context.settings else [])
         return {each: shortcuts.key_of(setting, *each) for each in variants} if setting else {}
 
-    def _compile(self, work: Mapping[Variant, Job]) -> tuple[dict[Variant, Any], batches.Codes]:
+    def _compile(self, work: Mapping[Variant, Job], *, is_draft: bool) -> tuple[dict[Variant, Any], batches.Codes]:
         pool = self.workers.pool("building", len(work) / _VARIANTS_PER_BUILDER)
         doubtful = {cell.file for cell, _ in self.unaccountable}
 
@@ -193,6 +201,7 @@ class Session:
         replies = dict(pool.finished())
         prepared = [(cell.target, each) for (cell, _), each in replies.items() if isinstance(each, Prepared)]
         pending = [(target, each.value) for target, each in prepared if isinstance(each.value, Pending)]
+        pending = batches.with_common_headers(pending) if is_draft else pending
         codes = batches.compile_all(pending, pool, (jobs.compile_batch,), self.cores)
         if codes or len(prepared) < len(replies) or not all(each.was_cached for _, each in prepared):
             trim()
