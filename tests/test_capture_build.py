@@ -13,14 +13,14 @@ from harness.core.targets import hardware
 ROOTS = """
 import os, pathlib, sys, pytest, tilelang, tilelang.language as T, torch
 
-def roots(size):
+def roots(size, **options):
     @T.prim_func
     def main(A: T.Tensor((size,), "float32"), C: T.Tensor((size,), "float32")):
         with T.Kernel(1, threads=size):
             for i in T.Parallel(size):
                 C[i] = T.sqrt(A[i])
 
-    return tilelang.compile(main, target="cutedsl")
+    return tilelang.compile(main, **options or {"target": "cutedsl"})
 
 if "PATCH" in os.environ:
     import tilelang.contrib.cutedsl as library
@@ -60,6 +60,46 @@ def test_a_cutedsl_cubin_is_kept_until_its_library_is_patched(empty, tmp_path):
     first, was_traced = cubin()
     assert was_traced and cubin() == (first, False)
     assert cubin(PATCH="1")[0] != first
+
+
+@pytest.mark.slow
+def test_a_cython_library_is_kept_until_a_header_is_edited(empty, tmp_path, tilelang_copy):
+    subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so"], check=True)
+    empty.write("test_it.py", """
+    import os, pathlib, sys, tilelang
+    from harness.intercept import tilelang_cython
+
+    def test_it(capsys):
+        started = []
+        sys.addaudithook(lambda event, given: event == "subprocess.Popen" and started.extend(given[1]))
+        if "EDIT" in os.environ:
+            pathlib.Path(tilelang.env.TILELANG_TEMPLATE_PATH, "new.h").touch()
+        tilelang_cython.compile_for('{"kind": "cuda", "arch": "sm_90a"}', "__global__ void k() {}", b"{}")
+        with capsys.disabled():
+            print("compiled" if "--shared" in started else "found")
+    """)  # fmt: skip
+    env = {"LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(tilelang_copy.parent)}
+    runs = [empty.pytest("--golden-capture", arch="sm_90", **env, **more).text for more in ({}, {}, {"EDIT": "1"})]
+    assert [("1 passed" in each, "compiled" in each) for each in runs] == [(True, True), (True, False), (True, True)]
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_cython_kernels_that_were_built_ahead_run_on_a_gpu(empty):
+    del empty.env["CUDA_VISIBLE_DEVICES"]
+    empty.write("test_it.py", ROOTS + """
+started = []
+sys.addaudithook(lambda event, given: event == "subprocess.Popen" and started.extend(given[1]))
+
+@pytest.mark.parametrize("size", [32, 64, 96, 128])
+def test_roots(size):
+    a = torch.rand(size, device="cuda")
+    roots(size, target="cuda", execution_backend="cython")(a, c := torch.empty_like(a))
+    torch.testing.assert_close(c, a.sqrt())
+    assert "--shared" not in started
+""")  # fmt: skip
+    run = empty.update("--golden-capture", arch=None)
+    assert run.status == 0 and len(run.rows) == 4
 
 
 @pytest.mark.gpu

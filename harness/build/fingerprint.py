@@ -32,6 +32,11 @@ def compiler_settings() -> dict[str, str]:
     return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key) and not _PLACES_FOR_OUTPUT.search(key)}
 
 
+def are_untouched(folders: Iterable[Path]) -> bool:
+    """Since the run began. A fingerprint looks only once."""
+    return all(os.stat(name).st_ctime_ns < STARTED for each in folders for name in _walk(str(each)))  # noqa: PTH116
+
+
 @cache
 def _tree_digest(root: Path) -> str:
     files = sorted(_walk(str(root))) if root.is_dir() else [str(root)]

@@ -42,7 +42,7 @@ class Pending:
         settings = tuple(sorted(compiler_settings().items()))
         compiler = _compiler(target, source.options, settings)
         # A user's own headers may be named relative to the working folder.
-        key = digest(compiler, source, _reads_toolchain_only(source) or str(Path.cwd()))
+        key = digest(compiler, source, reads_toolchain_only(source) or str(Path.cwd()))
         return cls(plan, key, source, settings, compiler)
 
 
@@ -193,7 +193,7 @@ def compile_sources(batch: Batch, blobs: Blobs) -> Attempt:
         if len(sources) > 1:
             return Attempt({}, _blamed(str(error), sources))
         ((key, source),) = sources.items()
-        if isinstance(error, RefusedError) and source.cacheable and _reads_toolchain_only(source):
+        if isinstance(error, RefusedError) and source.cacheable and reads_toolchain_only(source):
             build_cache.save(refusal_key(target, key), outcome_of(error), blobs)
         return Attempt({key: outcome_of(error)}, [])
     for key in (key for key in compiled if sources[key].cacheable):
@@ -206,7 +206,7 @@ def _blamed(message: str, sources: dict[str, Source]) -> list[str]:
     return [key for key in sources if key in without_warnings]
 
 
-def _reads_toolchain_only(source: Source) -> bool:
+def reads_toolchain_only(source: Source) -> bool:
     """A failed compile lists no headers, so a refusal that a user's own header may have caused is not kept."""
     flags = " ".join([source.options, *(os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))])
     names_files = re.search(r"-I|-i[a-z]|-include|/", flags) or any(map(os.environ.get, _HEADER_SETTINGS))

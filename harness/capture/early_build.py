@@ -98,10 +98,10 @@ class _Build:
         return pool
 
     @cached_property
-    def _cute_pool(self) -> Pool:
+    def _lone_pool(self) -> Pool:
         from harness.intercept import tilelang_cutedsl
 
-        server = Server(self._folder, NOTHING, (tilelang_cutedsl.import_compiler,), parent=self._server)
+        server = Server(self._folder, NOTHING, (tilelang_cutedsl.warm_up,), parent=self._server)
         return self._pool("building", cores(), self._stack.enter_context(contextlib.closing(server)))
 
     def run(self, let_tests_start: Callable[[], None]) -> None:
@@ -120,22 +120,20 @@ class _Build:
         self._compile(early, let_tests_start)
         let_tests_start()
         rest.join()
-        if "_cute_pool" in vars(self):
-            list(self._cute_pool.finished())
+        if "_lone_pool" in vars(self):
+            list(self._lone_pool.finished())
 
     def _rehearsed(self) -> Iterator[Found]:
         """What cannot be batched starts at once, since one such kernel can take a minute."""
-        from harness.intercept import tilelang_cutedsl
-
         pool = self._pool("rehearsing", len(rehearsal.items))
         for index in range(len(rehearsal.items)):
             pool.submit(index, rehearsal.rehearse, index)
         started = set[object]()
         for _, reply in pool.finished():
             found = reply if isinstance(reply, Found) else Found()
-            for call in () if current().stands_in else set(found.cute_calls) - started:
-                started.add(call)
-                self._cute_pool.submit(None, tilelang_cutedsl.compile_for, call)
+            for job in () if current().stands_in else set(found.lone_jobs) - started:
+                started.add(job)
+                self._lone_pool.submit(None, *job)
             yield found
 
     def _compile(self, found: Sequence[Found], on_idle: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ outside. It is only a guess: a kernel that it misses is compiled when its test a
 
 import contextlib
 import functools
+import inspect
 import io
 import os
 import sys
@@ -13,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import pytest
@@ -24,6 +26,7 @@ from harness.core import Target
 from harness.core.cache import cache_folder
 from harness.intercept import current, failures
 from harness.pool import worker
+from harness.pool.process import Job
 
 _SECONDS = 30
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -43,11 +46,11 @@ _is_in_test = False
 
 @dataclass(frozen=True)
 class Found:
-    """What one test would have compiled: device code, host code by key, and kernels of TileLang's CuTeDSL backend."""
+    """What one test would have compiled: device code, host code by key, and jobs for other backends."""
 
     sources: list[tuple[Target, lowering.Pending]] = field(default_factory=list)
     hosts: dict[str, Any] = field(default_factory=dict)
-    cute_calls: list[Any] = field(default_factory=list)
+    lone_jobs: list[Job] = field(default_factory=list)
 
 
 class _EndedError(BaseException):
@@ -124,21 +127,36 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
             _end()
 
 
+@functools.cache
+def _drop_asserts(module: ModuleType) -> None:
+    """An assertion on a value that is only assumed would hide the kernels after it."""
+    source, found = inspect.getsource(module), {}
+    waiting = [compile(source, str(module.__file__), "exec", dont_inherit=True, optimize=1)]
+    for code in waiting:
+        found[code.co_filename, code.co_qualname, code.co_firstlineno, code.co_freevars] = code
+        waiting += filter(inspect.iscode, code.co_consts)
+    owners = [module, *(each for each in vars(module).values() if type(each) is type)]
+    for each in (value for owner in owners for value in vars(owner).values() if type(value) is FunctionType):
+        code = each.__code__
+        each.__code__ = found.get((code.co_filename, code.co_qualname, code.co_firstlineno, code.co_freevars), code)
+
+
 def rehearse(index: int) -> Found:
     global _is_in_test
-    from harness.intercept import tilelang_build, tilelang_cutedsl, tilelang_host
+    from harness.intercept import tilelang_build, tilelang_host
 
     item, state = items[index], items[index].session._setupstate
     if evaluate_skip_marks(item) or ((xfail := evaluate_xfail_marks(item)) and not xfail.run):
         return Found()
     found = Found()
     tilelang_build.pending, tilelang_host.pending = found.sources, found.hosts
-    tilelang_cutedsl.pending = found.cute_calls
+    tilelang_build.lone_jobs = found.lone_jobs
     failures.forget()
     with worker.time_limit(_SECONDS):
         _is_in_test = True
         with contextlib.suppress(BaseException):
             item.config._tmp_path_factory._basetemp = Path(tempfile.mkdtemp())  # type: ignore[attr-defined]
+            _drop_asserts(item.module)  # type: ignore[attr-defined]
             state.setup(item)
             item.runtest()
         with contextlib.suppress(BaseException):

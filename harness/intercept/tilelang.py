@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from tilelang import env, tvm
 from tilelang.jit.adapter import nvrtc
-from tilelang.jit.adapter.libgen import LibraryGenerator
 from tilelang.jit.kernel import JITKernel
 
 from harness import backends
@@ -28,7 +27,14 @@ from harness.core.buffers import POISONS
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
 from harness.core.messages import gist
 from harness.core.records import Code
-from harness.intercept import stand_in, tilelang_build, tilelang_cutedsl, tilelang_host, tilelang_tuning
+from harness.intercept import (
+    stand_in,
+    tilelang_build,
+    tilelang_cutedsl,
+    tilelang_cython,
+    tilelang_host,
+    tilelang_tuning,
+)
 from harness.intercept.calls import Call, current, flagged, launch, needs_gpu
 from harness.numerics import format_of
 
@@ -179,6 +185,8 @@ def _allocated(kernel: Any, plan: Plan) -> tuple[Any, list[Any]]:
 def _noting_parts(construct: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(construct)
     def init(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        if current().is_rehearsal and kwargs.get("execution_backend") == "nvrtc":
+            needs_gpu("the kernel would be loaded as it is compiled")
         with flagged(_compiling, "parts", parts := _Parts()):
             construct(kernel, *args, **kwargs)
         if kernel.adapter is not None:
@@ -211,18 +219,6 @@ def _note_code(code: Code | str) -> None:
         parts.code = code
 
 
-def _unless_cuda(link: Callable[..., None]) -> Callable[..., None]:
-    """The launcher of the cython backend is linked to the driver as its kernel is compiled."""
-
-    @functools.wraps(link)
-    def compile_lib(generator: Any, *args: Any, **kwargs: Any) -> None:
-        if current().stands_in and generator.target.kind.name == "cuda":
-            needs_gpu("it asks for the execution backend cython")
-        link(generator, *args, **kwargs)
-
-    return compile_lib
-
-
 def _needing_headers(compile: Callable[..., None]) -> Callable[..., None]:
     """nvcc finds its headers by itself, so a machine with no GPU may well lack those that TileLang names to NVRTC."""
 
@@ -248,7 +244,7 @@ def install() -> None:
         tilelang_build.install(_note_code, is_compiling)
         tilelang_tuning.install()
         tilelang_cutedsl.install()
-        LibraryGenerator.compile_lib = _unless_cuda(LibraryGenerator.compile_lib)
+        tilelang_cython.install()
         if current().stands_in and nvrtc.is_nvrtc_available:
             nvrtc.NVRTCLibraryGenerator.compile_lib = _needing_headers(nvrtc.NVRTCLibraryGenerator.compile_lib)
         if current().stands_in:

@@ -13,6 +13,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -32,10 +33,12 @@ from harness.build import cache as build_cache
 from harness.build import lowering
 from harness.build.fingerprint import compiler_settings
 from harness.core import Outcome, Plan, Target, digest
+from harness.core.cache import trim_after
 from harness.core.errors import GoldenError, NoPlanError, UncheckedError
 from harness.core.records import Code
 from harness.core.targets import check_arch
 from harness.intercept.calls import claimed, current, flagged
+from harness.pool.process import Job
 from harness.pool.worker import time_limit
 
 NO_PATCHES = "(?!)"
@@ -52,6 +55,8 @@ ours = threading.local()
 _lock = threading.RLock()
 # What a rehearsal has met, and not found in the cache.
 pending: list[tuple[Target, lowering.Pending]] = []
+# And what would build the kernels of other backends, which cannot be batched.
+lone_jobs: list[Job] = []
 
 
 @functools.cache
@@ -86,8 +91,21 @@ def _identity(tvm_target: Any, configs: dict[str, Any], *, allows: str) -> tuple
     return target, digest(identity, compiler_settings())
 
 
-def identity_for(tvm_target: Any, *, allows: str = allowed.PATCHES) -> str:
-    return _identity(tvm_target, {}, allows=allows)[1]
+def identity_for(tvm_target: Any, configs: dict[str, Any] | None = None, *, allows: str = allowed.PATCHES) -> str:
+    return _identity(tvm_target, configs or {}, allows=allows)[1]
+
+
+def through_cache(key: str | None, make: Callable[[], Path], serve: Callable[[bytes], None]) -> None:
+    """Either `make` writes a file, or `serve` gets what it once wrote. With no key, nothing is kept."""
+    if key is None:
+        make()
+        return
+    with claimed(key):
+        if content := build_cache.load_bytes(key):
+            serve(content)
+        else:
+            build_cache.save_bytes(key, content := make().read_bytes())
+            trim_after(len(content))
 
 
 def _compiled(text: str, tvm_target: Any, given: Any) -> Compiled | None:
@@ -254,7 +272,8 @@ def _has_our_cache() -> bool:
 def _without_saving(save: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(save)
     def saved(cache: Any, key: str, kernel: Any, *args: Any, **kwargs: Any) -> None:
-        if not (_has_our_cache() and kernel.execution_backend == _backend.execution_backends[0]):
+        is_served = _has_our_cache() and kernel.execution_backend == _backend.execution_backends[0]
+        if not (is_served or current().is_rehearsal):
             save(cache, key, kernel, *args, **kwargs)
 
     return saved

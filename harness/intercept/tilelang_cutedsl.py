@@ -19,9 +19,7 @@ from tilelang.jit.adapter.cutedsl.adapter import CuTeDSLKernelAdapter
 from tilelang.jit.adapter.cutedsl.libgen import CuTeDSLLibraryGenerator
 
 from harness import backends
-from harness.build import cache as build_cache
 from harness.core import Target, digest
-from harness.core.cache import trim_after
 from harness.core.errors import NoPlanError
 from harness.core.files import write_atomically
 from harness.intercept import tilelang_build
@@ -49,10 +47,6 @@ class FirstCall:
     arguments: tuple[object, ...]
 
 
-# What a rehearsal has met.
-pending: list[FirstCall] = []
-
-
 def _layouts(arguments: Sequence[Any]) -> tuple[object, ...]:
     return tuple(
         _Layout(each.dtype, tuple(each.shape), each.stride()) if isinstance(each, torch.Tensor) else each
@@ -75,20 +69,17 @@ def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
         key = digest(_identity(), "launcher", launcher) if launcher else None
     except NoPlanError:
         key = None
-    if key is None:
-        _write_and_link(generator, *args, **kwargs)
-        return
-    with claimed(key):
-        library = build_cache.load_bytes(key)
-        with mock.patch.object(generator, "launcher_cpp_code", None if library else _with_precompiled(launcher)):
+
+    def write(source: str | None) -> Path:
+        with mock.patch.object(generator, "launcher_cpp_code", source):
             _write_and_link(generator, *args, **kwargs)
-        path = Path(generator.libpath).with_name(generator.launcher_lib_name)
-        if library:
-            path.write_bytes(library)
-            generator.launcher_libpath, generator.launcher_libname = str(path), path.name
-        else:
-            build_cache.save_bytes(key, library := path.read_bytes())
-            trim_after(len(library))
+        return Path(generator.libpath).with_name(generator.launcher_lib_name)
+
+    def serve(library: bytes) -> None:
+        (path := write(None)).write_bytes(library)
+        generator.launcher_libpath, generator.launcher_libname = str(path), path.name
+
+    tilelang_build.through_cache(key, lambda: write(_with_precompiled(launcher) if key else launcher), serve)
 
 
 def _with_precompiled(launcher: str) -> str:
@@ -113,8 +104,12 @@ def _precompile(header: Path) -> None:
         subprocess.run([compiler, *(places.get(each, each) for each in words)], capture_output=True, check=False)
 
 
-def import_compiler() -> None:
+def warm_up() -> None:
+    """What each worker would do, or wait for."""
     import cutlass.cute  # noqa: F401
+    from tilelang.jit.adapter.cutedsl.wrapper import CPP_LAUNCHER_TEMPLATE
+
+    _with_precompiled(CPP_LAUNCHER_TEMPLATE)
 
 
 def _cubin_key(module: Any, arguments: Sequence[Any]) -> str:
@@ -124,7 +119,6 @@ def _cubin_key(module: Any, arguments: Sequence[Any]) -> str:
         raise NoPlanError("its trace must run")
     if not {"".join(each) for each in _IMPORTED.findall(re.sub(r"(?m)^\s*#.*", "", text))} <= _TOOLCHAIN:
         raise NoPlanError("its source imports other code")
-    import_compiler()
     from harness.intercept import cute_build
 
     return digest(_identity(), cute_build.identity(barred=""), text, repr(_layouts(arguments)))
@@ -138,15 +132,18 @@ def _with_cubin(module: Any, arguments: Sequence[Any], call: Callable[[], Any]) 
         key = None
     if key is None:
         return call()
-    with claimed(key):
-        if cubin := build_cache.load_bytes(key):
-            write_atomically(module._cubin_path, cubin)
-            module._cubin_needs_generation = False
-        returned = call()
-        if not cubin:
-            build_cache.save_bytes(key, cubin := module._cubin_path.read_bytes())
-            trim_after(len(cubin))
-    return returned
+    returned = []
+
+    def make() -> Path:
+        returned.append(call())
+        return Path(module._cubin_path)
+
+    def serve(cubin: bytes) -> None:
+        write_atomically(module._cubin_path, cubin)
+        module._cubin_needs_generation = False
+
+    tilelang_build.through_cache(key, make, serve)
+    return returned[0] if returned else call()
 
 
 def compile_for(call: FirstCall) -> None:
@@ -185,7 +182,8 @@ def _forwarding(forward: Callable[..., Any]) -> Callable[..., Any]:
             is_plain = all(isinstance(each, torch.Tensor | int | float | None) for each in args)
             if is_plain and not vars(adapter).get("_golden_is_noted"):
                 adapter._golden_is_noted = True
-                pending.append(FirstCall(adapter.host_func, adapter.launcher_cpp_code, _layouts(args)))
+                call = FirstCall(adapter.host_func, adapter.launcher_cpp_code, _layouts(args))
+                tilelang_build.lone_jobs.append((compile_for, call))
             return None
         return _with_cubin(adapter.pymodule, args, lambda: forward(adapter, *args, **kwargs))
 

@@ -35,6 +35,10 @@ class Pool:
         # By worker, whether it has the project's fixtures to tear down.
         self._workers: dict[Process, bool] = {}
 
+    @property
+    def size(self) -> int:
+        return len(self._threads)
+
     def grow(self, size: int) -> None:
         while len(self._threads) < max(size, 1):
             self._threads.append(threading.Thread(target=self._feed, daemon=True))

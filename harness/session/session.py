@@ -254,7 +254,13 @@ class Session:
             pools[_RUNNING].submit(run, jobs.run_program, run)
         for each in launchers:
             pools[each.pool].submit(each, *each.job)
-        done = {step: reply for pool in pools.values() for step, reply in pool.finished()}
+        done = {}
+        for pool in pools.values():
+            for step, reply in pool.finished():
+                done[step] = reply
+                if isinstance(reply, Outcome) and reply.kind in ("crashed", "timed-out"):
+                    # Its worker is gone, and a new one needs a second or two for its CUDA context.
+                    pool.grow(min(pool.size + 1, self.cores, _MOST_GPU_WORKERS))
         self._outcomes |= {run: done[run] for run in runs}
         return done | self._outcomes
 
