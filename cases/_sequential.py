@@ -5,6 +5,8 @@ import ast
 from harness import case, inputs, sequential_reference, tolerance
 from harness.sequential import kernel_in
 
+BOTH = "tilelang-cuda", "tilelang-cutedsl"
+
 
 def sequential(backends=("tilelang-cuda",), low=1, high=99, **scalars):
     """The kernel writes the tensors whose names start with C. A refusal is as good as the right values."""

@@ -2,7 +2,9 @@
 
 import ctypes
 import mmap
+import re
 import subprocess
+import tempfile
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from harness.core.errors import NoPlanError
 from harness.core.targets import hardware
 
 ROOTS = """
-import os, pathlib, sys, pytest, tilelang, tilelang.language as T, torch
+import os, pathlib, sys, unittest.mock, pytest, tilelang, tilelang.language as T, torch
 
 def roots(size, **options):
     @T.prim_func
@@ -31,7 +33,7 @@ needs_gpu = pytest.mark.skipif(not hardware().gpu, reason="needs a GPU")
 
 
 @pytest.mark.slow
-def test_a_cutedsl_cubin_is_kept_until_its_library_is_patched(empty, tmp_path):
+def test_a_cutedsl_cubin_is_kept_while_its_library_and_settings_stand(empty, tmp_path):
     # Only the linker asks for the driver.
     subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so"], check=True)
     empty.write("roots.py", ROOTS)
@@ -40,26 +42,25 @@ def test_a_cutedsl_cubin_is_kept_until_its_library_is_patched(empty, tmp_path):
     from harness.intercept import tilelang_cutedsl
 
     def test_it(capsys):
+        if "ONCE_SET" in os.environ:
+            with unittest.mock.patch.dict(os.environ, CUTE_DSL_LINEINFO="1"):
+                import tilelang.contrib.cutedsl
         adapter, layout = roots(32).adapter, tilelang_cutedsl._Layout(torch.float32, (32,), (1,))
         folder = pathlib.Path(os.environ["TMPDIR"])
         call = tilelang_cutedsl.FirstCall(adapter.host_func, adapter.launcher_cpp_code, (layout, layout))
         tilelang_cutedsl.compile_for(call)
-        (cubin,) = folder.rglob("kernel.cubin")
-        cubin.rename(os.environ["CUBIN"])
+        how = "traced" if "tilelang.contrib.cutedsl" in sys.modules else "found"
         with capsys.disabled():
-            print("traced" if "tilelang.contrib.cutedsl" in sys.modules else "found")
+            print(f"<{how}>" if any(folder.rglob("kernel.cubin")) else "<left to its test>")
     """)  # fmt: skip
-    (scratch := tmp_path / "scratch").mkdir()
 
-    def cubin(**env):
-        env |= {"LIBRARY_PATH": str(tmp_path), "TMPDIR": str(scratch), "CUBIN": str(tmp_path / "cubin")}
-        run = empty.pytest("--golden-capture", arch="sm_90", **env)
-        assert "1 passed" in run.text
-        return (tmp_path / "cubin").read_bytes(), "traced" in run.text
+    def way(**env):
+        scratch = tempfile.mkdtemp(dir=tmp_path)
+        run = empty.pytest("--golden-capture", arch="sm_90", LIBRARY_PATH=str(tmp_path), TMPDIR=scratch, **env)
+        return re.findall("<(.*)>", run.text)[0]
 
-    first, was_traced = cubin()
-    assert was_traced and cubin() == (first, False)
-    assert cubin(PATCH="1")[0] != first
+    assert [way(), way()] == ["traced", "found"]
+    assert way(PATCH="1") == way(ONCE_SET="1") == "left to its test"
 
 
 @pytest.mark.slow
@@ -81,6 +82,23 @@ def test_a_cython_library_is_kept_until_a_header_is_edited(empty, tmp_path, tile
     env = {"LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(tilelang_copy.parent)}
     runs = [empty.pytest("--golden-capture", arch="sm_90", **env, **more).text for more in ({}, {}, {"EDIT": "1"})]
     assert [("1 passed" in each, "compiled" in each) for each in runs] == [(True, True), (True, False), (True, True)]
+
+
+def test_a_rehearsal_passes_only_assertions_on_values(empty):
+    empty.write("guarded", "mine")
+    empty.write("test_it.py", """
+    import ctypes, pytest, tilelang, torch
+    from harness.intercept import current
+
+    @pytest.mark.parametrize("name", ["guarded", "a", "b", "c"])
+    def test_it(name):
+        assert torch.ones(1, device="cuda").item() == 1
+        assert name != "guarded"
+        is_rehearsal = current().is_rehearsal
+        ctypes.CDLL(None).creat(b"rehearsed" if is_rehearsal and name == "a" else name.encode(), 0o644)
+    """)  # fmt: skip
+    assert "1 failed, 3 passed" in empty.pytest("--golden-capture", arch="sm_90").text
+    assert (empty.root / "guarded").read_text() == "mine" and (empty.root / "rehearsed").exists()
 
 
 @pytest.mark.gpu

@@ -105,3 +105,18 @@ def a_static_tile_is_staged():
                     C[step, i, j, h] = tile[i, j, h]
 
     return main
+
+
+@sequential()
+def the_end_of_a_row_is_stored():
+    """0.1.9."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 96), "float32"), C: T.Tensor((2, 48), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((2, 96), "float32")
+            T.copy(A, tile)
+            T.copy(tile[1:2, 48:96], C[0:1, 0:48])
+
+    return main

@@ -228,3 +228,35 @@ def a_pipelined_load_waits_for_its_index():
                 C[step, tx] = row[tx]
 
     return main.with_attr("tilelang_pass_configs", {"tl.disable_warp_specialized": True})
+
+
+@sequential()
+def a_scan_of_columns_stays_in_its_tile():
+    """0.1.10."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((3, 2), "float32"), C: T.Tensor((3, 2), "float32")):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared((3, 2), "float32")
+            T.copy(A, tile)
+            T.cumsum(tile, tile, dim=0)
+            T.copy(tile, C)
+
+    return main
+
+
+@sequential()
+def a_scan_of_a_fragment_has_its_barriers():
+    """0.1.10."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 2), "float32"), C: T.Tensor((32, 2), "float32")):
+        with T.Kernel(1, threads=32):
+            held = T.alloc_fragment((32, 2), "float32")
+            T.copy(A, held)
+            T.cumsum(held, dim=0)
+            T.copy(held, C)
+
+    return main

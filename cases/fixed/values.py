@@ -153,3 +153,17 @@ def a_scan_runs_in_the_second_warp_group():
                 T.copy(held, C)
 
     return main
+
+
+@sequential()
+def an_atomic_adds_one_value_to_each_lane():
+    """0.1.13."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(C: T.Tensor((8, 8), "float16")):
+        with T.Kernel(1, threads=32):
+            for i, j in T.Parallel(8, 8):
+                T.atomic_add(C[i, j], T.cast(i, "float16"))
+
+    return main

@@ -2,12 +2,12 @@
 
 import numpy as np
 from _elementwise import ISSUE
-from _sequential import sequential
+from _sequential import BOTH, sequential
 
 from harness import fault
 
 
-@sequential()
+@sequential(BOTH)
 def refill_after_read():
     import tilelang.language as T
 
@@ -52,7 +52,7 @@ def staged_tile_after_its_loop():
 fault(staged_tile_after_its_loop, "after a pipeline, its tile is not that of the last step")
 
 
-@sequential()
+@sequential(BOTH)
 def pipeline_with_no_reader():
     import tilelang.language as T
 
@@ -75,7 +75,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def view_of_a_staged_tile():
     import tilelang.language as T
 
@@ -100,7 +100,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def refill_in_while():
     import tilelang.language as T
 
@@ -125,7 +125,7 @@ fault(
 )
 
 
-@sequential(flag=0)
+@sequential(BOTH, flag=0)
 def barrier_in_a_branch_not_taken():
     import tilelang.language as T
 
@@ -152,7 +152,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def broadcast_before_a_bulk_store():
     import tilelang.language as T
 
@@ -176,7 +176,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def part_cleared_in_a_loop():
     import tilelang.language as T
 
@@ -198,3 +198,24 @@ fault(
     where=lambda a, c: np.arange(8) >= 6,
     outcome="raced",
 )
+
+
+@sequential(BOTH, turns=2)
+def refill_before_the_first_read():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32"), turns: T.int32, C: T.Tensor((2, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((2,), "int32")
+            T.copy(A[0:2], tile)
+            for k in T.Pipelined(turns, num_stages=1):
+                T.copy(tile, C[0, k * 2 : k * 2 + 2])
+                for i in T.Parallel(2):
+                    tile[i] = A[3]
+                T.copy(tile, C[1, k * 2 : k * 2 + 2])
+
+    return main
+
+
+fault(refill_before_the_first_read, "a pipeline refills a shared tile before its last read", link=ISSUE(2668))

@@ -1,11 +1,11 @@
 """Live faults of Hopper's bulk copies, each in a kernel that `golden fuzz` can recognise."""
 
-from _sequential import sequential
+from _sequential import BOTH, sequential
 
 from harness import fault
 
 
-@sequential()
+@sequential(BOTH)
 def store_to_an_odd_start():
     import tilelang.language as T
 
@@ -22,7 +22,7 @@ def store_to_an_odd_start():
 fault(store_to_an_odd_start, "TMA is chosen for a start that is not 16-byte aligned", archs="sm_90+", outcome="crashed")
 
 
-@sequential(turns=2)
+@sequential(BOTH, turns=2)
 def store_from_an_odd_start():
     import tilelang.language as T
 
@@ -59,7 +59,7 @@ def store_of_some_columns():
 fault(store_of_some_columns, "a bulk copy ignores the pitch of a part of a shared buffer", archs="sm_90+")
 
 
-@sequential()
+@sequential(BOTH)
 def stages_of_an_odd_size():
     import tilelang.language as T
 
@@ -79,7 +79,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def load_after_bulk_store():
     import tilelang.language as T
 

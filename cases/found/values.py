@@ -2,7 +2,7 @@
 
 import numpy as np
 from _elementwise import ISSUE
-from _sequential import sequential
+from _sequential import BOTH, sequential
 
 from harness import fault
 
@@ -31,7 +31,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def fragment_in_serial_loop():
     import tilelang.language as T
 
@@ -74,7 +74,7 @@ def vote_on_annotated_row():
 fault(vote_on_annotated_row, "a vote scans a row of an annotated tile as if it were contiguous", link=ISSUE(2714))
 
 
-@sequential()
+@sequential(BOTH)
 def mirrored_remainder():
     import tilelang.language as T
 
@@ -90,7 +90,7 @@ def mirrored_remainder():
 fault(mirrored_remainder, "(63 - j) % n is simplified to -j % n")
 
 
-@sequential(shift=4)
+@sequential(BOTH, shift=4)
 def swizzled_negative_remainder():
     import tilelang.language as T
     from tilelang.layout import make_swizzled_layout
@@ -111,7 +111,7 @@ def swizzled_negative_remainder():
 fault(swizzled_negative_remainder, "a swizzled index is wrong where it is the remainder of a negative number")
 
 
-@sequential()
+@sequential(BOTH)
 def loop_of_one_turn_or_none():
     import tilelang.language as T
 
@@ -129,7 +129,7 @@ def loop_of_one_turn_or_none():
 fault(loop_of_one_turn_or_none, "a loop of ceildiv(i, 2) turns takes one when i is 0")
 
 
-@sequential()
+@sequential(BOTH)
 def loop_over_half_a_fragment():
     import tilelang.language as T
 
@@ -153,7 +153,7 @@ def loop_over_half_a_fragment():
 fault(loop_over_half_a_fragment, "a loop over part of a fragment shrinks the whole fragment")
 
 
-@sequential()
+@sequential(BOTH)
 def reducer_of_few_elements():
     import tilelang.language as T
 
@@ -176,7 +176,7 @@ def reducer_of_few_elements():
 fault(reducer_of_few_elements, "a reducer with more threads than elements never combines their parts")
 
 
-@sequential()
+@sequential(BOTH)
 def view_of_a_reducers_result():
     import tilelang.language as T
 
@@ -199,7 +199,7 @@ def view_of_a_reducers_result():
 fault(view_of_a_reducers_result, "a view of a reducer's result gives its fragment a second layout")
 
 
-@sequential()
+@sequential(BOTH)
 def copy_from_an_odd_swizzled_column():
     import tilelang.language as T
     from tilelang.layout import make_swizzled_layout
@@ -220,7 +220,7 @@ def copy_from_an_odd_swizzled_column():
 fault(copy_from_an_odd_swizzled_column, "a copy from an odd column of a swizzled tile reads other elements")
 
 
-@sequential()
+@sequential(BOTH)
 def thread_index_in_a_swizzled_row():
     import tilelang.language as T
 
@@ -263,7 +263,7 @@ def atomic_add_of_an_integer():
 fault(atomic_add_of_an_integer, "a vectorised atomic add reinterprets an operand of another dtype")
 
 
-@sequential()
+@sequential(BOTH)
 def index_over_a_negative_literal():
     import tilelang.language as T
 
@@ -282,3 +282,23 @@ fault(
     "a loop index over a negative literal wraps too early",
     where=lambda c: np.indices(c.shape)[1] % 4 > 0,
 )
+
+
+@sequential(["tilelang-cutedsl"])
+def half_added_to_a_shared_tile():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2,), "float16"), C: T.Tensor((2,), "float16")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((2,), "float16")
+            T.copy(A, tile)
+            for i in T.Parallel(2):
+                T.atomic_add(tile[i], A[0])
+            for i in T.Parallel(2):
+                C[i] = tile[i]
+
+    return main
+
+
+fault(half_added_to_a_shared_tile, "an atomic on shared memory uses a global-memory instruction", outcome="crashed")

@@ -88,14 +88,21 @@ class _Build:
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         parent: Any = _ThisProcess()
-        self._folder, self._stack = folder, stack
+        self._folder, self._stack, self._pools = folder, stack, list[Pool]()
         self._server = stack.enter_context(contextlib.closing(Server(folder, (rehearsal.enter,), parent=parent)))
         self._turns = stack.enter_context(ThreadPoolExecutor(cores()))
 
     def _pool(self, title: str, jobs: int, server: Server | None = None) -> Pool:
         pool = Pool(server or self._server, title, turns=self._turns)
         self._stack.enter_context(pool.staffed(min(jobs, cores())))
+        self._pools.append(pool)
+        # All at once, since each waits for turns that the others hold.
+        self._stack.callback(self._dismiss)
         return pool
+
+    def _dismiss(self) -> None:
+        while self._pools:
+            self._pools.pop().dismiss()
 
     @cached_property
     def _lone_pool(self) -> Pool:

@@ -4,6 +4,7 @@ A fork of the pytest process runs each test on tensors with no values, and stops
 outside. It is only a guess: a kernel that it misses is compiled when its test asks for it.
 """
 
+import ast
 import contextlib
 import functools
 import inspect
@@ -128,10 +129,18 @@ def _guard(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 @functools.cache
-def _drop_asserts(module: ModuleType) -> None:
-    """An assertion on a value that is only assumed would hide the kernels after it."""
-    source, found = inspect.getsource(module), {}
-    waiting = [compile(source, str(module.__file__), "exec", dont_inherit=True, optimize=1)]
+def _soften_asserts(module: ModuleType) -> None:
+    """One that reads a made-up value holds, or it would hide the kernels after it. The others may guard something."""
+    from harness.intercept.stand_in import trail
+
+    tree, found = ast.parse(inspect.getsource(module)), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert):
+            before = ast.Call(ast.Name("_golden_assumed", ast.Load()), [], [])
+            node.test = ast.Call(ast.Name("_golden_holds", ast.Load()), [before, node.test], [])
+    vars(module)["_golden_assumed"] = lambda: trail.assumed
+    vars(module)["_golden_holds"] = lambda before, value: bool(value) or trail.assumed != before
+    waiting = [compile(ast.fix_missing_locations(tree), str(module.__file__), "exec", dont_inherit=True)]
     for code in waiting:
         found[code.co_filename, code.co_qualname, code.co_firstlineno, code.co_freevars] = code
         waiting += filter(inspect.iscode, code.co_consts)
@@ -156,7 +165,7 @@ def rehearse(index: int) -> Found:
         _is_in_test = True
         with contextlib.suppress(BaseException):
             item.config._tmp_path_factory._basetemp = Path(tempfile.mkdtemp())  # type: ignore[attr-defined]
-            _drop_asserts(item.module)  # type: ignore[attr-defined]
+            _soften_asserts(item.module)  # type: ignore[attr-defined]
             state.setup(item)
             item.runtest()
         with contextlib.suppress(BaseException):

@@ -17,6 +17,7 @@ from unittest import mock
 import msgspec
 from cutlass._mlir import ir, passmanager
 from cutlass.base_dsl.compiler import Compiler
+from cutlass.base_dsl.env_manager import EnvironmentVarManager
 
 from harness import backends
 from harness.backends import base
@@ -33,6 +34,7 @@ from harness.intercept.calls import current, flagged
 _backend = backends.get("cute")
 _compiling = threading.local()
 _lock = threading.Lock()
+_settings_read = set[str]()
 _THE_PASSES = r"cutlass\.(_mlir\.(passmanager|_mlir_libs)|base_dsl\.compiler)\b"
 _NAMES_A_FILE = re.compile(r"/|@|link-libraries|options-file|-optf")
 _WITHOUT_LINES = ("preserve-line-info=false", "enable-assertions=false")
@@ -65,6 +67,25 @@ def identity(*, barred: str) -> str:
         if patches := [path for path in watch.look(_backend.modules, while_running=True) if re.match(barred, path)]:
             raise NoPlanError(f"the project patches {min(patches)}")
         return digest(_installed(), loaded_compiler(), compiler_settings())
+
+
+def _own_settings() -> str:
+    return digest({name: value for name, value in compiler_settings().items() if name.startswith("CUTE_")})
+
+
+def check_settings_stand() -> None:
+    """CuTe DSL reads its environment once. A key with no traced module holds only while that is as it was then."""
+    if _settings_read != {_own_settings()}:
+        raise NoPlanError("CuTe DSL has read other settings")
+
+
+def _noting_settings(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
+    def init(*args: Any, **kwargs: Any) -> None:
+        _settings_read.add(_own_settings())
+        construct(*args, **kwargs)
+
+    return init
 
 
 def _key(given: dict[str, Any], scratch: Path) -> str:
@@ -128,4 +149,6 @@ def _with_cache(compile: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
+    _settings_read.add(_own_settings())
+    EnvironmentVarManager.__init__ = _noting_settings(EnvironmentVarManager.__init__)
     Compiler.compile = _with_cache(Compiler.compile)

@@ -40,6 +40,8 @@ class Trail:
     """What tells whether a failure may be the stand-in's doing."""
 
     was_used = False
+    # How often a rehearsal has made up a value.
+    assumed = 0
     operations = 0
     has_narrow_floats = False
     # The last two tensors that were compared.
@@ -164,6 +166,7 @@ def _rehearsed(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> A
     trail.operations += 1
     if trail.operations > _MOST_REHEARSED:
         needs_gpu("it computes element by element, which takes as long with no values")
+    trail.assumed += name in _ASSUMED or name == "tolist"
     if name in _ASSUMED:
         return _ASSUMED[name]
     if name == "tolist":

@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from harness.backends.tilelang_cuda import TileLangCuda
 from harness.backends.tilelang_shared import allowed
 from harness.backends.tilelang_shared.backend import plain
 from harness.build import cache as build_cache
-from harness.build import lowering
+from harness.build import fingerprint, lowering
 from harness.build.fingerprint import compiler_settings
 from harness.core import Outcome, Plan, Target, digest
 from harness.core.cache import trim_after
@@ -49,6 +49,7 @@ _NOISY = re.compile(r"print|debug|dump|verbose|visualization|profile|DIFF|TRACE\
 _OF_ITS_CACHE = r"tilelang\.env\.Environment\.TILELANG_DISABLE_CACHE\."
 # Time in the passes is not lost to a rehearsal, so only a hang ends it.
 _LOWERING_SECONDS = 120
+LONE_JOB_SECONDS = 600
 _backend: TileLangCuda = backends.get("tilelang-cuda")  # type: ignore[assignment]
 # Set while this thread is at work for us, and so may start compilers even in a rehearsal.
 ours = threading.local()
@@ -95,16 +96,29 @@ def identity_for(tvm_target: Any, configs: dict[str, Any] | None = None, *, allo
     return _identity(tvm_target, configs or {}, allows=allows)[1]
 
 
-def through_cache(key: str | None, make: Callable[[], Path], serve: Callable[[bytes], None]) -> None:
-    """Either `make` writes a file, or `serve` gets what it once wrote. With no key, nothing is kept."""
-    if key is None:
+@functools.cache
+def toolkit_headers() -> str:
+    """For a compile that lists none of its own."""
+    return fingerprint.fingerprint([Path(tilelang.env.CUDA_HOME, "include")], {})
+
+
+def through_cache(
+    key: str | None, make: Callable[[], Path], serve: Callable[[bytes], None], reads: Sequence[Path] = ()
+) -> None:
+    """Either `make` writes a file, or `serve` gets what it once wrote. With no key, nothing is kept.
+
+    The key was taken as the run began, so it does not hold once one of the folders that it `reads` is edited.
+    """
+    if key is None or not fingerprint.are_untouched(reads):
         make()
         return
     with claimed(key):
         if content := build_cache.load_bytes(key):
             serve(content)
-        else:
-            build_cache.save_bytes(key, content := make().read_bytes())
+            return
+        content = make().read_bytes()
+        if fingerprint.are_untouched(reads):
+            build_cache.save_bytes(key, content)
             trim_after(len(content))
 
 

@@ -1,5 +1,6 @@
 """Serves the launcher and the cubin of TileLang's CuTeDSL kernels from the build cache. It imports TileLang."""
 
+import ast
 import contextlib
 import functools
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import tilelang
 import torch
 import tvm_ffi.libinfo
 from tilelang.contrib.nvcc import get_nvcc_compiler
@@ -24,10 +26,11 @@ from harness.core.errors import NoPlanError
 from harness.core.files import write_atomically
 from harness.intercept import tilelang_build
 from harness.intercept.calls import claimed, current
+from harness.pool.worker import time_limit
 
 _INCLUDES = re.compile(r"\A(?:(?://.*|#include <[\w./]+>|)\n)+")
-_IMPORTED = re.compile(r"\bfrom (\w+)[\w.]* import\b.*|\bimport (\w+)")
 _TOOLCHAIN = {"cuda", "cutlass", "tilelang", "torch", "tvm", "tvm_ffi", *sys.stdlib_module_names}
+_REACHES_FURTHER = {"__import__", "importlib", "exec", "eval", "open", "runpy"}
 _write_and_link = CuTeDSLLibraryGenerator.compile_lib
 
 
@@ -66,7 +69,7 @@ def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
     """Many kernels have the same launcher, which knows nothing of dtypes."""
     launcher = generator.launcher_cpp_code
     try:
-        key = digest(_identity(), "launcher", launcher) if launcher else None
+        key = digest(_identity(), tilelang_build.toolkit_headers(), launcher) if launcher else None
     except NoPlanError:
         key = None
 
@@ -112,26 +115,39 @@ def warm_up() -> None:
     _with_precompiled(CPP_LAUNCHER_TEMPLATE)
 
 
-def _cubin_key(module: Any, arguments: Sequence[Any]) -> str:
+def _reads_toolchain_only(text: str) -> bool:
+    imported, named = set[str](), set[str]()
+    for node in ast.walk(ast.parse(text)):
+        match node:
+            case ast.Import(names):
+                imported |= {each.name.partition(".")[0] for each in names}
+            case ast.ImportFrom(module):
+                imported.add(str(module).partition(".")[0])
+            case ast.Name(name):
+                named.add(name)
+    return imported <= _TOOLCHAIN and _REACHES_FURTHER.isdisjoint(imported | named)
+
+
+def _cubin_key(module: Any, arguments: Sequence[Any]) -> str | None:
     """Only where TileLang's own cache would be free to skip the trace too."""
-    text = Path(module.__file__).read_text()
-    if not tilelang_build.may_skip_steps():
-        raise NoPlanError("its trace must run")
-    if not {"".join(each) for each in _IMPORTED.findall(re.sub(r"(?m)^\s*#.*", "", text))} <= _TOOLCHAIN:
-        raise NoPlanError("its source imports other code")
+    if not (getattr(module, "_cubin_needs_generation", False) and tilelang_build.may_skip_steps()):
+        return None
+    # An old TileLang leaves the arch to CuTe DSL, which guesses where it finds no GPU.
+    if "--gpu-arch=" not in (text := Path(module.__file__).read_text()) or not _reads_toolchain_only(text):
+        return None
+    import cutlass  # noqa: F401
+
     from harness.intercept import cute_build
 
-    return digest(_identity(), cute_build.identity(barred=""), text, repr(_layouts(arguments)))
-
-
-def _with_cubin(module: Any, arguments: Sequence[Any], call: Callable[[], Any]) -> Any:
-    """`call` makes the module generate its cubin, unless it has one."""
     try:
-        key = _cubin_key(module, arguments) if getattr(module, "_cubin_needs_generation", False) else None
+        cute_build.check_settings_stand()
+        return digest(_identity(), cute_build.identity(barred=""), text, repr(_layouts(arguments)))
     except NoPlanError:
-        key = None
-    if key is None:
-        return call()
+        return None
+
+
+def _with_cubin(module: Any, key: str, call: Callable[[], Any]) -> Any:
+    """`call` makes the module generate its cubin, unless it has one."""
     returned = []
 
     def make() -> Path:
@@ -142,7 +158,9 @@ def _with_cubin(module: Any, arguments: Sequence[Any], call: Callable[[], Any]) 
         write_atomically(module._cubin_path, cubin)
         module._cubin_needs_generation = False
 
-    tilelang_build.through_cache(key, make, serve)
+    # These are imported only as a kernel is traced.
+    libraries = [Path(tilelang.__path__[0], "contrib", "cutedsl"), Path(sys.modules["cutlass"].__path__[0])]
+    tilelang_build.through_cache(key, make, serve, libraries)
     return returned[0] if returned else call()
 
 
@@ -152,7 +170,8 @@ def compile_for(call: FirstCall) -> None:
 
     generator = CuTeDSLLibraryGenerator(_tvm_target("tilelang-cutedsl"))
     generator.host_func, generator.launcher_cpp_code, generator.launcher_lib_name = call.module, call.launcher, "l.so"
-    _link(generator)
+    with time_limit(tilelang_build.LONE_JOB_SECONDS):
+        _link(generator)
     generator.load_lib()
     module, compile = generator.pymodule, cute.compile
     module._check_dynamic_smem, module._load_cpp_launcher = lambda _: None, lambda: lambda *_: 0
@@ -172,7 +191,9 @@ def compile_for(call: FirstCall) -> None:
         with mock.patch.object(cute, "compile", compile_only), contextlib.suppress(Exception):
             module.call(*arguments, stream=0)
 
-    _with_cubin(module, arguments, generate)
+    if key := _cubin_key(module, arguments):
+        with time_limit(tilelang_build.LONE_JOB_SECONDS):
+            _with_cubin(module, key, generate)
 
 
 def _forwarding(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -185,7 +206,8 @@ def _forwarding(forward: Callable[..., Any]) -> Callable[..., Any]:
                 call = FirstCall(adapter.host_func, adapter.launcher_cpp_code, _layouts(args))
                 tilelang_build.lone_jobs.append((compile_for, call))
             return None
-        return _with_cubin(adapter.pymodule, args, lambda: forward(adapter, *args, **kwargs))
+        run, key = functools.partial(forward, adapter, *args, **kwargs), _cubin_key(adapter.pymodule, args)
+        return _with_cubin(adapter.pymodule, key, run) if key else run()
 
     return forwarded
 

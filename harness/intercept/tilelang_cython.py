@@ -1,6 +1,7 @@
 """Serves the CUDA libraries of TileLang's cython backend from the build cache. It imports TileLang."""
 
 import functools
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,16 @@ from tilelang.jit.adapter.libgen import LibraryGenerator
 
 from harness.backends.base import Source
 from harness.backends.tilelang_shared.backend import plain
-from harness.build import fingerprint, lowering
+from harness.build import lowering
 from harness.core import digest
 from harness.core.errors import NoPlanError
 from harness.intercept import tilelang_build
 from harness.intercept.calls import current, needs_gpu
+from harness.pool.worker import time_limit
 
+_FOREIGN_INCLUDE = re.compile(
+    r"#\s*include\b(?! <(atomic|((tl_templates|cutlass)/[\w/]+|cuda|math_constants|curand_kernel)\.\w+)>)"
+)
 _write_and_link = LibraryGenerator.compile_lib
 
 
@@ -25,16 +30,15 @@ def _key(generator: Any) -> str | None:
     """It lists no headers, so it must read only the toolchain's."""
     configs = plain(generator.pass_configs or {})
     source = Source("", generator.lib_code, (), msgspec.json.encode(configs, order="deterministic").decode())
-    if generator.compile_flags or generator.verbose or not lowering.reads_toolchain_only(source):
+    if generator.compile_flags or generator.verbose or not tilelang_build.may_skip_steps():
+        return None
+    if _FOREIGN_INCLUDE.search(source.body) or not lowering.reads_toolchain_only(source):
         return None
     try:
         identity = tilelang_build.identity_for(generator.target, configs, allows=tilelang_build.NO_PATCHES)
     except NoPlanError:
         return None
-    is_safe = tilelang_build.may_skip_steps() and fingerprint.are_untouched(
-        [Path(env.TILELANG_TEMPLATE_PATH), Path(env.CUTLASS_INCLUDE_DIR)]
-    )
-    return digest(identity, "cython", str(generator.target), source) if is_safe else None
+    return digest(identity, tilelang_build.toolkit_headers(), str(generator.target), source)
 
 
 def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
@@ -48,13 +52,15 @@ def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
         source.with_suffix(".so").write_bytes(library)
         generator.srcpath, generator.libpath = str(source), str(source.with_suffix(".so"))
 
-    tilelang_build.through_cache(_key(generator), make, serve)
+    templates = [Path(env.TILELANG_TEMPLATE_PATH), Path(env.CUTLASS_INCLUDE_DIR)]
+    tilelang_build.through_cache(_key(generator), make, serve, templates)
 
 
 def compile_for(target: str, code: str, configs: bytes) -> None:
     generator = LibraryGenerator(tvm.target.Target(msgspec.json.decode(target)))
     generator.lib_code, generator.pass_configs = code, msgspec.json.decode(configs)
-    _link(generator)
+    with time_limit(tilelang_build.LONE_JOB_SECONDS):
+        _link(generator)
 
 
 @functools.wraps(_write_and_link)
