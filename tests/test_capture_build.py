@@ -170,3 +170,9 @@ def test_only_what_a_gpu_has_allocated_is_an_address(intercepting):
     assert addresses(1 << 40, (1 << 40) + 7, 1 << 41).tables == []
     with pytest.raises(NoPlanError, match="belongs to no tensor"):
         addresses(tensor.untyped_storage().data_ptr())
+
+
+@pytest.mark.parametrize("options, scheduler", [((), "WorkStealing"), (("--dist=load",), "Load")])
+def test_xdist_steals_work_unless_it_is_told_how_to_deal(empty, options, scheduler):
+    empty.write("test_it.py", "def test_it(): pass")
+    assert f"via {scheduler}Scheduling" in empty.pytest("--golden-capture", "-n2", "-v", *options).text
