@@ -43,6 +43,8 @@ _HARMLESS = re.compile(
     r"tilelang\.env\.(CacheState|Environment\.TILELANG_(AUTO_TUNING_\w+|CACHE_DIR|DEFAULT_VERBOSE|PRINT_\w+))\."
 )
 _DEPTH = 4
+# Python cannot patch a class with this flag. torch's old tensor types have it, and are a third of what it defines.
+_IMMUTABLE_TYPE = 1 << 8
 _ABSENT = object()
 
 # By path, the id of the value that stands there now.
@@ -250,6 +252,8 @@ class Watch:
             if kind is FunctionType and top == _home(value) == "tilelang":
                 self._seen.add(id(value))
                 package.add_function(value)
+            if issubclass(kind, type) and value.__flags__ & _IMMUTABLE_TYPE:
+                continue
             if issubclass(kind, type) and _home(value) == top:
                 inner = f"{value.__module__}.{value.__qualname__}", value, vars(value)
             elif not (f"{path}.".startswith(_WITH_TABLES) or package.is_projects):

@@ -17,6 +17,7 @@ from harness.core.cache import trim
 from harness.core.errors import UncheckedError
 from harness.core.settings import cores as all_cores
 from harness.declare.project import project_of
+from harness.pool.pool import Pool
 from harness.pool.process import Job
 from harness.run import runner
 from harness.session import jobs, router, trials
@@ -247,15 +248,16 @@ class Session:
             # The driver's compiler and the simulator work on the CPU, while plain launches queue for one GPU.
             on_cpu = sum(each.evidence != "ran" for each in runs)
             sizes[_RUNNING] = max(on_cpu / 30, min(len(runs) / _PROGRAMS_PER_WORKER, _MOST_GPU_WORKERS))
-        # Pools work side by side. Where they want more than all cores, they share.
-        share = min(1, 1.25 * self.cores / (sum(min(size, self.cores) for size in sizes.values()) or 1))
-        pools = {title: self.workers.pool(title, min(size, self.cores) * share) for title, size in sizes.items()}
+        pools = self._staffed(sizes)
         for run in runs:
             pools[_RUNNING].submit(run, jobs.run_program, run)
         for each in launchers:
             pools[each.pool].submit(each, *each.job)
         done = {}
-        for pool in pools.values():
+        # Plain launches tend to end first, and the other pools then get their cores.
+        for title in sorted(pools, key=lambda each: each != _RUNNING):
+            pool = self._staffed(sizes)[title]
+            del sizes[title]
             for step, reply in pool.finished():
                 done[step] = reply
                 if isinstance(reply, Outcome) and reply.kind in ("crashed", "timed-out"):
@@ -263,6 +265,11 @@ class Session:
                     pool.grow(min(pool.size + 1, self.cores, _MOST_GPU_WORKERS))
         self._outcomes |= {run: done[run] for run in runs}
         return done | self._outcomes
+
+    def _staffed(self, sizes: Mapping[str, float]) -> dict[str, Pool]:
+        """Pools work side by side. Where they want more than all cores, they share."""
+        share = min(1, 1.25 * self.cores / (sum(min(size, self.cores) for size in sizes.values()) or 1))
+        return {title: self.workers.pool(title, min(size, self.cores) * share) for title, size in sizes.items()}
 
     def check(self, results: Sequence[tuple[Cell, Result, Blobs]]) -> list[Checked]:
         """Judges each result, whose bits lie in those blobs."""
