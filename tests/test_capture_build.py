@@ -176,3 +176,26 @@ def test_only_what_a_gpu_has_allocated_is_an_address(intercepting):
 def test_xdist_steals_work_unless_it_is_told_how_to_deal(empty, options, scheduler):
     empty.write("test_it.py", "def test_it(): pass")
     assert f"via {scheduler}Scheduling" in empty.pytest("--golden-capture", "-n2", "-v", *options).text
+
+
+@pytest.mark.slow
+def test_a_kernel_that_reads_other_code_is_not_kept(empty):
+    empty.write("test_it.py", """
+    import types, tilelang
+    from harness.intercept import tilelang_cutedsl, tilelang_cython
+
+    def is_kept(header):
+        target = tilelang.tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
+        given = dict(target=target, lib_code=f"#include {header}", pass_configs={}, compile_flags=[], verbose=False)
+        return bool(tilelang_cython._key(types.SimpleNamespace(**given)))
+
+    def test_includes():
+        assert is_kept("<tl_templates/cuda/reduce.h>")
+        assert not any(map(is_kept, ['"mine.h"', "<mine.h>", "<tl_templates/../mine.h>", "MINE"]))
+
+    def test_imports():
+        assert tilelang_cutedsl._reads_toolchain_only("import math, cutlass.cute")
+        others = "import math, mine", "from . import mine", "import importlib", "exec(text)"
+        assert not any(map(tilelang_cutedsl._reads_toolchain_only, others))
+    """)  # fmt: skip
+    assert "2 passed" in empty.pytest("--golden-capture", arch="sm_90").text
