@@ -207,7 +207,7 @@ def _blamed(message: str, sources: dict[str, Source]) -> list[str]:
 
 
 def reads_toolchain_only(source: Source) -> bool:
-    """A failed compile lists no headers, so a refusal that a user's own header may have caused is not kept."""
+    """Only then can a compile that lists no headers, such as a failed one, be kept."""
     flags = " ".join([source.options, *(os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))])
     names_files = re.search(r"-I|-i[a-z]|-include|/", flags) or any(map(os.environ.get, _HEADER_SETTINGS))
     return not names_files and not re.search(r'include\s*\(?\s*("|</)', source.preamble + source.body)

@@ -28,6 +28,7 @@ from harness.intercept import current
 from harness.pool.pool import Pool
 from harness.pool.process import NOTHING, Process
 from harness.pool.server import Server
+from harness.pool.worker import time_limit
 
 # With fewer, a batch saves less than it costs.
 _FEWEST_TESTS = 4
@@ -35,6 +36,8 @@ _FEWEST_TESTS = 4
 _GRACE_SECONDS = 2
 # Each kernel loads a copy of its whole library.
 _MOST_HOSTS = 40
+# A compiler that hangs here is outside any test, and so beyond a test's own timeout.
+_LONE_JOB_SECONDS = 600
 
 
 def build_for(items: Sequence[pytest.Item], folder: Path, let_tests_start: Callable[[], None]) -> None:
@@ -140,7 +143,7 @@ class _Build:
             found = reply if isinstance(reply, Found) else Found()
             for job in () if current().stands_in else set(found.lone_jobs) - started:
                 started.add(job)
-                self._lone_pool.submit(None, *job)
+                self._lone_pool.submit(None, _within_limit, *job)
             yield found
 
     def _compile(self, found: Sequence[Found], on_idle: Callable[[], None]) -> None:
@@ -155,6 +158,11 @@ class _Build:
         compiling.on_idle = on_idle
         batches.compile_all(sources, compiling, (tilelang_build.compile_batch,), cores())
         list(linking.finished())
+
+
+def _within_limit(function: Callable[..., None], *arguments: object) -> None:
+    with time_limit(_LONE_JOB_SECONDS):
+        function(*arguments)
 
 
 def _started(function: Callable[..., object], *arguments: object) -> threading.Thread:

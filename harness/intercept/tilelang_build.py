@@ -49,7 +49,6 @@ _NOISY = re.compile(r"print|debug|dump|verbose|visualization|profile|DIFF|TRACE\
 _OF_ITS_CACHE = r"tilelang\.env\.Environment\.TILELANG_DISABLE_CACHE\."
 # Time in the passes is not lost to a rehearsal, so only a hang ends it.
 _LOWERING_SECONDS = 120
-LONE_JOB_SECONDS = 600
 _backend: TileLangCuda = backends.get("tilelang-cuda")  # type: ignore[assignment]
 # Set while this thread is at work for us, and so may start compilers even in a rehearsal.
 ours = threading.local()

@@ -26,7 +26,6 @@ from harness.core.errors import NoPlanError
 from harness.core.files import write_atomically
 from harness.intercept import tilelang_build
 from harness.intercept.calls import claimed, current
-from harness.pool.worker import time_limit
 
 _INCLUDES = re.compile(r"\A(?:(?://.*|#include <[\w./]+>|)\n)+")
 _TOOLCHAIN = {"cuda", "cutlass", "tilelang", "torch", "tvm", "tvm_ffi", *sys.stdlib_module_names}
@@ -72,6 +71,9 @@ def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
         key = digest(_identity(), tilelang_build.toolkit_headers(), launcher) if launcher else None
     except NoPlanError:
         key = None
+    if key is None:
+        _write_and_link(generator, *args, **kwargs)
+        return
 
     def write(source: str | None) -> Path:
         with mock.patch.object(generator, "launcher_cpp_code", source):
@@ -82,7 +84,7 @@ def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
         (path := write(None)).write_bytes(library)
         generator.launcher_libpath, generator.launcher_libname = str(path), path.name
 
-    tilelang_build.through_cache(key, lambda: write(_with_precompiled(launcher) if key else launcher), serve)
+    tilelang_build.through_cache(key, lambda: write(_with_precompiled(launcher)), serve)
 
 
 def _with_precompiled(launcher: str) -> str:
@@ -170,8 +172,7 @@ def compile_for(call: FirstCall) -> None:
 
     generator = CuTeDSLLibraryGenerator(_tvm_target("tilelang-cutedsl"))
     generator.host_func, generator.launcher_cpp_code, generator.launcher_lib_name = call.module, call.launcher, "l.so"
-    with time_limit(tilelang_build.LONE_JOB_SECONDS):
-        _link(generator)
+    _link(generator)
     generator.load_lib()
     module, compile = generator.pymodule, cute.compile
     module._check_dynamic_smem, module._load_cpp_launcher = lambda _: None, lambda: lambda *_: 0
@@ -192,8 +193,7 @@ def compile_for(call: FirstCall) -> None:
             module.call(*arguments, stream=0)
 
     if key := _cubin_key(module, arguments):
-        with time_limit(tilelang_build.LONE_JOB_SECONDS):
-            _with_cubin(module, key, generate)
+        _with_cubin(module, key, generate)
 
 
 def _forwarding(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,6 @@ from harness.core import digest
 from harness.core.errors import NoPlanError
 from harness.intercept import tilelang_build
 from harness.intercept.calls import current, needs_gpu
-from harness.pool.worker import time_limit
 
 _FOREIGN_INCLUDE = re.compile(
     r"#\s*include\b(?! <(atomic|((tl_templates|cutlass)/[\w/]+|cuda|math_constants|curand_kernel)\.\w+)>)"
@@ -59,8 +58,7 @@ def _link(generator: Any, *args: Any, **kwargs: Any) -> None:
 def compile_for(target: str, code: str, configs: bytes) -> None:
     generator = LibraryGenerator(tvm.target.Target(msgspec.json.decode(target)))
     generator.lib_code, generator.pass_configs = code, msgspec.json.decode(configs)
-    with time_limit(tilelang_build.LONE_JOB_SECONDS):
-        _link(generator)
+    _link(generator)
 
 
 @functools.wraps(_write_and_link)
