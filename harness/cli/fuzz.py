@@ -27,8 +27,8 @@ from harness.session.workers import Overlay
 
 _BACKENDS = "tilelang-cuda", "tilelang-cutedsl", "tilelang-c"
 _USUAL_COUNT = 500
-# To lower a generated kernel, or to run it. Each takes a second or two at most.
-_TIMEOUT = 20
+# A generated kernel is lowered in a second or two, and runs for milliseconds. To shrink a deadlock takes many runs.
+_LOWERING_SECONDS, _RUNNING_SECONDS = 20, 2
 _INTERRUPTED = 130
 
 
@@ -61,8 +61,10 @@ def fuzz_command(
     if bool(old) != bool(new) or (old and since):
         raise GoldenError("give both --old and --new, or --since, or none of them")
     target, folder = _target(backend, arch), scratch_folder()
-    settings = Settings(folder, (), folder / "snapshots", _TIMEOUT)
-    context = Context(folder, _TIMEOUT, settings, simulates=model, lowering_timeout=_TIMEOUT, takes_shortcuts=False)
+    settings = Settings(folder, (), folder / "snapshots", _RUNNING_SECONDS)
+    context = Context(
+        folder, _RUNNING_SECONDS, settings, simulates=model, lowering_timeout=_LOWERING_SECONDS, takes_shortcuts=False
+    )
     if old and new:
         releases, declared = between("tilelang", old, new, None), []
         compared = {each.name: _session(context, target, each) for each in (releases[0], releases[-1])}

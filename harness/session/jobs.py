@@ -31,10 +31,13 @@ context: Context
 _overlay: Sequence[Path] = ()
 
 
-def enter_judges(given: Context, threads: int) -> None:
-    """References run as they would in pytest's own process, but share the cores."""
+def enter_plain(given: Context) -> None:
     global context
     context = given
+
+
+def enter_judges(threads: int) -> None:
+    """References run as they would in pytest's own process, but share the cores."""
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
 

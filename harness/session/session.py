@@ -148,7 +148,7 @@ class Session:
         self.workers.expect({cell.target for cell in (*launched, *traced)})
         has_gpu = any(each.is_gpu and router.way_to_run(each) for each in {cell.target for cell in built})
         if will_run and has_gpu and not self.context.simulates:
-            self.workers.pool(_RUNNING, 1, (runner.start_cuda,))
+            self.workers.runners(1, (runner.start_cuda,))
 
         work: dict[Variant, Job] = {
             (cell, name): (jobs.prepare, cell.origin, cell.target, name, keys.get((cell, name)))
@@ -269,7 +269,10 @@ class Session:
     def _staffed(self, sizes: Mapping[str, float]) -> dict[str, Pool]:
         """Pools work side by side. Where they want more than all cores, they share."""
         share = min(1, 1.25 * self.cores / (sum(min(size, self.cores) for size in sizes.values()) or 1))
-        return {title: self.workers.pool(title, min(size, self.cores) * share) for title, size in sizes.items()}
+        return {
+            title: self.workers.runners(size) if title == _RUNNING else self.workers.pool(title, size)
+            for title, size in ((title, min(size, self.cores) * share) for title, size in sizes.items())
+        }
 
     def check(self, results: Sequence[tuple[Cell, Result, Blobs]]) -> list[Checked]:
         """Judges each result, whose bits lie in those blobs."""

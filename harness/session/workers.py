@@ -28,11 +28,12 @@ class Overlay:
 
 
 class Workers:
-    """Those that build and run are forked from a server that has imported the toolchain. Judges have their own."""
+    """Those that run builders are forked from a server that has imported the toolchain, and others from a plain one."""
 
     def __init__(self, context: Context, cores: int, overlay: Overlay) -> None:
         self._context, self._cores, self._overlay = context, cores, overlay
         self._toolchain: Server | None = None
+        self._plain = Server(context.folder, (jobs.enter_plain, context), echo=context.echo)
         self._judges: Server | None = None
         self._pools: dict[str, Pool] = {}
         # After Ctrl-C, the thread that owns them may never get to close them.
@@ -54,12 +55,16 @@ class Workers:
         self._pools[title].grow(min(self._cores, round(size)))
         return self._pools[title]
 
+    def runners(self, size: float, warm_up: Job = NOTHING) -> Pool:
+        """For programs. In a fork that has the compilers loaded, the CUDA driver may die of a kernel's fault."""
+        return self.pool("running", size, warm_up, self._plain)
+
     def judges(self, cells: Sequence[Cell], *, only_first: bool = False) -> Pool:
         """The first can load the project while the compilers work."""
         size = min(self._cores, math.ceil(len(cells) / _CELLS_PER_JUDGE))
         if self._judges is None:
-            setup = jobs.enter_judges, self._context, self._cores // size
-            self._judges = Server(self._context.folder, setup, echo=self._context.echo)
+            setup = jobs.enter_judges, self._cores // size
+            self._judges = Server(self._context.folder, setup, echo=self._context.echo, parent=self._plain)
         warm_up = jobs.load_rules, cells[0].origin, cells[0].target
         return self.pool("judging", 1 if only_first else size, warm_up, self._judges)
 
@@ -90,7 +95,7 @@ class Workers:
             pool.dismiss()
         while self._pools:
             self._pools.popitem()[1].join()
-        for server in filter(None, [self._toolchain, self._judges]):
+        for server in filter(None, [self._toolchain, self._judges, self._plain]):
             server.close()
         # Last, so that it is finished at exit if Ctrl-C comes meanwhile.
         atexit.unregister(self.close)
