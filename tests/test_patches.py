@@ -1,6 +1,12 @@
 """What plain pytest would compile in a project is what gets tested, and one file's patch stays its own."""
 
+import gc
+
 import pytest
+
+from harness.backends.writes import note_writes, written
+
+KEPT = []
 
 PLUS = "@case(inputs=counting, reference=lambda a: a + 7)\ndef {name}():\n    {first}\n    return mapped(lambda x: x + 7)\n"
 OFF_BY_ONE = """
@@ -115,6 +121,32 @@ def test_other_kinds_of_patch(recorded, patch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("space", "write"),
+    [
+        ("it.__dict__", "it.x = 2"),
+        ("it.__dict__", "it.y = 2"),
+        ("it.__dict__", "del it.x"),
+        ("it.__dict__", "vars(it).update(x=2)"),
+        ("it.__dict__", "vars(it).clear()"),
+        ("gc.get_referents(vars(type(it)))[0]", "type(it).x = it"),
+        ("globals()", "global z; z = it"),
+    ],
+)
+def test_a_write_is_noted_though_python_has_specialised_it(space, write):
+    exec(
+        f"class Thing:\n    def __init__(self): self.x = 1\ndef write(it): {write}\nspace = lambda it: {space}",
+        names := {"gc": gc},
+    )
+    for _ in range(200):
+        names["write"](names["Thing"]())
+    KEPT.append(watched := names["space"](it := names["Thing"]()))
+    note_writes(watched)
+    assert id(watched) not in written
+    names["write"](it)
+    assert id(watched) in written
+
+
 def test_a_registered_callback_is_a_patch(project):
     options = ["--golden-backend=tilelang-cuda"]
     for name in "ac":

@@ -7,9 +7,8 @@ by its dotted path.
 import atexit
 import contextlib
 import functools
+import gc
 import inspect
-import itertools
-import operator
 import os
 import re
 import subprocess
@@ -18,8 +17,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
+
+from harness.backends.writes import note_writes, written
 
 # These patch each other as they load.
 _TOOLCHAIN = ("tilelang", "tvm", "tvm_ffi", "cutlass", "triton", "torch")
@@ -53,26 +54,32 @@ Patches = dict[str, int]
 
 @dataclass
 class _Package:
-    """Parallel lists, so that one call compares them. An owner is the module or class of a namespace, or None."""
+    """Parallel lists. An owner is the module or class of a namespace, or None."""
 
     is_projects: bool = False
     paths: list[str] = field(default_factory=list)
     owners: list[Any] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)
     copies: list[Any] = field(default_factory=list)
-    # The values of all that is live, and what they were when nothing differed. To compare these is quicker.
-    views: list[Iterable[Any]] = field(default_factory=list)
-    clean_values: list[Any] | None = None
+    # The indices of dicts by id, and those of the others. A dict is compared only if it has been written to.
+    dicts: dict[int, int] = field(default_factory=dict)
+    others: list[int] = field(default_factory=list)
     # A function's code can be replaced while the function stays. `codes` is among the live ones.
     functions: list[FunctionType] = field(default_factory=list)
     codes: list[CodeType] = field(default_factory=list)
     first_codes: list[CodeType] = field(default_factory=list)
+    function_parts: list[Any] = field(default_factory=list)
 
     def add(self, path: str, owner: Any, live: Any) -> None:
+        (live,) = gc.get_referents(live) if isinstance(live, MappingProxyType) else [live]
+        if isinstance(live, dict):
+            self.dicts[id(live)] = len(self.live)
+            note_writes(live)
+        else:
+            self.others.append(len(self.live))
         self.paths.append(path)
         self.owners.append(owner)
         self.live.append(live)
-        self.views.append(live if isinstance(live, list) else live.values())
         self.copies.append(live.copy())
 
     def add_function(self, function: FunctionType) -> None:
@@ -83,16 +90,18 @@ class _Package:
         self.first_codes.append(function.__code__)
 
     def changed(self) -> Iterable[int]:
-        self.codes[:] = map(operator.attrgetter("__code__"), self.functions)
-        values = list(itertools.chain.from_iterable(self.views))
-        try:
-            if values == self.clean_values:
-                return []
-            indices = list(itertools.compress(itertools.count(), map(operator.ne, self.live, self.copies)))
-            self.clean_values = None if indices else values
-            return indices
-        except Exception:  # Arrays and expressions have no plain equality.
-            return range(len(self.live))
+        # To ask each function for its code would call every audit hook.
+        if not _are_equal(parts := gc.get_referents(*self.functions), self.function_parts):
+            self.codes[:], self.function_parts = [each.__code__ for each in self.functions], parts
+        suspects = [*self.others, *(self.dicts[each] for each in written.keys() & self.dicts.keys())]
+        return [index for index in suspects if not _are_equal(self.live[index], self.copies[index])]
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    try:
+        return bool(first == second)
+    except Exception:  # Arrays and expressions have no plain equality.
+        return False
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,6 @@ class _Change:
         return self.package.owners[self.index]
 
     def accept(self) -> None:
-        self.package.clean_values = None
         if isinstance(copy := self.package.copies[self.index], list):
             copy[:] = self.package.live[self.index]
         elif self.new is _ABSENT:
