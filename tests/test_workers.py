@@ -29,7 +29,7 @@ if __name__ == "__main__":
     pool.grow(2)
     for number in range(600):
         pool.submit(number, job, number)
-    replies = list(pool.finished())
+    replies = list(pool.replies.finished())
     server.close()
     stop.set()
     assert sorted(tag for tag, _ in replies) == list(range(600))

@@ -1,8 +1,9 @@
 """Compiles sources many at a time, and puts each cell's programs together."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from harness.backends import units
 from harness.backends.base import Compiled
@@ -21,8 +22,14 @@ _MOST_KERNELS = 300
 Codes = dict[str, Compiled | Outcome]
 
 
-def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job, cores: int) -> Codes:
-    """`job` gets a batch as its last argument, and gives an Attempt.
+def start(
+    pending: Iterable[tuple[Target, Pending]],
+    pool: Pool,
+    job: Job,
+    cores: int,
+    then: Callable[[str, Compiled | Outcome], None],
+) -> None:
+    """`job` gets a batch as its last argument, and gives an Attempt. `then` gets each key and its code.
 
     A batch's failure is no kernel's outcome: suspects are retried alone, and with none the batch is halved.
     """
@@ -35,20 +42,23 @@ def compile_all(pending: Iterable[tuple[Target, Pending]], pool: Pool, job: Job,
     for group in groups.values():
         count = math.ceil(max(group.size / share, len(group.sources) / _MOST_KERNELS))
         batches += _dealt(group, group.sources, count)
-    for batch in sorted(batches, key=lambda each: (not any(one.alone for one in each.sources.values()), -each.size)):
-        pool.submit(batch, *job, batch)
 
-    codes: Codes = {}
-    for batch, attempt in pool.finished():
+    def send(batch: Batch) -> None:
+        pool.submit(partial(receive, batch), *job, batch)
+
+    def receive(batch: Batch, attempt: Attempt | Outcome) -> None:
         if isinstance(attempt, Outcome):
             is_settled = len(batch.sources) == 1 or attempt.kind == "unchecked"
             attempt = Attempt(dict.fromkeys(batch.sources, attempt) if is_settled else {}, [])
-        codes |= attempt.settled
         rest = [key for key in batch.sources if key not in attempt.settled and key not in attempt.suspects]
         alone = _dealt(batch, attempt.suspects, len(attempt.suspects))
         for part in alone + _dealt(batch, rest, 2 if len(rest) == len(batch.sources) else 1):
-            pool.submit(part, *job, part)
-    return codes
+            send(part)
+        for key, code in attempt.settled.items():
+            then(key, code)
+
+    for batch in sorted(batches, key=lambda each: (not any(one.alone for one in each.sources.values()), -each.size)):
+        send(batch)
 
 
 def with_common_headers(pending: Sequence[tuple[Target, Pending]]) -> list[tuple[Target, Pending]]:

@@ -131,7 +131,7 @@ class _Build:
         let_tests_start()
         rest.join()
         if "_lone_pool" in vars(self):
-            list(self._lone_pool.finished())
+            list(self._lone_pool.replies.finished())
 
     def _rehearsed(self) -> Iterator[Found]:
         """What cannot be batched starts at once, since one such kernel can take a minute."""
@@ -139,7 +139,7 @@ class _Build:
         for index in range(len(rehearsal.items)):
             pool.submit(index, rehearsal.rehearse, index)
         started = set[object]()
-        for _, reply in pool.finished():
+        for _, reply in pool.replies.finished():
             found = reply if isinstance(reply, Found) else Found()
             for job in () if current().stands_in else set(found.lone_jobs) - started:
                 started.add(job)
@@ -156,8 +156,9 @@ class _Build:
         for first in range(count):
             linking.submit(first, tilelang_host.compile_all, dict(hosts[first::count]))
         compiling.on_idle = on_idle
-        batches.compile_all(sources, compiling, (tilelang_build.compile_batch,), cores())
-        list(linking.finished())
+        batches.start(sources, compiling, (tilelang_build.compile_batch,), cores(), lambda *_: None)
+        compiling.replies.wait()
+        list(linking.replies.finished())
 
 
 def _within_limit(function: Callable[..., None], *arguments: object) -> None:

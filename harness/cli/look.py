@@ -28,7 +28,7 @@ def targets_command() -> None:
     pool = session_for(None).workers.pool("starting backends", 1)
     for target in (each for each in every if each not in states):
         pool.submit(target, jobs.started, target)
-    states |= pool.finished()
+    states |= pool.replies.finished()
     click.echo(f"GPU: {hardware().gpu or hardware().problem or 'none'}")
     for target in every:
         state, builds, way = states[target], backends.get(target.backend).builds, way_to_run(target)

@@ -76,7 +76,7 @@ class Campaign:
         for number in numbers:
             pool.submit(number, _generate, report.seed, number, not target.is_gpu)
         kernels = {}
-        for number, made in sorted(pool.finished(), key=lambda pair: pair[0]):
+        for number, made in sorted(pool.replies.finished(), key=lambda pair: pair[0]):
             if isinstance(made, Outcome):
                 raise GoldenError(f"program {number} could not be generated: {made.detail}")
             kernels[number] = made[0]

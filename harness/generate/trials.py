@@ -56,7 +56,7 @@ def answers(
     session: Session, target: Target, kernels: Sequence[GeneratedKernel], *, is_draft: bool = False
 ) -> list[Answer]:
     cells = [GeneratedOrigin(each).cell(target) for each in kernels]
-    session.workers.judges(cells, only_first=True)
+    session.workers.judges(cells[0], len(cells))
     results = session.run(session.build(cells, is_draft=is_draft), cells)
     checked = session.check([(cell, result, session.blobs) for cell, result in zip(cells, results, strict=True)])
     return [_answer(result, each.row) for result, each in zip(results, checked, strict=True)]

@@ -57,7 +57,8 @@ class ReleaseResults(AbstractContextManager["ReleaseResults"]):
         wanted = {release: cells for release, cells in new.items() if cells}
         if not wanted:
             return
-        self.session.workers.judges([cell for cells in wanted.values() for cell in cells], only_first=True)
+        every = [cell for cells in wanted.values() for cell in cells]
+        self.session.workers.judges(every[0], len(every))
         if self._handed_in:
             pairs = [(release, cell) for release, cells in wanted.items() for cell in cells]
             results = {pair: self._take(self._handed_in, *pair) for pair in pairs}

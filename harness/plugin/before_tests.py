@@ -19,7 +19,7 @@ from harness.session.checking import Checked, Load, stopped
 from harness.session.context import Context
 from harness.session.handed_in import HandedIn, agreed
 from harness.session.selection import Selection
-from harness.session.session import Session
+from harness.session.session import Judging, Session
 
 SHARED_FOLDER = "golden_folder"
 
@@ -38,7 +38,7 @@ class Verdicts:
         self._config.add_cleanup(temporary.cleanup)
         return Path(temporary.name)
 
-    def reach(self, cells: Sequence[Cell]) -> None:
+    def reach(self, cells: Sequence[Cell], *, has_fixtures: bool) -> None:
         """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice."""
         config, settings, shared = self._config, self._selection.project.settings, self.folder / "verdicts.pickle"
         with locked(self.folder):
@@ -47,7 +47,15 @@ class Verdicts:
                 return
             setup = pytest_setup.to_share(config, settings, pytest_setup.arguments_of(config))
             echo, simulates = config.option.capture == "no", config.option.golden_model
-            context = Context(self.folder, settings.timeout, settings, echo=echo, simulates=simulates, **setup)
+            context = Context(
+                self.folder,
+                settings.timeout,
+                settings,
+                echo=echo,
+                simulates=simulates,
+                has_fixtures=has_fixtures,
+                **setup,
+            )
             # It ends before the tests begin, which may need the GPU's memory or what a fixture holds.
             with Session(context) as session:
                 self._judge(cells, session)
@@ -59,22 +67,26 @@ class Verdicts:
         may_run = not option.golden_results or self._selection.archs is not None
         own = [cell for cell in cells if may_run and not self._handed_in.with_outcomes(cell.id)]
         builds_all = option.golden_model or option.golden_require == "build"
+        judging = Judging(session, len(cells))
         made = session.results(
-            own, native=option.golden_native, is_asked_for=lambda each: builds_all or self._selection.asks_for(each)
+            own,
+            native=option.golden_native,
+            is_asked_for=lambda each: builds_all or self._selection.asks_for(each),
+            then=lambda cell, result: judging.add(cell, result, session.blobs),
         )
         if option.golden_emit:
             kept = [each for each in made if each.evidence in (*RECORDABLE, None)]
             bundle.write_results(option.golden_emit, kept, session.blobs)
-        results = [(cell, result, session.blobs) for cell, result in zip(own, made, strict=True)]
         for cell in sorted(set(cells) - set(own), key=lambda each: each.id):
             try:
-                results += [(cell, *each) for each in self._handed_in.strongest(cell, cell.id)]
+                for result, source in self._handed_in.strongest(cell, cell.id):
+                    judging.add(cell, result, source)
                 stop = stopped(cell, "unchecked", f"there are no results for it on {cell.target}")
             except GoldenError as error:
                 stop = stopped(cell, "error", str(error))
             self._by_id[cell.id] = stop, session.blobs
         judged = defaultdict(list)
-        for (cell, result, source), checked in zip(results, session.check(results), strict=True):
+        for cell, result, source, checked in judging.finish():
             if option.golden_require == "build" and checked.row.verdict == "unchecked" and result.is_built:
                 checked.row.evidence = "build"
             judged[cell].append((checked, source))

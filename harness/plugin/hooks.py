@@ -224,12 +224,13 @@ class Hooks:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        cells = [item.cell for item in session.items if isinstance(item, CellItem)]
+        items = [item for item in session.items if isinstance(item, CellItem)]
         goes_on = session.config.option.continue_on_collection_errors or hasattr(session.config, "workerinput")
         will_run = not session.config.option.collectonly and (goes_on or not session.testsfailed)
-        if will_run and cells:
+        if will_run and items:
+            has_fixtures = any(map(pytest_setup.has_fixtures, items))
             with as_usage_error():
-                self.verdicts.reach(cells)
+                self.verdicts.reach([item.cell for item in items], has_fixtures=has_fixtures)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from typing import Any
@@ -17,18 +18,54 @@ from harness.pool.process import NOTHING, DiedError, Job, Process
 from harness.pool.server import Server
 
 
+class Replies:
+    """What one pool or several have finished. It is for one thread."""
+
+    def __init__(self) -> None:
+        self.done: queue.SimpleQueue[tuple[Pool, Any, Any]] = queue.SimpleQueue()
+        self.waiting = Counter["Pool"]()
+
+    def finished(self) -> Iterator[tuple[Any, Any]]:
+        """Each job's tag with its value, or with an Outcome if it failed. Jobs may be submitted meanwhile."""
+        with tqdm(unit="job", delay=2, leave=False, disable=None) as bar:
+            while count := self.waiting.total():
+                if not bar.disable:
+                    bar.desc, bar.total = ", ".join(each.title for each in +self.waiting), bar.n + count
+                pool, tag, value = self.done.get()
+                self.waiting[pool] -= 1
+                bar.update()
+                yield tag, value
+                if self.waiting[pool] < pool.size / 2:
+                    pool.on_idle()
+        # The next stage's workers may need what these ones' fixtures hold.
+        for pool in self.waiting:
+            pool.close_fixtures()
+
+    def wait(self) -> None:
+        """For jobs whose tags are functions, each of which gets its job's value."""
+        for then, value in self.finished():
+            then(value)
+
+
 class Pool:
-    """Jobs are submitted with a tag. `finished` yields each tag with the job's value, or an Outcome if it failed.
+    """Jobs are submitted with a tag, which comes back through `replies`.
 
     A worker runs `warm_up` as it is hired, before it takes a job. A failure there shows again in the first real one.
     Pools that are given the same `turns` together run no more jobs at once than that has threads.
     """
 
-    def __init__(self, server: Server, title: str = "", warm_up: Job = NOTHING, turns: Executor | None = None) -> None:
-        self._server, self._title, self._warm_up, self._turns = server, title, warm_up, turns
+    def __init__(
+        self,
+        server: Server,
+        title: str = "",
+        warm_up: Job = NOTHING,
+        turns: Executor | None = None,
+        replies: Replies | None = None,
+    ) -> None:
+        self._server, self._warm_up, self._turns = server, warm_up, turns
+        self.title, self.replies = title, replies or Replies()
         self._jobs: queue.SimpleQueue[tuple[Any, Job] | None] = queue.SimpleQueue()
-        self._done: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        self._waiting, self._is_closed = 0, False
+        self._is_closed = False
         # Called whenever a job ends and leaves most workers with nothing to do.
         self.on_idle: Callable[[], None] = lambda: None
         self._threads: list[threading.Thread] = []
@@ -54,20 +91,10 @@ class Pool:
             self.join()
 
     def submit(self, tag: Any, *job: Any) -> None:
-        self._waiting += 1
+        self.replies.waiting[self] += 1
         self._jobs.put((tag, job))
 
-    def finished(self) -> Iterator[tuple[Any, Any]]:
-        """Jobs may be submitted meanwhile."""
-        with tqdm(total=self._waiting, desc=self._title, unit="job", delay=2, leave=False, disable=None) as bar:
-            while self._waiting:
-                reply = self._done.get()
-                bar.total, self._waiting = getattr(bar, "n", 0) + self._waiting, self._waiting - 1
-                bar.update()
-                yield reply
-                if self._waiting < len(self._threads) / 2:
-                    self.on_idle()
-        # The next pool's workers may need what these ones' fixtures hold.
+    def close_fixtures(self) -> None:
         for process in [each for each, has_closers in dict(self._workers).items() if has_closers]:
             with contextlib.suppress(DiedError):
                 process.ask((worker.close,))
@@ -91,7 +118,7 @@ class Pool:
         while (item := self._jobs.get()) and not self._is_closed:
             run = functools.partial(self._run, process, item[1])
             process, value = self._turns.submit(run).result() if self._turns else run()
-            self._done.put((item[0], value))
+            self.replies.done.put((self, item[0], value))
         self._let_go(process)
 
     def _run(self, process: Process | None, job: Job) -> tuple[Process | None, Any]:

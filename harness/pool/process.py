@@ -10,6 +10,7 @@ import gc
 import multiprocessing
 import operator
 import os
+import select
 import signal
 import threading
 import time
@@ -75,7 +76,12 @@ class Process:
 
     def has_hung_up(self) -> bool:
         """Of one that is idle, and quicker than `status`."""
-        return self._pipe.closed or self._pipe.poll()
+        return self._pipe.closed or self._is_readable(0)
+
+    def _is_readable(self, milliseconds: int) -> bool:
+        """The pipe's own `poll` builds a selector each time, which takes as long as a small job."""
+        (waiter := select.poll()).register(self._pipe, select.POLLIN)
+        return bool(waiter.poll(milliseconds))
 
     def _status_of(self, child: int) -> Any:
         try:
@@ -91,9 +97,9 @@ class Process:
                 if handing_over:
                     send_handle(self._pipe, handing_over.fileno(), self.pid)
                 # A child of the process may hold the pipe open after its death.
-                while not self._pipe.poll(0.1) and self.status is None:
+                while not (is_answered := self._is_readable(100)) and self.status is None:
                     pass
-                if self._pipe.poll():
+                if is_answered or self._is_readable(0):
                     return self._pipe.recv()
             raise DiedError(self.pid, self._join())
 

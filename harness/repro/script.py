@@ -50,7 +50,7 @@ def script_for(cell: Cell, variant: str | None, session: Session) -> str:
         raise GoldenError(f"{cell.id} is {finding.kind}: {finding.detail}")
     pool = session.workers.pool("building", 1)
     pool.submit(None, jobs.with_kernel, cell.origin, cell.target, _render, finding)
-    ((_, script),) = pool.finished()
+    ((_, script),) = pool.replies.finished()
     if isinstance(script, Outcome):
         raise GoldenError(script.detail)
     return str(script)

@@ -33,6 +33,8 @@ class Context:
     lowering_timeout: float | None = None
     # False for cells that no later run will ask for.
     takes_shortcuts: bool = True
+    # False where the cells are known to have none.
+    has_fixtures: bool = True
 
     @cached_property
     def blobs(self) -> Blobs:
@@ -42,6 +44,15 @@ class Context:
     def store(self) -> Store:
         assert self.settings is not None
         return store_at(self.settings.snapshots)
+
+    @property
+    def sets_builders_up(self) -> bool:
+        return self.pytest_arguments is not None and self.reaches_kernels
+
+    @property
+    def overlaps(self) -> bool:
+        """Stages run side by side, unless one's fixtures could hold a lock or a port that the next one's need."""
+        return not (self.has_fixtures and self.sets_builders_up)
 
     @property
     def compile_timeout(self) -> float:

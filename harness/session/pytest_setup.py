@@ -38,12 +38,24 @@ def _source(plugin: object) -> str:
     return Path(path).read_text(errors="replace") if path.endswith(".py") else ""
 
 
+def _is_installed(plugin: object, distribution: Any) -> bool:
+    """Also by `pip install --target`, but not as an editable checkout."""
+    path = getattr(plugin, "__file__", None) or "site-packages"
+    is_copied = Path(path).is_relative_to(distribution.locate_file("")) and distribution.read_text("RECORD")
+    return bool(is_copied or re.search("(site|dist)-packages", path))
+
+
+def has_fixtures(item: pytest.Function) -> bool:
+    """Other than the one that syrupy gives every test."""
+    return any(name != "request" and not name.startswith("_syrupy") for name in item.fixturenames)
+
+
 def _of_others(config: pytest.Config) -> list[object]:
     """Installed plugins that have nothing to do with a compiler. Their hooks would start reports and servers."""
     return [
         plugin
         for plugin, distribution in config.pluginmanager.list_plugin_distinfo()
-        if re.search("(site|dist)-packages", getattr(plugin, "__file__", None) or "site-packages")
+        if _is_installed(plugin, distribution)
         and not _COMPILERS.search(
             " ".join([_source(plugin), *(each for each in distribution.requires or () if "extra" not in each)])
         )
@@ -166,7 +178,7 @@ class Setup:
         if (path := cell.origin.path) not in self._acts:
             item = pytest.Function.from_parent(self.node(path), name=cell.name, callobj=lambda: None)
             plugins = {each.plugin for name in _TEST_HOOKS for each in self._own_hook(name, item).get_hookimpls()}
-            self._acts[path] = bool(item.fixturenames or plugins - {self})
+            self._acts[path] = has_fixtures(item) or bool(plugins - {self})
         return self._acts[path]
 
     def as_test[T](self, cell: Cell, body: Callable[[], T]) -> T:

@@ -4,11 +4,12 @@ import atexit
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.core import Cell, Outcome, Target
-from harness.pool.pool import Pool
+from harness.pool.pool import Pool, Replies
 from harness.pool.process import NOTHING, Job
 from harness.pool.server import Server
 from harness.session import jobs
@@ -31,7 +32,8 @@ class Workers:
     """Those that run builders are forked from a server that has imported the toolchain, and others from a plain one."""
 
     def __init__(self, context: Context, cores: int, overlay: Overlay) -> None:
-        self._context, self._cores, self._overlay = context, cores, overlay
+        self.context, self.cores, self.overlay = context, cores, overlay
+        self._replies, self._deferred = Replies(), list[Callable[[], None]]()
         self._toolchain: Server | None = None
         self._plain = Server(context.folder, (jobs.enter_plain, context), echo=context.echo)
         self._judges: Server | None = None
@@ -42,53 +44,55 @@ class Workers:
     def expect(self, targets: Iterable[Target]) -> Server:
         """The first call says what the server imports."""
         if self._toolchain is None:
-            context, parent = self._context, self._overlay.with_torch
-            setup = jobs.enter_toolchain, context, self._overlay.folders, ["torch"] if parent else []
+            context, parent = self.context, self.overlay.with_torch
+            setup = jobs.enter_toolchain, context, self.overlay.folders, ["torch"] if parent else []
             preloads = [(jobs.started, target) for target in sorted(targets)]
-            self._toolchain = Server(context.folder, setup, *preloads, echo=context.echo, parent=parent)
+            self._toolchain = Server(context.folder, setup, *preloads, echo=context.echo, parent=parent or self._plain)
         return self._toolchain
 
     def pool(self, title: str, size: float, warm_up: Job = NOTHING, server: Server | None = None) -> Pool:
         """With at least so many workers, as far as there are cores."""
         if title not in self._pools:
-            self._pools[title] = Pool(server or self.expect(()), f"{title} {self._overlay.label}".strip(), warm_up)
-        self._pools[title].grow(min(self._cores, round(size)))
+            label = f"{title} {self.overlay.label}".strip()
+            self._pools[title] = Pool(server or self.expect(()), label, warm_up, replies=self._replies)
+        self._pools[title].grow(min(self.cores, round(size)))
         return self._pools[title]
 
-    def runners(self, size: float, warm_up: Job = NOTHING) -> Pool:
+    def plain_pool(self, title: str, size: float, warm_up: Job = NOTHING) -> Pool:
         """For programs. In a fork that has the compilers loaded, the CUDA driver may die of a kernel's fault."""
-        return self.pool("running", size, warm_up, self._plain)
+        return self.pool(title, size, warm_up, self._plain)
 
-    def judges(self, cells: Sequence[Cell], *, only_first: bool = False) -> Pool:
-        """The first can load the project while the compilers work."""
-        size = min(self._cores, math.ceil(len(cells) / _CELLS_PER_JUDGE))
+    def judges(self, first: Cell, count: int, *, so_far: int = 1) -> Pool:
+        """For about `count` cells, of which some are ready `so_far`. One judge loads the project meanwhile."""
+        size = min(self.cores, math.ceil(count / _CELLS_PER_JUDGE))
         if self._judges is None:
-            setup = jobs.enter_judges, self._cores // size
-            self._judges = Server(self._context.folder, setup, echo=self._context.echo, parent=self._plain)
-        warm_up = jobs.load_rules, cells[0].origin, cells[0].target
-        return self.pool("judging", 1 if only_first else size, warm_up, self._judges)
+            setup = jobs.enter_judges, self.cores // size
+            self._judges = Server(self.context.folder, setup, echo=self.context.echo, parent=self._plain)
+        warm_up = jobs.load_rules, first.origin, first.target
+        return self.pool("judging", math.ceil(so_far / _CELLS_PER_JUDGE), warm_up, self._judges)
 
     def with_references(self, work: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """The value of `work` for each call, which is a cell and further arguments, or an Outcome where it failed."""
-        if not calls:
-            return []
-        pool, values = self.judges([each[0] for each in calls]), dict[int, Any]()
+        """The value of `work` for each call, which is a cell and further arguments, or else an Outcome."""
+        added = Calls(self, work, len(calls))
+        for each in calls:
+            added.add(*each)
+        return added.values()
 
-        def submit(indexes: range) -> None:
-            part = [(calls[index][0].origin, calls[index][0].target, calls[index][1:]) for index in indexes]
-            pool.submit(indexes, jobs.with_references, work, part)
+    def in_next_stage(self, function: Callable[..., None], *arguments: Any) -> None:
+        """At once, or where stages may not overlap, when all jobs have ended and their fixtures are torn down."""
+        if self.context.overlaps:
+            function(*arguments)
+        else:
+            self._deferred.append(partial(function, *arguments))
 
-        # Neighbours share their inputs and ledgers.
-        step = min(_MOST_CELLS_PER_JOB, math.ceil(len(calls) / (8 * self._cores)))
-        for start in range(0, len(calls), step):
-            submit(range(len(calls))[start : start + step])
-        for indexes, reply in pool.finished():
-            if isinstance(reply, Outcome) and len(indexes) > 1:
-                for index in indexes:
-                    submit(range(index, index + 1))
-            else:
-                values.update(zip(indexes, [reply] if isinstance(reply, Outcome) else reply, strict=True))
-        return [values[index] for index in range(len(calls))]
+    def wait(self) -> None:
+        """Calls each job's tag with its value, until no job is left."""
+        self._replies.wait()
+        while self._deferred:
+            due, self._deferred = self._deferred, []
+            for each in due:
+                each()
+            self._replies.wait()
 
     def close(self) -> None:
         for pool in self._pools.values():
@@ -99,3 +103,42 @@ class Workers:
             server.close()
         # Last, so that it is finished at exit if Ctrl-C comes meanwhile.
         atexit.unregister(self.close)
+
+
+class Calls:
+    """About so many calls of `work`, which runs references. They go to the judges in parts, as they are added."""
+
+    def __init__(self, workers: Workers, work: Callable[..., Any], count: int) -> None:
+        self._workers, self._work, self._count = workers, work, count
+        self._calls: list[tuple[Cell, tuple[Any, ...]]] = []
+        self._values: dict[int, Any] = {}
+        # Neighbours share their inputs and ledgers.
+        self._sent, self._step = 0, min(_MOST_CELLS_PER_JOB, math.ceil(count / (8 * workers.cores)))
+
+    def add(self, cell: Cell, *arguments: Any) -> None:
+        self._calls.append((cell, arguments))
+        if len(self._calls) - self._sent >= self._step:
+            self._send_the_rest()
+
+    def values(self) -> list[Any]:
+        """In order, with an Outcome for each that failed."""
+        self._send_the_rest()
+        self._workers.wait()
+        return [self._values[index] for index in range(len(self._calls))]
+
+    def _send_the_rest(self) -> None:
+        if indexes := range(self._sent, len(self._calls)):
+            self._sent = indexes.stop
+            self._send(indexes)
+
+    def _send(self, indexes: range) -> None:
+        part = [(cell.origin, cell.target, arguments) for cell, arguments in self._calls[indexes.start : indexes.stop]]
+        pool = self._workers.judges(self._calls[0][0], self._count, so_far=len(self._calls))
+        pool.submit(partial(self._receive, indexes), jobs.with_references, self._work, part)
+
+    def _receive(self, indexes: range, reply: Any) -> None:
+        if isinstance(reply, Outcome) and len(indexes) > 1:
+            for index in indexes:
+                self._send(range(index, index + 1))
+        else:
+            self._values.update(zip(indexes, [reply] if isinstance(reply, Outcome) else reply, strict=True))

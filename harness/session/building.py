@@ -1,0 +1,135 @@
+"""The first stage: gives each cell its task, from the cache or from the compilers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from harness import backends
+from harness.backends.base import Compiled
+from harness.build import batches, shortcuts
+from harness.build.lowering import Pending, Prepared
+from harness.build.shortcuts import Unaccountable
+from harness.core import Cell, Native, Outcome, Task
+from harness.core.cache import trim
+from harness.declare.project import project_of
+from harness.pool.pool import Pool
+from harness.pool.process import Job
+from harness.session import jobs, trials
+from harness.session.awaited import Awaited
+from harness.session.workers import Workers
+
+# A worker pays for loading its case files before its first job.
+_VARIANTS_PER_BUILDER = 6
+
+Variant = tuple[Cell, str]
+StandIns = Mapping[Cell, Native | Outcome]
+
+
+def builders(workers: Workers, variants: int) -> Pool:
+    return workers.pool("building", variants / _VARIANTS_PER_BUILDER)
+
+
+def _variants(cells: Iterable[Cell]) -> list[Variant]:
+    return [(cell, name) for cell in cells for name in cell.variants]
+
+
+class Build:
+    """Cells with `stand_ins` are not built. Those among them that are `tried` still have their builders run."""
+
+    def __init__(
+        self, workers: Workers, cells: Sequence[Cell], stand_ins: StandIns, tried: Sequence[Cell] = ()
+    ) -> None:
+        self._workers, self._cells, self._stand_ins, self._tried = workers, cells, stand_ins, tried
+        self._built = _variants(cell for cell in cells if cell not in stand_ins)
+        self._replies, self._codes = Awaited[Variant, Any](), Awaited[str, Compiled | Outcome]()
+        # By variant that is only tried, one that calls the same builder in the same way.
+        self._proxies: dict[Variant, Variant] = {}
+        self._keys = self._shortcut_keys()
+        # Why each of these is traced anew, as its last trace told.
+        self.unaccountable: dict[Variant, str] = {}
+        for variant, key in self._keys.items():
+            if isinstance(found := shortcuts.find(key, workers.context.blobs), Unaccountable):
+                self.unaccountable[variant] = found.reason
+            elif found:
+                self._replies.put(variant, found)
+
+    def _shortcut_keys(self) -> dict[Variant, str]:
+        """No key holds pytest's arguments, on which a project's set-up may act. With -s, builders should be heard."""
+        context = self._workers.context
+        if context.sets_builders_up or context.echo or self._workers.overlay.folders or not context.takes_shortcuts:
+            return {}
+        # A new case file may change, as it loads, what another one's builders use.
+        setting = shortcuts.setting(list(project_of(context.settings).paths) if context.settings else [])
+        return {each: shortcuts.key_of(setting, *each) for each in self._built} if setting else {}
+
+    def start(self, then: Callable[[Cell, Task], None], *, will_run: bool, is_draft: bool = False) -> None:
+        """`then` gets each cell's task, now or while the workers are waited for."""
+        recalled = self._replies.values
+        traced = [cell for cell in self._tried if backends.get(cell.target.backend).builds]
+        traced += [cell for cell, name in self._built if (cell, name) not in recalled]
+        launched = [cell for cell, each in self._stand_ins.items() if isinstance(each, Native)]
+        launched += [cell for (cell, _), each in recalled.items() if will_run and isinstance(each.value, Native)]
+        self._workers.expect({cell.target for cell in (*launched, *traced)})
+        if work := self._work():
+            self._prepare(work)
+            self._replies.when(work, partial(self._compile, work, is_draft=is_draft))
+        for cell in self._cells:
+            own = [] if cell in self._stand_ins else _variants([cell])
+            self._replies.when(own, partial(self._await_code, cell, own, then))
+
+    def _work(self) -> dict[Variant, Job]:
+        work: dict[Variant, Job] = {
+            (cell, name): (jobs.prepare, cell.origin, cell.target, name, self._keys.get((cell, name)))
+            for cell, name in self._built
+        }
+        calls = {trials.builder_call(*each): each for each in work} if self._tried else {}
+        self._proxies = {each: calls.setdefault(trials.builder_call(*each), each) for each in _variants(self._tried)}
+        for cell, name in self._proxies.values():
+            work.setdefault((cell, name), (trials.try_builder, cell.origin, cell.target, name))
+        return {each: job for each, job in work.items() if each not in self._replies.values}
+
+    def _prepare(self, work: Mapping[Variant, Job]) -> None:
+        pool, doubtful = builders(self._workers, len(work)), {cell.file for cell, _ in self.unaccountable}
+
+        def turn(each: Variant) -> tuple[object, ...]:
+            """File by file, since a worker that a file has patched must give way to a fresh one.
+
+            A job that cannot be accounted for bars shortcuts for the rest of its worker's, so it goes late.
+            """
+            return work[each][0] is not jobs.prepare, each[0].file in doubtful, each[0].file, each in self.unaccountable
+
+        for variant in sorted(work, key=turn):
+            pool.submit(partial(self._replies.put, variant), *work[variant])
+
+    def _compile(self, work: Mapping[Variant, Job], *, is_draft: bool) -> None:
+        """Only now, since a call of the compiler takes long however few kernels it has."""
+        replies = [(cell.target, self._replies.values[cell, name]) for cell, name in work]
+        prepared = [(target, each) for target, each in replies if isinstance(each, Prepared)]
+        pending = [(target, each.value) for target, each in prepared if isinstance(each.value, Pending)]
+        pending = batches.with_common_headers(pending) if is_draft else pending
+        pool = builders(self._workers, len(work))
+        batches.start(pending, pool, (jobs.compile_batch,), self._workers.cores, self._codes.put)
+        if pending or len(prepared) < len(replies) or not all(each.was_cached for _, each in prepared):
+            self._codes.when([each.key for _, each in pending], trim)
+
+    def _await_code(self, cell: Cell, own: Sequence[Variant], then: Callable[[Cell, Task], None]) -> None:
+        replies = {name: self._replies.values[cell, name] for _, name in own}
+        values = [each.value for each in replies.values() if isinstance(each, Prepared)]
+        keys = [each.key for each in values if isinstance(each, Pending)]
+        self._codes.when(keys, lambda: then(cell, self._task(cell, replies)))
+
+    def _task(self, cell: Cell, replies: Mapping[str, Prepared | Outcome]) -> Task:
+        versions = backends.versions(cell.target.backend, self._workers.overlay.folders)
+        if (stand_in := self._stand_ins.get(cell)) is not None:
+            return batches.unbuilt(cell, stand_in, versions if isinstance(stand_in, Native) else {})
+        return batches.task_of(cell, replies, self._codes.values, versions)
+
+    def failures(self) -> dict[Cell, dict[str, Outcome]]:
+        """By variant, how the builders failed that were only tried."""
+        failures: dict[Cell, dict[str, Outcome]] = defaultdict(dict)
+        for (cell, name), proxy in self._proxies.items():
+            value = reply.value if isinstance(reply := self._replies.values[proxy], Prepared) else reply
+            if isinstance(value, Outcome) and value.kind == "error":
+                failures[cell][name] = value
+        return dict(failures)
