@@ -76,6 +76,21 @@ def test_a_declared_fault_does_not_swallow_another_on_its_line(word, is_declared
     assert [each.numbers for each in causes.all] == ([[7]] if is_declared else [[], [7]]) and causes.all[0] is declared
 
 
+@pytest.mark.parametrize(
+    ("seen", "simulated", "status"),
+    [
+        ("bits", "raced", "raced"),
+        ("timed-out", "deadlocked", "deadlocked"),
+        ("crashed", "out-of-bounds", "out-of-bounds"),
+        ("crashed", "raced", "crashed"),
+        ("bits", "right", "bits"),
+    ],
+)
+def test_a_failure_on_a_gpu_is_named_by_the_hazard_that_explains_it(seen, simulated, status):
+    answer = Answer(seen, evidence="ran").explained_by(Answer(simulated, evidence="model"))
+    assert (answer.status, answer.evidence) == (status, "ran")
+
+
 def test_a_case_file_gives_the_releases_that_were_seen_wrong():
     statuses = {
         "0.1.9": "right",

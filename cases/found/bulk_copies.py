@@ -108,6 +108,7 @@ fault(
 
 @sequential()
 def swizzled_static_tile():
+    """A static tile asks for only 16 bytes of alignment. This and the next are right because it comes first."""
     import tilelang.language as T
     from tilelang.layout import make_swizzled_layout
 
@@ -130,14 +131,6 @@ def swizzled_static_tile():
     return main
 
 
-fault(
-    swizzled_static_tile,
-    "static shared memory is not aligned for TMA or for a swizzle",
-    archs="sm_90+",
-    outcome="crashed",
-)
-
-
 @sequential(high=7)
 def gemm_of_a_static_tile():
     import tilelang.language as T
@@ -154,6 +147,3 @@ def gemm_of_a_static_tile():
             T.copy(c, C)
 
     return main
-
-
-fault(gemm_of_a_static_tile, "static shared memory is not aligned for TMA or for a swizzle", archs="sm_90+")

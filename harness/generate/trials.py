@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.core import Result, Row, Target
+from harness.core import Cell, Result, Row, Target
+from harness.core.records import HAZARDS
 from harness.generate.kernel import GeneratedKernel, GeneratedOrigin
 from harness.session.session import Session
 
@@ -22,6 +23,13 @@ class Answer:
     @property
     def is_wrong(self) -> bool:
         return self.status not in (RIGHT, REFUSED, UNJUDGED)
+
+    def explained_by(self, simulated: "Answer") -> "Answer":
+        """A GPU shows only what a hazard leads to, while faults are declared by the hazard itself."""
+        is_race = simulated.status in ("raced", "uninitialised") and self.status in ("bits", "unwritten")
+        if is_race or self.status in HAZARDS.get(simulated.status, ()):
+            return Answer(simulated.status, f"{self.words}\n{simulated.words}", evidence=self.evidence)
+        return self
 
 
 @dataclass(frozen=True)
@@ -57,9 +65,18 @@ def answers(
 ) -> list[Answer]:
     cells = [GeneratedOrigin(each).cell(target) for each in kernels]
     session.workers.judges(cells[0], len(cells))
-    results = session.run(session.build(cells, is_draft=is_draft), cells)
-    checked = session.check([(cell, result, session.blobs) for cell, result in zip(cells, results, strict=True)])
-    return [_answer(result, each.row) for result, each in zip(results, checked, strict=True)]
+    tasks = dict(zip(cells, session.build(cells, is_draft=is_draft), strict=True))
+
+    def tried(some: list[Cell], *, simulates: bool) -> dict[Cell, Answer]:
+        results = session.run([tasks[cell] for cell in some], some, simulates=simulates)
+        checked = session.check([(cell, result, session.blobs) for cell, result in zip(some, results, strict=True)])
+        return {cell: _answer(result, each.row) for cell, result, each in zip(some, results, checked, strict=True)}
+
+    found = tried(cells, simulates=False)
+    failed = [cell for cell in cells if target.is_gpu and found[cell].is_wrong and found[cell].evidence != "model"]
+    for cell, simulated in tried(failed, simulates=True).items():
+        found[cell] = found[cell].explained_by(simulated)
+    return [found[cell] for cell in cells]
 
 
 def _answer(result: Result, row: Row) -> Answer:

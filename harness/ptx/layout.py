@@ -89,8 +89,8 @@ def _shared_regions(variables: dict[str, Variable], dynamic_bytes: int) -> dict[
     if dynamic:
         alignment = max(16, *(variables[name].alignment for name in dynamic))
         parts.append((dynamic[0], Variable("shared", dynamic_bytes, alignment)))
-    if len(parts) == 1:  # Kernels count on it that the only one comes first.
-        parts = [(name, Variable("shared", each.size, _FIRST_SHARED)) for name, each in parts]
+    if parts and len(static) < 2:  # Static memory comes first. Only among several variables does ptxas choose an order.
+        parts[0] = parts[0][0], Variable("shared", parts[0][1].size, _FIRST_SHARED)
     regions = _placed(parts, _FIRST_SHARED)
     return regions | dict.fromkeys(dynamic, regions[dynamic[0]]) if dynamic else regions
 
