@@ -156,3 +156,22 @@ def test_triton_gets_strides_and_a_wrappers_outputs_are_poisoned(project):
     assert (
         list(run.verdicts.values()) == ["wrong", "new", "wrong"] and "unwritten" in by_name(run)["wrapper"]["summary"]
     ), run
+
+
+@pytest.mark.parametrize(
+    ("backend", "launcher"),
+    [("tilelang-cuda", "tvm_ffi"), ("tilelang-cuda", "cython"), ("tilelang-cutedsl", "cutedsl")],
+)
+def test_a_launchers_cached_code_follows_an_edit(project, backend, launcher):
+    project.cases(f"""
+    @case(inputs=counting, reference=lambda a: a + 1)
+    def wrapper():
+        import tilelang
+
+        return tilelang.compile(mapped(lambda x: x + 1), out_idx=[1], execution_backend="{launcher}")
+    """)
+    chosen, arch = f"--golden-backend={backend}", hardware().gpu
+    assert project.update(chosen, arch=arch).status == 0
+    assert list(project.pytest(chosen, arch=arch).verdicts.values()) == ["pass"]
+    project.edit("cases/demo.py", "x + 1", "x + 2")
+    assert list(project.pytest(chosen, arch=arch).verdicts.values()) == ["wrong"]

@@ -1,5 +1,6 @@
 """One road from any cell to its verdict, through forked workers."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -213,3 +214,61 @@ def test_a_faults_versions_cover_a_launcher_that_dies(project):
         """
     )
     assert project.update().status == 0
+
+
+LAUNCHER = """
+import pathlib, sys, tempfile
+from harness import backends
+from harness.core import Blobs, Target
+from harness.intercept import compiles
+import tilelang
+from _kernels import mapped
+
+tilelang.disable_cache()
+compiles.install(target := Target("tilelang-cuda", "sm_90"), Blobs(pathlib.Path(tempfile.mkdtemp(dir="."), "blobs").absolute()))
+calls = []
+sys.addaudithook(lambda event, given: event == "subprocess.Popen" and calls.append(" ".join(map(str, given[1]))))
+for step in sys.argv[1:]:
+    calls.clear()
+    tilelang.compile(mapped(lambda x: x + int(step)), target=backends.get(target.backend).tvm_target(target))
+    print("compiles", [any(word in each for each in calls) for word in (".cu", "host.cc")])
+"""
+
+
+def test_a_launcher_compiles_only_what_is_new(project, tmp_path):
+    script = project.write("cases/_launch.py", LAUNCHER)
+    first, second = (project.run("python", script, *steps, GOLDEN_CACHE=tmp_path / "cache") for steps in ("3", "132"))
+    assert "compiles [True, True]" in first.text
+    # A process's first kernel also asks TileLang for its command.
+    assert re.findall("compiles (.*)", second.text)[1:] == ["[False, False]", "[True, False]"]
+
+
+def test_a_cell_is_judged_while_another_is_still_being_built(project):
+    project.cases("""
+    import pathlib
+
+    def noting(a):
+        pathlib.Path("judged").touch()
+        return a + 1
+
+    @case(inputs=counting, reference=noting)
+    def quick():
+        return mapped(lambda x: x + 1)
+    """)
+    assert project.update().status == 0
+    (project.root / "judged").unlink()
+    project.cases(
+        """
+    import pathlib, time
+
+    @case(inputs=counting, reference=lambda a: a + 2)
+    def slow():
+        deadline = time.monotonic() + 60
+        while not pathlib.Path("judged").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return mapped(lambda x: x + 2)
+    """,
+        "later",
+    )
+    assert project.pytest().verdicts == {"quick": "pass", "slow": "new"}

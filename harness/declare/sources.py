@@ -100,8 +100,16 @@ def _meaning(node: Any) -> str:
     return f"{type(node).__name__}({','.join(fields)})"
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Like ast.walk, but many times quicker, since it enters no expression."""
+    yield node
+    for name in ("body", "orelse", "handlers", "finalbody", "cases"):
+        for each in getattr(node, name, ()):
+            yield from _statements(each)
+
+
 def _imported(path: Path, roots: list[Path]) -> Iterator[Path]:
-    for node in ast.walk(_without_rules(path)):
+    for node in _statements(_without_rules(path)):
         if isinstance(node, ast.Import):
             names, bases = [alias.name for alias in node.names], roots
         elif isinstance(node, ast.ImportFrom):

@@ -57,6 +57,8 @@ class Interception:
     builds: bool = True
     # Off where the runs on a GPU are not intercepted, and so have torch's own random numbers and real autotuning.
     is_repeatable: bool = True
+    # TileLang's own cache is then off by our choice, and not by that of a test.
+    runs_cases: bool = False
     # Tensors hold no values, and kernels are only noted for a batch.
     is_rehearsal: bool = False
     # The first thing that the stand-in could not do, kept because host code may catch the exception.

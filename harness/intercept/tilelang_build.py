@@ -274,7 +274,7 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
 
 
 def may_skip_steps() -> bool:
-    return _has_our_cache() and bool(tilelang.env.is_cache_enabled())
+    return current().runs_cases or (_has_our_cache() and bool(tilelang.env.is_cache_enabled()))
 
 
 def _has_our_cache() -> bool:

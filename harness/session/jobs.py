@@ -142,6 +142,15 @@ def run_launcher(watcher: isolation.Watcher, toolchain: Toolchain, variant: str)
     return runner.run_launcher(watcher.cell, toolchain, variant, context.blobs, context.timeout)
 
 
+def run_cached_launcher(origin: Origin, target: Target, variant: str) -> runner.Launched | Outcome:
+    from harness.intercept import compiles
+
+    if isinstance(failure := started(target), Outcome):
+        return failure
+    compiles.install(target, context.blobs)
+    return with_kernel(origin, target, run_launcher, variant)
+
+
 def model_wrapper(origin: Origin, target: Target, variant: str) -> runner.Launched | Outcome:
     """It leaves the stand-in for a GPU in this worker."""
     from harness.intercept import wrappers  # It imports pytest, which is slow.

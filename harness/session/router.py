@@ -44,6 +44,11 @@ def is_wrapper(target: Target, value: Native) -> bool:
     return target.backend == "tilelang-cuda" and value == _TILELANG_WRAPPER
 
 
+def may_cache_launcher(target: Target, value: Native) -> bool:
+    """With --golden-native, nothing of ours takes part in a compile."""
+    return target.backend in ("tilelang-cuda", "tilelang-cutedsl") and value != _ASKED_FOR
+
+
 def route(task: Task, cell: Cell | None, store: Store | None, *, simulates: bool) -> Result | Evidence | None:
     """The strongest evidence to be had, or for `same-code` the result itself, which needs a `store`.
 

@@ -39,6 +39,7 @@ class _Launcher:
     cell: Cell
     variant: str
     is_modelled: bool
+    is_cached: bool
 
     @property
     def lane(self) -> _Lane:
@@ -51,6 +52,8 @@ class _Launcher:
     def job(self) -> Job:
         if self.is_modelled:
             return jobs.model_wrapper, self.cell.origin, self.cell.target, self.variant
+        if self.is_cached:
+            return jobs.run_cached_launcher, self.cell.origin, self.cell.target, self.variant
         return jobs.with_kernel, self.cell.origin, self.cell.target, jobs.run_launcher, self.variant
 
 
@@ -135,5 +138,5 @@ def _step(
     if cell is None:
         return Outcome("unchecked", f"it cannot travel in a bundle: {value.reason}")
     if way == "ran" or (way == "model" and router.is_wrapper(target, value)):
-        return _Launcher(cell, variant, is_modelled=way == "model")
+        return _Launcher(cell, variant, way == "model", router.may_cache_launcher(target, value))
     return router.cannot_run(target, f"{value.reason}, and ")
