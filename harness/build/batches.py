@@ -72,7 +72,7 @@ def _dealt(batch: Batch, keys: Iterable[str], hands: int) -> list[Batch]:
 
 
 def unbuilt(cell: Cell, value: Native | Outcome, toolchain: Mapping[str, str] = {}) -> Task:
-    return Task(cell.id, str(cell.target), cell.origin.stamp, "", dict(toolchain), dict.fromkeys(cell.variants, value))
+    return Task(cell.id, str(cell.target), "", "", dict(toolchain), dict.fromkeys(cell.variants, value))
 
 
 def task_of(cell: Cell, replies: Mapping[str, Prepared | Outcome], codes: Codes, installed: dict[str, str]) -> Task:
@@ -90,4 +90,4 @@ def task_of(cell: Cell, replies: Mapping[str, Prepared | Outcome], codes: Codes,
             value = Outcome("crashed", reason)
         variants[name] = value
     inputs, toolchain = (whole[0].inputs, whole[0].toolchain) if whole else ("", installed)
-    return Task(cell.id, str(cell.target), cell.origin.stamp, inputs, toolchain, variants)
+    return Task(cell.id, str(cell.target), "", inputs, toolchain, variants)

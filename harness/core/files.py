@@ -26,13 +26,15 @@ def write_together(files: Mapping[Path, bytes]) -> None:
     partials = {path: path.with_name(f".{uuid.uuid4().hex}{PARTIAL}") for path in files}
     try:
         for path, partial in partials.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(files[path])
         for path, partial in partials.items():
             partial.replace(path)
-    finally:
+    except BaseException:
         for partial in partials.values():
             partial.unlink(missing_ok=True)
+        raise
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Policies and faults: what a backend does on purpose, and what it gets wrong."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -29,6 +29,11 @@ class Scope:
 
     def has_case(self, name: str, place: str) -> bool:
         return any(fnmatchcase(name, each) if isinstance(each, str) else each == (name, place) for each in self.cases)
+
+    def among(self, names: Collection[str]) -> list[str]:
+        """Those that may be of its cases. Most rules name theirs, and thousands need not each look at every one."""
+        given = dict.fromkeys(each if isinstance(each, str) else each[0] for each in self.cases)
+        return [each for each in given if each in names] if all(map(str.isidentifier, given)) else list(names)
 
     def has_point(self, point: Point) -> bool:
         return _chosen(point, self.params)

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -65,7 +66,6 @@ class Project:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._loaded: dict[Path, CaseFile | Exception] = {}
-        self._rules: dict[Case, list[Rule]] = {}
         # Where pytest does not collect, a command loads the conftest.py files above a case file here.
         self.before_import: Callable[[Path], object] = lambda _: None
         sources.prepare_imports(settings)
@@ -161,11 +161,32 @@ class Project:
                 failures[path] = error
         return failures
 
+    @cached_property
+    def _cases_by_rule(self) -> dict[Rule, list[Case]]:
+        named = defaultdict(list)
+        for case in (case for file in self.files for case in file.cases.values()):
+            named[case.name].append(case)
+        return {
+            rule: [
+                case
+                for name in rule.scope.among(named)
+                for case in named[name]
+                if rule.scope.has_case(name, case.place)
+            ]
+            for file in self.files
+            for rule in file.rules
+        }
+
+    @cached_property
+    def _rules_by_case(self) -> dict[Case, list[Rule]]:
+        found = defaultdict(list)
+        for rule, cases in self._cases_by_rule.items():
+            for case in cases:
+                found[case].append(rule)
+        return found
+
     def _rules_for(self, case: Case) -> list[Rule]:
-        if case not in self._rules:
-            rules = (rule for file in self.files for rule in file.rules)
-            self._rules[case] = [rule for rule in rules if rule.scope.has_case(case.name, case.place)]
-        return self._rules[case]
+        return self._rules_by_case[case]
 
     def cells(self, file: CaseFile, case: Case, targets: Iterable[Target]) -> Iterator[Cell]:
         """Point by point, so that neighbours share their inputs."""
@@ -205,9 +226,8 @@ class Project:
             if not has_cell:
                 raise GoldenError(f"{case.place}: this case has no target: check its dsl, backends, archs and when")
         for rule in [] if self.failures else file.rules:
-            cases = [case for each in self.files for case in each.cases.values() if rule in self._rules_for(case)]
             with blamed_on(rule.place):
-                cases = [case for case in cases if _reaches(rule, case)]
+                cases = [case for case in self._cases_by_rule[rule] if _reaches(rule, case)]
             if not cases:
                 kind = type(rule).__name__.lower()
                 raise GoldenError(f"{rule.place}: this {kind} matches no cell: check its cases, params and backends")

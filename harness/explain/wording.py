@@ -15,16 +15,22 @@ _SLICES = 48
 
 
 def number(values: Array, index: int) -> str:
-    """The shortest digits that tell the value from its neighbours."""
-    value = values[index : index + 1]
-    if value.dtype.name not in FORMATS or value.dtype.kind == "b":
-        return str(codes(value)[0] if value.dtype.kind == "b" else value[0])
-    if not format_of(value).is_float:
-        return str(widen(value)[0])
-    exact = widen(value)[0]
-    if abs(exact) < 2**24 and exact == round(exact):
-        return f"{exact:.0f}"
-    return str(exact if value.itemsize == 8 else np.float32(exact))
+    return _numbers(values[index : index + 1])[0]
+
+
+def _numbers(values: Array) -> list[str]:
+    """The shortest digits that tell each value from its neighbours."""
+    if values.dtype.name not in FORMATS or values.dtype.kind == "b":
+        return list(map(str, codes(values) if values.dtype.kind == "b" else values))
+    if not format_of(values).is_float:
+        return list(map(str, widen(values)))
+
+    def text(exact: float) -> str:
+        if abs(exact) < 2**24 and exact == round(exact):
+            return f"{exact:.0f}"
+        return str(exact if values.itemsize == 8 else np.float32(exact))
+
+    return list(map(text, widen(values)))
 
 
 def with_bits(values: Array, index: int) -> str:
@@ -115,8 +121,9 @@ def plot(found: Difference) -> Plot:
     """Along the first input's values where the kernel is elementwise, and along the output otherwise."""
     order = np.argsort(widen(found.operands[0]), kind="stable") if found.operands else np.arange(found.positions.size)
     slices = [part for part in np.array_split(order, _SLICES) if part.size]
-    counts = [round(float((found.weights[part] * found.differs[part]).sum())) for part in slices]
+    weighted = found.weights * found.differs
+    counts = [round(float(weighted[part].sum())) for part in slices]
     matrix = ([each for each in found.shape if each > 1], list(found.map)) if found.map else ()
     if found.operands:
-        return Plot("input 0", [number(found.operands[0], int(part[0])) for part in slices], counts, *matrix)
+        return Plot("input 0", _numbers(found.operands[0][[part[0] for part in slices]]), counts, *matrix)
     return Plot("element", [_index(found, int(part[0])) for part in slices], counts, *matrix)

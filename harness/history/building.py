@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from harness import backends
@@ -77,7 +78,7 @@ def installed(release: Release, *, with_cute: bool) -> tuple[Path, ...]:
 
 def build(cells: Sequence[Cell], session: Session | GoldenError) -> list[Built]:
     if isinstance(session, GoldenError):
-        return [unbuilt(cell, Outcome("error", str(session))) for cell in cells]
+        return [replace(unbuilt(cell, Outcome("error", str(session))), stamp=cell.origin.stamp) for cell in cells]
     tasks = dict(zip(cells, session.build(cells), strict=True))
     native = [cell for cell, task in tasks.items() if any(isinstance(each, Native) for each in task.variants.values())]
     results = dict(zip(native, session.run([tasks[cell] for cell in native], native), strict=True))

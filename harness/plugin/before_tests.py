@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core import Blobs, Cell, Tensors
 from harness.core.errors import GoldenError
@@ -67,6 +68,7 @@ class Verdicts:
         may_run = not option.golden_results or self._selection.archs is not None
         own = [cell for cell in cells if may_run and not self._handed_in.with_outcomes(cell.id)]
         builds_all = option.golden_model or option.golden_require == "build"
+        stamps = {cell.id: cell.origin.stamp for cell in own if option.golden_emit}
         judging = Judging(session, len(cells))
         made = session.results(
             own,
@@ -75,7 +77,7 @@ class Verdicts:
             then=lambda cell, result: judging.add(cell, result, session.blobs),
         )
         if option.golden_emit:
-            kept = [each for each in made if each.evidence in (*RECORDABLE, None)]
+            kept = [replace(each, stamp=stamps[each.id]) for each in made if each.evidence in (*RECORDABLE, None)]
             bundle.write_results(option.golden_emit, kept, session.blobs)
         for cell in sorted(set(cells) - set(own), key=lambda each: each.id):
             try:

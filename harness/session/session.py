@@ -48,7 +48,7 @@ class Session:
     ) -> list[Result]:
         """By each cell's strongest evidence. Unless they are asked for, cells that cannot run here are not built.
 
-        `then` gets each as soon as it is final.
+        `then` gets each as soon as it is final. They lack the stamp that they need to travel, which is slow to take.
         """
         memo, stand_ins = trials.Trials(), self._stand_ins(cells, native=native, is_asked_for=is_asked_for)
         present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
@@ -96,7 +96,7 @@ class Session:
         tasks: dict[Cell, Task] = {}
         build.start(tasks.__setitem__, will_run=False, is_draft=is_draft)
         self.workers.wait()
-        return [tasks[cell] for cell in cells]
+        return [replace(tasks[cell], stamp=cell.origin.stamp) for cell in cells]
 
     def sources(self, variants: Sequence[Variant]) -> dict[Variant, str | Outcome]:
         """What the compiler generates for each. They are lowered anew, since a build keeps only machine code."""
