@@ -67,8 +67,9 @@ def test_a_patch_reaches_its_own_file_folder_or_kernel_and_no_cache(recorded):
         f"def pytest_addoption(parser): parser.addoption('--off', action='store_true')\ndef pytest_configure(config):\n    if config.getoption('off'): {APPLY}",
         "import pytest\ndef pytest_addoption(parser): parser.addoption('--off', action='store_true')\n@pytest.fixture(autouse=True)\ndef off(monkeypatch):\n    import _off\n    monkeypatch.setattr('tilelang.transform.Simplify', _off.broken)",
         f"import pytest\ndef pytest_addoption(parser): parser.addoption('--off', action='store_true')\ndef pytest_collection_modifyitems(items):\n    for item in items: item.add_marker(pytest.mark.skipif(False, reason=''))\n@pytest.hookimpl(wrapper=True)\ndef pytest_runtest_call(item):\n    if item.get_closest_marker('skipif'): {APPLY}\n    return (yield)",
+        f"def pytest_addoption(parser): parser.addoption('--off', action='store_true')\ndef pytest_runtest_logstart():\n    {APPLY}",
     ],
-    ids=["hook", "fixture", "around-the-call"],
+    ids=["hook", "fixture", "around-the-call", "as-it-starts"],
 )
 @pytest.mark.slow
 def test_the_projects_pytest_setup_reaches_every_command(recorded, conftest):
@@ -89,6 +90,16 @@ def test_commands_take_cases_from_another_checkout_whose_conftest_lists_plugins(
 
 
 @pytest.mark.slow
+def test_an_installed_plugin_that_patches_through_a_helper_reaches_builders(project):
+    project.write("site/plug.py", "def pytest_runtest_setup():\n    import _off; _off.apply()")
+    project.write("site/_off.py", OFF_BY_ONE)
+    project.write("site/plug-1.dist-info/METADATA", "Name: plug\nVersion: 1\n")
+    project.write("site/plug-1.dist-info/RECORD", "plug.py,,\n_off.py,,\n")
+    project.write("site/plug-1.dist-info/entry_points.txt", "[pytest11]\nplug = plug\n")
+    project.cases(plus("a"))
+    assert project.update(PYTHONPATH=project.root / "site").verdicts == {"a": "wrong"}
+
+
 def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
     recorded.write(
         "mine.py",

@@ -195,6 +195,11 @@ def test_a_fixture_that_holds_a_lock_is_torn_down_before_the_next_stage(project)
     assert project.update().status == 0
 
 
+def test_inputs_that_rest_on_the_hash_seed_are_not_recorded(project):
+    project.cases("@case(inputs=lambda: [counting()[0] + hash('a') % 10**9])\ndef same(): return mapped(lambda x: x)")
+    assert project.update(PYTHONHASHSEED="random").verdicts == {"same": "error"} and not project.stored()
+
+
 def test_a_judge_loads_each_folders_conftest_before_its_cases(project):
     project.cases("@case(inputs=counting)\ndef a(): return mapped(lambda x: x)", "a")
     project.write("cases/b/conftest.py", "import sys, types\nsys.modules['supplied'] = types.ModuleType('supplied')")

@@ -62,7 +62,7 @@ class _Package:
     live: list[Any] = field(default_factory=list)
     copies: list[Any] = field(default_factory=list)
     # The indices of dicts by id, and those of the others. A dict is compared only if it has been written to.
-    dicts: dict[int, int] = field(default_factory=dict)
+    dicts: dict[int, list[int]] = field(default_factory=dict)
     others: list[int] = field(default_factory=list)
     # A function's code can be replaced while the function stays. `codes` is among the live ones.
     functions: list[FunctionType] = field(default_factory=list)
@@ -73,7 +73,7 @@ class _Package:
     def add(self, path: str, owner: Any, live: Any) -> None:
         (live,) = gc.get_referents(live) if isinstance(live, MappingProxyType) else [live]
         if isinstance(live, dict):
-            self.dicts[id(live)] = len(self.live)
+            self.dicts.setdefault(id(live), []).append(len(self.live))
             note_writes(live)
         else:
             self.others.append(len(self.live))
@@ -93,7 +93,7 @@ class _Package:
         # To ask each function for its code would call every audit hook.
         if not _are_equal(parts := gc.get_referents(*self.functions), self.function_parts):
             self.codes[:], self.function_parts = [each.__code__ for each in self.functions], parts
-        suspects = [*self.others, *(self.dicts[each] for each in written.keys() & self.dicts.keys())]
+        suspects = [*self.others, *(at for each in written.keys() & self.dicts.keys() for at in self.dicts[each])]
         return [index for index in suspects if not _are_equal(self.live[index], self.copies[index])]
 
 

@@ -28,7 +28,7 @@ class Answer:
         """A GPU shows only what a hazard leads to, while faults are declared by the hazard itself."""
         is_race = simulated.status in ("raced", "uninitialised") and self.status in ("bits", "unwritten")
         if is_race or self.status in HAZARDS.get(simulated.status, ()):
-            return Answer(simulated.status, f"{self.words}\n{simulated.words}", evidence=self.evidence)
+            return Answer(simulated.status, f"{self.words}\n{simulated.words}", self.bits, self.evidence)
         return self
 
 

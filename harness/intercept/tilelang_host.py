@@ -45,7 +45,11 @@ def _source(kernel: Any) -> Sources:
     adapter = kernel.adapter
     if getattr(adapter, "executable", True) is not None or not hasattr(adapter, "_get_executable"):
         return {}
-    if kernel.target_host.kind.name != "c" or len(adapter.rt_mod.imports) != 1:
+    if (
+        not isinstance(host := kernel.target_host, tvm.target.Target)
+        or host.kind.name != "c"
+        or len(adapter.rt_mod.imports) != 1
+    ):
         return {}
     opening, _, body = adapter.rt_mod.inspect_source().partition(_CONTEXT)
     if "__tvm_ffi_main(" not in body or not all(map(_TOP_LEVEL.fullmatch, re.findall(r"(?m)^\S.*", body))):

@@ -139,7 +139,10 @@ def compile_batch(batch: lowering.Batch) -> lowering.Attempt:
 
 
 def run_launcher(watcher: isolation.Watcher, toolchain: Toolchain, variant: str) -> runner.Launched:
-    return runner.run_launcher(watcher.cell, toolchain, variant, context.blobs, context.timeout)
+    # A launcher may compile in its first call.
+    return runner.run_launcher(
+        watcher.cell, toolchain, variant, context.blobs, context.lowering_timeout or context.timeout
+    )
 
 
 def run_cached_launcher(origin: Origin, target: Target, variant: str) -> runner.Launched | Outcome:

@@ -26,8 +26,10 @@ _ENTRY = "pytest_kernel_golden"
 _TEST_HOOKS = (
     *("pytest_itemcollected", "pytest_collection_modifyitems", "pytest_collection_finish"),
     *("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_pyfunc_call"),
+    *("pytest_runtest_logstart", "pytest_runtest_teardown"),
 )
 _COMPILERS = re.compile("|".join(backends.DSL_MODULES))
+_KERNEL_IMPORTS = [f"{word} {name}" for word in ("import", "from") for name in backends.DSL_MODULES if name != "torch"]
 _CHANGES_THINGS = re.compile(
     r"environ|putenv|setenv|delenv|monkeypatch|mock|subprocess|import_module|__import__|sys\.modules"
 )
@@ -45,6 +47,13 @@ def _is_installed(plugin: object, distribution: Any) -> bool:
     return bool(is_copied or re.search("(site|dist)-packages", path))
 
 
+def _imports_a_compiler(distribution: Any) -> bool:
+    """In any of its modules. Too many import torch for that to tell."""
+    paths = [Path(each.locate()) for each in distribution.files or () if each.suffix == ".py"]
+    texts = (path.read_bytes() for path in paths if path.is_file())
+    return any(name.encode() in text for text in texts for name in _KERNEL_IMPORTS)
+
+
 def has_fixtures(item: pytest.Function) -> bool:
     """Other than the one that syrupy gives every test."""
     return any(name != "request" and not name.startswith("_syrupy") for name in item.fixturenames)
@@ -56,6 +65,7 @@ def _of_others(config: pytest.Config) -> list[object]:
         plugin
         for plugin, distribution in config.pluginmanager.list_plugin_distinfo()
         if _is_installed(plugin, distribution)
+        and not _imports_a_compiler(distribution)
         and not _COMPILERS.search(
             " ".join([_source(plugin), *(each for each in distribution.requires or () if "extra" not in each)])
         )
@@ -178,7 +188,7 @@ class Setup:
         if (path := cell.origin.path) not in self._acts:
             item = pytest.Function.from_parent(self.node(path), name=cell.name, callobj=lambda: None)
             plugins = {each.plugin for name in _TEST_HOOKS for each in self._own_hook(name, item).get_hookimpls()}
-            self._acts[path] = has_fixtures(item) or bool(plugins - {self})
+            self._acts[path] = bool(item.fixturenames or plugins - {self})
         return self._acts[path]
 
     def as_test[T](self, cell: Cell, body: Callable[[], T]) -> T:

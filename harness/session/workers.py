@@ -42,12 +42,15 @@ class Workers:
         atexit.register(self.close)
 
     def expect(self, targets: Iterable[Target]) -> Server:
-        """The first call says what the server imports."""
+        """The first call says what the server imports.
+
+        It is no fork of the plain one: judges need another hash seed than builders, to notice inputs that rest on it.
+        """
         if self._toolchain is None:
             context, parent = self.context, self.overlay.with_torch
             setup = jobs.enter_toolchain, context, self.overlay.folders, ["torch"] if parent else []
             preloads = [(jobs.started, target) for target in sorted(targets)]
-            self._toolchain = Server(context.folder, setup, *preloads, echo=context.echo, parent=parent or self._plain)
+            self._toolchain = Server(context.folder, setup, *preloads, echo=context.echo, parent=parent)
         return self._toolchain
 
     def pool(self, title: str, size: float, warm_up: Job = NOTHING, server: Server | None = None) -> Pool:
