@@ -57,20 +57,73 @@ def test_cast(snapshot, src, dst, lanes, threads):
         result = kernel(torch.from_numpy(values(src, lanes, threads)).to({device!r}))
         assert result.cpu().numpy().tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)
 """
-# No harness can do with less: one import, and TileLang's tracing and passes on every core. Nothing is compiled or run.
+# No harness can do with less: one import, TileLang's tracing and passes on every core, and as few calls of the C++
+# compiler as fill the cores. Nothing is run, judged or stored.
 FLOOR = """
-import gc, multiprocessing, sys
+import collections, gc, multiprocessing, os, re, runpy, subprocess, sys, tempfile
 gc.disable()
-import tilelang
+import pytest, tilelang, torch
 from tilelang import tvm
-from _kernel import cast
+from _kernel import cast, size_of
+
+BACKEND, CORES = {backend!r}, {cores}
+if BACKEND == "tilelang-cutedsl":
+    from cutlass import cute
+    from tilelang.jit.adapter.wrapper import TLPyWrapper
+    whole_compile = cute.compile
 
 def lower(point):
     with tvm.transform.PassContext(opt_level=3, config={configs}), tvm.target.Target({target!r}) as target:
-        tilelang.lower(cast(*point, {on_cpu}), target=target)
+        artifact = tilelang.lower(function := cast(*point, {on_cpu}), target=target)
+    if BACKEND != "tilelang-cutedsl":
+        return artifact.kernel_source
+    wrapper = TLPyWrapper(target)
+    wrapper.assign_optimized_module(tvm.IRModule({{"main": function}}))
+    wrapper.assign_pass_configs({{}})
+    wrapper.assign_host_module(artifact.host_mod)
+    wrapper.assign_device_module(artifact.device_mod)
 
-with multiprocessing.get_context("fork").Pool({cores}) as pool:
-    pool.map(lower, {points}[: int(sys.argv[1])], chunksize=1)
+    def compile_only(function, *arguments, options, **_):
+        whole_compile(function, *arguments, options="--gpu-arch {arch} --enable-tvm-ffi")
+        raise StopIteration
+
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+        print(wrapper.wrap(artifact.kernel_source)["host_func"], file=file, flush=True)
+        cute.compile, size = compile_only, size_of(*point[2:])
+        tensors = [torch.empty(size, dtype=getattr(torch, each), device="meta") for each in point[:2]]
+        with pytest.raises(StopIteration):
+            runpy.run_path(file.name)["_generate_cubin_if_needed"](*tensors)
+
+def compile(text):
+    if BACKEND == "tilelang-c":
+        command = ["g++", "-std=c++17", "-fPIC", "-shared", "-xc++", "-", "-o", tempfile.mktemp(dir=".")]
+        subprocess.run([*command, "-I" + tilelang.env.TILELANG_TEMPLATE_PATH], input=text.encode(), check=True)
+    else:
+        with tvm.target.Target({target!r}) as target:
+            tvm.get_global_func("tilelang_callback_cuda_compile")(text, target, {{}})
+
+points = {points}[: int(sys.argv[1])]
+with multiprocessing.get_context("fork").Pool(min(CORES, len(points))) as pool:
+    units = collections.defaultdict(list)
+    for index, text in enumerate(filter(None, pool.map(lower, points, chunksize=1))):
+        start = re.search('^(#ifdef __cplusplus|extern "C")', text, re.M).start()
+        units[text[:start]].append(text[start:].replace("main_kernel", f"k{{index}}"))
+    shares = {{headers: max(1, round(CORES * len(bodies) / len(points))) for headers, bodies in units.items()}}
+    pool.map(compile, [each + "".join(units[each][at::n]) for each, n in shares.items() for at in range(n)], 1)
+os._exit(0)
+"""
+# Nor can a warm run with less than pytest, a syrupy assertion for each kernel and, on a GPU, one CUDA context.
+WARM_FLOOR = """
+import pytest
+
+if {on_gpu}:
+    from cuda.bindings import driver
+    driver.cuInit(0)
+    assert not driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])[0]
+
+@pytest.mark.parametrize("number", range({count}))
+def test_nothing(snapshot, number):
+    assert number == snapshot
 """
 
 
@@ -92,7 +145,12 @@ def suites(folder, backend, count, sample):
     )
     target, cores = {"tilelang-cuda": arch, "tilelang-c": "c"}.get(backend), len(os.sched_getaffinity(0))
     floor = FLOOR.format(
-        points=points, target=target or arch | {"keys": ["cuda", "gpu", "cutedsl"]}, cores=cores, **shared
+        points=points,
+        target=target or arch | {"keys": ["cuda", "gpu", "cutedsl"]},
+        cores=cores,
+        backend=backend,
+        arch=arch["arch"],
+        **shared,
     )
     ours = {
         "pytest.ini": "[pytest]\ngolden_cases = cases\n",
@@ -120,25 +178,33 @@ def run(folder, backend, count, sample):
         return ours.run("harness", "build", f"--backend={backend}", "--arch=sm_90", "-o", "bundle", *arguments).seconds
 
     def floor(kernels, against):
-        report("  the floor", stock.run("floor", kernels).seconds, against)
+        report("  the floor", stock.run("floor", kernels, TILELANG_DISABLE_CACHE="1").seconds, against)
+
+    def run_stock(*arguments):
+        """Start-up, a CUDA context included, is paid once by each worker. So only the growth beyond that is scaled."""
+        seconds = stock.stock("-n", cores, *arguments).seconds
+        if sample == count:
+            return seconds, ""
+        start = base.stock("-n", cores, *arguments).seconds
+        note = f"stock scaled from {start:.3g} s for {cores} and {seconds:.3g} s for {sample}"
+        return start + (seconds - start) * (count - cores) / (sample - cores), note
 
     title = f"{count} {backend} kernels on {cores} cores, {'end to end' if executes else 'compile step'}"
-    cold = stock.stock("-n", cores, "--snapshot-update").seconds
-    if sample < count:
-        # Start-up, a CUDA context included, is paid once by each worker. So only the growth beyond that is scaled.
-        base = suites(folder / "base", backend, count, cores)[1].stock("-n", cores, "--snapshot-update").seconds
-        scaled = base + (cold - base) * (count - cores) / (sample - cores)
-        note = f"stock scaled from {base:.3g} s for {cores} and {cold:.3g} s for {sample}"
-        report(f"cold, {title}", run_ours(update=True), scaled, note)
-        floor(count, scaled)
-        report(f"warm, {title}", run_ours())
-        return
-    report(f"cold, {title}", run_ours(update=True), cold)
+    base = suites(folder / "base", backend, count, cores)[1]
+    cold, note = run_stock("--snapshot-update")
+    report(f"cold, {title}", run_ours(update=True), cold, note)
     floor(count, cold)
-    warm = min(stock.stock("-n", workers).seconds for workers in (0, cores))
-    report(f"warm, {title}", run_ours(), warm, "stock: the better of -n 0 and all cores")
+    warm, note = run_stock()
+    if sample == count:
+        warm, note = min(warm, stock.stock().seconds), "stock: the better of -n 0 and all cores"
+    report(f"warm, {title}", run_ours(), warm, note)
+    if executes:
+        on_gpu = backend != "tilelang-c"
+        idle = Scratch(folder / "idle", {"test_nothing.py": WARM_FLOOR.format(count=count, on_gpu=on_gpu)})
+        idle.stock("--snapshot-update")
+        report("  the floor", idle.stock().seconds, warm)
     for project, name in ((ours, "cases/_kernel.py"), (stock, "_kernel.py")):
         project.write(name, KERNEL.replace("A[block * tile + i]", "T.min(A[block * tile + i], 99)"))
-    keyword = ["-k", "float32-float16-1-128"]
+    keyword = ["-k", "float32-float32-1-128"]
     report(f"one {backend} cell after an edit", run_ours(*keyword), edited := stock.stock(*keyword).seconds)
     floor(1, edited)
