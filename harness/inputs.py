@@ -104,7 +104,7 @@ def uniform(shape: Shape, dtype: str = "float32", low: float = 0.0, high: float 
 
 def normal(shape: Shape, dtype: str = "float32", scale: float = 1.0, *, seed: int = 0) -> Array:
     """Bell-shaped around zero. A sum of twelve uniform draws, since logarithms differ between machines."""
-    return _drawn(shape, dtype, seed, lambda raw: scale * (_fractions(raw).reshape(-1, 12).sum(1) - 6), draws=12)
+    return _drawn(shape, dtype, seed, lambda raw: scale * (_fractions(raw, 12) - 6), draws=12)
 
 
 def integers(shape: Shape, dtype: str, low: int, high: int, *, seed: int = 0) -> Array:
@@ -129,9 +129,10 @@ def _drawn(shape: Shape, dtype: str, seed: int, shaped: Callable[[Array], Array]
     return values.reshape(shape)
 
 
-def _fractions(raw: Array) -> Array:
-    # With 48 bits, sums are exact in any order.
-    return np.asarray(raw >> np.uint64(16)) * 2.0**-48
+def _fractions(raw: Array, summed: int = 1) -> Array:
+    # With 48 bits, sums are exact as floats too.
+    raw >>= np.uint64(16)
+    return np.asarray(np.einsum("ij->i", raw.view(np.int64).reshape(-1, summed)) * 2.0**-48)
 
 
 def _frozen(values: Array) -> Array:

@@ -206,6 +206,17 @@ def test_builders_that_import_the_same_patch_share_a_worker(recorded):
     assert wrong(recorded.pytest()) == {"a", "x", "y"} and (recorded.root / "imports").read_text() == "x"
 
 
+def test_a_packages_patch_is_shared_by_its_modules_and_a_modules_is_not(recorded):
+    for name, first in {"lib/__init__": APPLY, "other/__init__": "", "other/patching": APPLY}.items():
+        recorded.write(f"{name}.py", f"{first}\nopen('imports', 'a').write('{name[0]}')")
+    for name in ("lib/one", "lib/two", "other/plain"):
+        recorded.write(f"{name}.py", "thing = 1")
+    firsts = {"a": "import lib.one", "v": "from lib.two import thing", "w": "from lib import one"}
+    firsts |= {"x": "import other.patching", "y": "import other.plain", "z": "from other import plain"}
+    recorded.cases("".join(plus(*each) for each in firsts.items()), "a")
+    assert wrong(recorded.pytest()) == {"a", "v", "w", "x"} and (recorded.root / "imports").read_text().count("l") == 1
+
+
 def test_an_ordinary_conftest_is_not_disturbed(project):
     project.cases(plus("a"))
     project.write(

@@ -1,6 +1,7 @@
 """Gives a worker's job the project's set-up and its own file's patches, and those of no other file or job."""
 
 import builtins
+import itertools
 import os
 import posix
 import sys
@@ -110,6 +111,16 @@ def _noting_imports(watcher: Watcher) -> Iterator[set[object]]:
     original, imported, is_importing = builtins.__import__, set[object](), False
 
     def noted(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        # A patch that a package makes as it loads comes with each of its modules, whatever is taken from them.
+        if not level and not is_importing and watch.may_patch(name):
+            is_new = name not in sys.modules
+            for package in itertools.accumulate(name.split("."), "{}.{}".format):
+                imported.add((package, 0, ()))
+                if is_new:
+                    load(package, globals, locals, (), 0)
+        return load(name, globals, locals, fromlist, level)
+
+    def load(name: str, globals: Any, locals: Any, fromlist: Any, level: int) -> Any:
         nonlocal is_importing
         imported.add(key := (name, level and globals.get("__package__"), tuple(fromlist or ())))
         is_loaded = not level and name in sys.modules and all(hasattr(sys.modules[name], each) for each in key[2])
