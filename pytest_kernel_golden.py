@@ -94,6 +94,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if captures and not config.pluginmanager.has_plugin("kernel-golden-capture"):
         # A conftest.py has listed this plugin.
         _ours("capture").install(config, config.option)
+    if config.getini("golden_cases") and not captures:
+        _ours("head_start").begin(config)
     if config.getini("golden_cases") or captures:
         _ours("hooks").install(config)
         return

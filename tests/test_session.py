@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import numpy as np
+import pytest
 
 from conftest import REPOSITORY
 from harness.core import Blobs, Cell, Outcome, Point, Result, Target, sweeps
@@ -198,6 +199,20 @@ def test_a_fixture_that_holds_a_lock_is_torn_down_before_the_next_stage(project)
 def test_inputs_that_rest_on_the_hash_seed_are_not_recorded(project):
     project.cases("@case(inputs=lambda: [counting()[0] + hash('a') % 10**9])\ndef same(): return mapped(lambda x: x)")
     assert project.update(PYTHONHASHSEED="random").verdicts == {"same": "error"} and not project.stored()
+
+
+@pytest.mark.parametrize("late", ["", "os.environ['PYTHONHASHSEED'] = '0'"])
+def test_workers_start_with_what_collection_has_put_on_the_path_and_in_the_environment(project, late):
+    project.write("lib/late.py", "STEP = 3")
+    project.write("test_it.py", f"import os, sys\nsys.path.append('lib')\n{late}")
+    project.cases("""
+    @case(inputs=counting, reference=lambda a: a + 3)
+    def plus():
+        import late, os, sys
+        assert sys.flags.hash_randomization == (os.environ["PYTHONHASHSEED"] != "0")
+        return mapped(lambda x: x + late.STEP)
+    """)
+    assert project.update(PYTHONHASHSEED="random").verdicts == {"plus": "new"}
 
 
 def test_a_judge_loads_each_folders_conftest_before_its_cases(project):

@@ -7,6 +7,7 @@ that dies as it takes a job can lose that job, and hang the run.
 import contextlib
 import ctypes
 import gc
+import importlib
 import multiprocessing
 import operator
 import os
@@ -38,9 +39,9 @@ class DiedError(Exception):
 
 
 class Process:
-    """Any thread may use it."""
+    """Any thread may use it. One that has no `parent` is spawned, and first `imports` a module."""
 
-    def __init__(self, parent: "Process | None" = None) -> None:
+    def __init__(self, parent: "Process | None" = None, imports: str = __name__) -> None:
         self._parent = parent
         self._status: int | None = None
         self._asking, self._reaping = threading.Lock(), threading.Lock() if parent else _spawning
@@ -50,7 +51,7 @@ class Process:
                 self.pid: int = parent.ask((_fork,), handing_over=theirs)
                 return
             # Never a fork of this process, since neither CUDA nor the threads of a test run survive one.
-            self._spawned = multiprocessing.get_context("spawn").Process(target=_spawned, args=[theirs])
+            self._spawned = multiprocessing.get_context("spawn").Process(target=_spawned, args=[theirs, imports])
             with _spawning:
                 self._spawned.start()
             self.pid = self._spawned.pid or 0
@@ -120,9 +121,10 @@ class Process:
         return status
 
 
-def _spawned(pipe: Connection) -> None:
+def _spawned(pipe: Connection, module: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, daemon=True).start()
+    importlib.import_module(module)
     _serve(pipe)
 
 

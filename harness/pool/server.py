@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -12,7 +13,7 @@ from harness.core import Outcome, digest
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
 from harness.core.messages import gist
-from harness.pool import worker
+from harness.pool import spare, worker
 from harness.pool.process import DiedError, Job, Process
 
 _OWN_FAULT = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP}
@@ -29,6 +30,7 @@ class Server:
         self._scratch, self._environment = Path(tempfile.mkdtemp(dir=scratch)), dict(os.environ)
         self._setup, self._preloads, self._echo, self._parent = setup, loads, echo, parent
         self._process: Process | None = None
+        self._path, self._spare = sys.path.copy(), None if parent else spare.take()
         self._starting, self._is_closed = threading.Lock(), False
 
     def start(self) -> Process:
@@ -45,11 +47,12 @@ class Server:
 
     def _start(self) -> None:
         if not self._is_closed:
-            self._process = process = self._parent.fork() if self._parent else Process()
+            self._process = process = self._parent.fork() if self._parent else self._spare or Process()
+            self._spare = None
         if self._is_closed:
             self.close()
             raise GoldenError("the session has ended")
-        process.ask((worker.enter_server, self._scratch, self._environment))
+        process.ask((worker.enter_server, self._scratch, self._environment, self._path))
         if not self._echo:
             process.ask((worker.log_output,))
         process.ask(self._setup)
@@ -66,8 +69,8 @@ class Server:
     def close(self) -> None:
         """Its workers die with it."""
         self._is_closed = True
-        if self._process:
-            self._process.end()
+        for process in filter(None, [self._process, self._spare]):
+            process.end()
 
     def cause_of(self, death: DiedError) -> Outcome:
         number = -death.status

@@ -41,8 +41,9 @@ class Reply:
     has_closers: bool
 
 
-def enter_server(scratch: Path, environment: dict[str, str]) -> None:
-    # A server that was forked has its parent's.
+def enter_server(scratch: Path, environment: dict[str, str], path: list[str]) -> None:
+    # A server that was forked has its parent's, and a spare one has those of an earlier time.
+    sys.path[:] = path
     os.environ.clear()
     os.environ.update(environment)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)

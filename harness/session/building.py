@@ -10,7 +10,7 @@ from harness.backends.base import Compiled
 from harness.build import batches, shortcuts
 from harness.build.lowering import Pending, Prepared
 from harness.build.shortcuts import Unaccountable
-from harness.core import Cell, Native, Outcome, Task
+from harness.core import Cell, Native, Outcome, Target, Task
 from harness.core.cache import trim
 from harness.declare.project import project_of
 from harness.pool.pool import Pool
@@ -63,14 +63,17 @@ class Build:
         setting = shortcuts.setting(list(project_of(context.settings).paths) if context.settings else [])
         return {each: shortcuts.key_of(setting, *each) for each in self._built} if setting else {}
 
-    def start(self, then: Callable[[Cell, Task], None], *, will_run: bool, is_draft: bool = False) -> None:
-        """`then` gets each cell's task, now or while the workers are waited for."""
+    def toolchains(self, *, will_run: bool) -> set[Target]:
+        """The targets whose compilers must be imported."""
         recalled = self._replies.values
         traced = [cell for cell in self._tried if backends.get(cell.target.backend).builds]
         traced += [cell for cell, name in self._built if (cell, name) not in recalled]
         launched = [cell for cell, each in self._stand_ins.items() if isinstance(each, Native)]
         launched += [cell for (cell, _), each in recalled.items() if will_run and isinstance(each.value, Native)]
-        self._workers.expect({cell.target for cell in (*launched, *traced)})
+        return {cell.target for cell in (*launched, *traced)}
+
+    def start(self, then: Callable[[Cell, Task], None], *, is_draft: bool = False) -> None:
+        """`then` gets each cell's task, now or while the workers are waited for."""
         if work := self._work():
             self._prepare(work)
             self._replies.when(work, partial(self._compile, work, is_draft=is_draft))

@@ -54,6 +54,10 @@ class Session:
         present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
         idle = [cell for cell, each in stand_ins.items() if isinstance(each, Outcome)]
         tried = [cell for cell in idle if cell.target.backend in present and memo.is_due(cell)]
+        build = Build(self.workers, cells, stand_ins, tried)
+        # First, since the first server gets the head start.
+        if targets := build.toolchains(will_run=True):
+            self.workers.expect(targets)
         if judged := [cell for cell in cells if not isinstance(stand_ins.get(cell), Outcome)] + tried:
             self.workers.judges(judged[0], len(judged))
         built = {cell.target for cell in cells if cell not in stand_ins}
@@ -72,8 +76,7 @@ class Session:
             else:
                 self.workers.in_next_stage(then, cell, result)
 
-        build = Build(self.workers, cells, stand_ins, tried)
-        build.start(partial(self.workers.in_next_stage, run), will_run=True)
+        build.start(partial(self.workers.in_next_stage, run))
         self.workers.wait()
 
         failures = build.failures()
@@ -94,7 +97,8 @@ class Session:
         build = Build(self.workers, cells, self._stand_ins(cells, native=False, is_asked_for=lambda _: True))
         self.unaccountable |= build.unaccountable
         tasks: dict[Cell, Task] = {}
-        build.start(tasks.__setitem__, will_run=False, is_draft=is_draft)
+        self.workers.expect(build.toolchains(will_run=False))
+        build.start(tasks.__setitem__, is_draft=is_draft)
         self.workers.wait()
         return [replace(tasks[cell], stamp=cell.origin.stamp) for cell in cells]
 

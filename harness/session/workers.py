@@ -35,7 +35,7 @@ class Workers:
         self.context, self.cores, self.overlay = context, cores, overlay
         self._replies, self._deferred = Replies(), list[Callable[[], None]]()
         self._toolchain: Server | None = None
-        self._plain = Server(context.folder, (jobs.enter_plain, context), echo=context.echo)
+        self._plain: Server | None = None
         self._judges: Server | None = None
         self._pools: dict[str, Pool] = {}
         # After Ctrl-C, the thread that owns them may never get to close them.
@@ -61,16 +61,21 @@ class Workers:
         self._pools[title].grow(min(self.cores, round(size)))
         return self._pools[title]
 
+    def _plain_server(self) -> Server:
+        if self._plain is None:
+            self._plain = Server(self.context.folder, (jobs.enter_plain, self.context), echo=self.context.echo)
+        return self._plain
+
     def plain_pool(self, title: str, size: float, warm_up: Job = NOTHING) -> Pool:
         """For programs. In a fork that has the compilers loaded, the CUDA driver may die of a kernel's fault."""
-        return self.pool(title, size, warm_up, self._plain)
+        return self.pool(title, size, warm_up, self._plain_server())
 
     def judges(self, first: Cell, count: int, *, so_far: int = 1) -> Pool:
         """For about `count` cells, of which some are ready `so_far`. One judge loads the project meanwhile."""
         size = min(self.cores, math.ceil(count / _CELLS_PER_JUDGE))
         if self._judges is None:
             setup = jobs.enter_judges, self.cores // size
-            self._judges = Server(self.context.folder, setup, echo=self.context.echo, parent=self._plain)
+            self._judges = Server(self.context.folder, setup, echo=self.context.echo, parent=self._plain_server())
         warm_up = jobs.load_rules, first.origin, first.target
         return self.pool("judging", math.ceil(so_far / _CELLS_PER_JUDGE), warm_up, self._judges)
 
