@@ -180,23 +180,18 @@ def run(folder, backend, count, sample):
     def floor(kernels, against):
         report("  the floor", stock.run("floor", kernels, TILELANG_DISABLE_CACHE="1").seconds, against)
 
-    def run_stock(*arguments):
-        """Start-up, a CUDA context included, is paid once by each worker. So only the growth beyond that is scaled."""
-        seconds = stock.stock("-n", cores, *arguments).seconds
-        if sample == count:
-            return seconds, ""
-        start = base.stock("-n", cores, *arguments).seconds
-        note = f"stock scaled from {start:.3g} s for {cores} and {seconds:.3g} s for {sample}"
-        return start + (seconds - start) * (count - cores) / (sample - cores), note
-
     title = f"{count} {backend} kernels on {cores} cores, {'end to end' if executes else 'compile step'}"
-    base = suites(folder / "base", backend, count, cores)[1]
-    cold, note = run_stock("--snapshot-update")
+    cold, note = stock.stock("-n", cores, "--snapshot-update").seconds, ""
+    if sample < count:
+        # Start-up, a CUDA context included, is paid once by each worker. So only the growth beyond that is scaled.
+        base = suites(folder / "base", backend, count, cores)[1].stock("-n", cores, "--snapshot-update").seconds
+        note = f"stock scaled from {base:.3g} s for {cores} and {cold:.3g} s for {sample}"
+        cold = base + (cold - base) * (count - cores) / (sample - cores)
     report(f"cold, {title}", run_ours(update=True), cold, note)
     floor(count, cold)
-    warm, note = run_stock()
-    if sample == count:
-        warm, note = min(warm, stock.stock().seconds), "stock: the better of -n 0 and all cores"
+    # Its growth is within the noise of a sample, so it is not scaled.
+    warm = min(stock.stock("-n", workers).seconds for workers in (0, cores))
+    note = f"stock: {sample} kernels, at the better of -n 0 and all cores"
     report(f"warm, {title}", run_ours(), warm, note)
     if executes:
         on_gpu = backend != "tilelang-c"
