@@ -80,6 +80,7 @@ def test_the_traps_of_batching(project, tmp_path):
             assert each["code"]["digest"] == code[name]["digest"], name
 
 
+@pytest.mark.slow
 def test_only_options_that_reach_nvcc_part_a_batch(project, tmp_path):
     project.cases(BY_CONFIG)
     together = built(project)

@@ -109,6 +109,7 @@ def test_every_way_to_launch_is_recorded_and_recalled(empty):
     assert run.status == 0 and [verdict for verdict, _ in evidence(run)] == ["pass"] * 7, run
 
 
+@pytest.mark.slow
 def test_a_warm_run_skips_the_passes_of_each_kernel_that_is_unchanged(empty, tmp_path):
     counting = """
 import sys

@@ -92,6 +92,7 @@ def test_the_commands_of_every_page_run(walked):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.slow
 def test_the_examples_of_cases_run(project):
     for page in PAGES:
         bodies = [body for _, body in blocks(page.read_text(), "python") if not file_name(body)]

@@ -43,6 +43,7 @@ def test_one_wrong_input_in_four_billion_is_found_and_named(corpus):
     assert verdict == "wrong" and "1 of 4,294,967,296" in text and "0x3f800123" in text, text
 
 
+@pytest.mark.slow
 def test_a_step_of_the_reference_inside_a_run_is_found(corpus):
     def late_step(stored):
         starts = stored[sweeps.STARTS].copy()

@@ -139,6 +139,7 @@ def test_the_simulator_records_until_a_gpu_does(project):
     assert run.status == 1 and "does not replace a record from a GPU" in run.text and project.stored() == before
 
 
+@pytest.mark.slow
 def test_only_a_reference_judges_what_is_inexact_or_of_other_tensor_cores(project):
     table = Table(project, ["close", "wrong", "fresh", "sampled", "exact"])
     assert table.record("ran", {"close": RIGHT, "wrong": RIGHT}).status == 0

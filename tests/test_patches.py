@@ -158,6 +158,7 @@ def test_a_write_is_noted_though_python_has_specialised_it(space, write):
     assert id(watched) in written
 
 
+@pytest.mark.slow
 def test_a_registered_callback_is_a_patch(project):
     options = ["--golden-backend=tilelang-cuda"]
     for name in "ac":

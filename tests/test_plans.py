@@ -100,6 +100,7 @@ def test_cute_kernels_with_shared_memory_tensor_maps_and_clusters_have_plans(pro
     assert built(project, "--arch=sm_90", status=1, GOLDEN_CACHE=str(tmp_path / "another")) == values
 
 
+@pytest.mark.slow
 def test_whatever_is_unknown_goes_to_the_launcher(project):
     project.cases(
         KERNELS

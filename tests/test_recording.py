@@ -94,6 +94,7 @@ def test_a_test_that_does_not_pass_whole_records_nothing(project):
     assert project.stored() == before and "updated" not in run.text and list(run.verdicts.values()) == ["error"], run
 
 
+@pytest.mark.slow
 def test_tensor_snapshot_sees_all_that_changes(empty):
     empty.write("test_changing.py", CHANGING)
     assert empty.run("pytest", "--snapshot-update").status == empty.run("pytest").status == 0

@@ -255,6 +255,7 @@ for step in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_launcher_compiles_only_what_is_new(project, tmp_path):
     script = project.write("cases/_launch.py", LAUNCHER)
     first, second = (project.run("python", script, *steps, GOLDEN_CACHE=tmp_path / "cache") for steps in ("3", "132"))

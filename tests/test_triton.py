@@ -17,6 +17,7 @@ def add(a, c, amount, n, BLOCK: tl.constexpr):
 """
 
 
+@pytest.mark.slow
 def test_launchers_as_people_write_them_get_values(project, triton_site):
     project.env["PYTHONPATH"] = str(triton_site)
     project.cases(
