@@ -89,7 +89,6 @@ def test_commands_take_cases_from_another_checkout_whose_conftest_lists_plugins(
     assert run.status == 0 and "demo.py::a[tilelang-c" in run.text, run
 
 
-@pytest.mark.slow
 def test_an_installed_plugin_that_patches_through_a_helper_reaches_builders(project):
     project.write("site/plug.py", "def pytest_runtest_setup():\n    import _off; _off.apply()")
     project.write("site/_off.py", OFF_BY_ONE)
@@ -100,6 +99,7 @@ def test_an_installed_plugin_that_patches_through_a_helper_reaches_builders(proj
     assert project.update(PYTHONPATH=project.root / "site").verdicts == {"a": "wrong"}
 
 
+@pytest.mark.slow
 def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
     recorded.write(
         "mine.py",
@@ -131,7 +131,6 @@ def test_other_kinds_of_patch(recorded, patch):
     assert wrong(recorded.pytest()) == {"b"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "write"),
     [
