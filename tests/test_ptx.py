@@ -113,6 +113,19 @@ def test_variables_are_aligned_as_they_ask(blobs):
 
 
 @pytest.mark.parametrize(
+    ("name", "offset"), [("a", 0), ("b", 0x70), ("c", 0x270), ("wide", 0x280), ("outer", 0x2A8), ("tile", 0)]
+)
+def test_shared_variables_have_the_low_address_bits_that_ptxas_gives_them(blobs, name, offset):
+    """The offsets are read from the machine code of ptxas 13.0."""
+    own = {"a": (100, 16), "unused": (8, 4), "b": (512, 16), "c": (8, 8), "wide": (40, 128)}
+    body = "".join(f" .shared .align {step} .b8 {each}[{size}];" for each, (size, step) in own.items())
+    body += "".join(f"mov.u32 t0, {each};" for each in ("outer", "wide", "c", "b", "a"))
+    text = text_of(f"{body} mov.u32 o0, {name}; and.b32 o0, o0, 1023;", ".shared .align 8 .b8 outer[24];")
+    (output, *_) = blobs.get_tensors(simulated(blobs, text).bits).values()
+    assert output[0, 0] == offset
+
+
+@pytest.mark.parametrize(
     ("body", "reason"),
     [
         ("mul.f32 t0, r0, r1; neg.f32 t1, t0; add.f32 o0, t1, r2;", "contract"),

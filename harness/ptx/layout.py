@@ -16,6 +16,7 @@ from harness.ptx.shadow import Shadow
 LOCAL, CONSTANT, WORKSPACE, SHARED, GLOBAL = 1 << 28, 2 << 28, 3 << 28, 1 << 32, 1 << 40
 # A shared address holds the rank of its block in the cluster. The driver keeps the first bytes for itself.
 RANK_SHIFT, _FIRST_SHARED = 24, 1024
+_LONGEST_SWIZZLE = 1024
 
 
 @dataclass(frozen=True)
@@ -83,15 +84,19 @@ class Layout:
 
 
 def _shared_regions(variables: dict[str, Variable], dynamic_bytes: int) -> dict[str, Region]:
-    static = {name: each for name, each in variables.items() if each.size is not None}
-    dynamic = [name for name in variables if name not in static]
-    parts = list(static.items())
+    """Packed in order as ptxas does it, since TMA and swizzles rest on the low bits of an address.
+
+    Each is then moved on by a multiple of the longest swizzle, to leave a gap in which a stray access is seen.
+    """
+    parts = {name: (each.size, each.alignment) for name, each in variables.items() if each.size is not None}
+    dynamic = [name for name in variables if name not in parts]
     if dynamic:
-        alignment = max(16, *(variables[name].alignment for name in dynamic))
-        parts.append((dynamic[0], Variable("shared", dynamic_bytes, alignment)))
-    if parts and len(static) < 2:  # Static memory comes first. Only among several variables does ptxas choose an order.
-        parts[0] = parts[0][0], Variable("shared", parts[0][1].size, _FIRST_SHARED)
-    regions = _placed(parts, _FIRST_SHARED)
+        parts[dynamic[0]] = dynamic_bytes, max(16, *(variables[name].alignment for name in dynamic))
+    regions, packed, free = {}, _FIRST_SHARED, _FIRST_SHARED
+    for name, (size, alignment) in parts.items():
+        packed += -packed % alignment
+        regions[name] = Region(_plain_name(name), free + (packed - free) % max(_LONGEST_SWIZZLE, alignment), size)
+        packed, free = packed + size, regions[name].stop + 16
     return regions | dict.fromkeys(dynamic, regions[dynamic[0]]) if dynamic else regions
 
 

@@ -166,6 +166,7 @@ class _Reader:
         self._functions: dict[str, list[Any]] = {}
         # The label that `ret` goes to, in each function that is being inlined.
         self._returns: list[str] = []
+        self._used: set[Any] = set()
 
     def read(self, module: list[Any]) -> None:
         for node in module[:-1]:
@@ -180,6 +181,13 @@ class _Reader:
             own = directives[: directives.index(".ptr")] if ".ptr" in directives else directives
             self.kernel.parameters[name] = _variable(own, "const", length)
         self._block(body)
+        # As ptxas lays out shared memory: the kernel's own variables, then the module's, and none that is not used.
+        variables = self.kernel.variables
+        self.kernel.variables = {
+            name: variables[name]
+            for name in sorted(variables, key=lambda name: name in self._scopes[0].values())
+            if name in self._used or variables[name].space != "shared"
+        }
 
     def _block(self, block: Any) -> None:
         serial = next(self._serials)
@@ -264,6 +272,7 @@ class _Reader:
         stem = name.rstrip("0123456789")
         for scope in reversed(self._scopes):
             if name in scope:
+                self._used.add(scope[name])
                 return scope[name]
             if family := scope.get(f"{stem}<>"):
                 return Register(f"{family.name}#{name[len(stem) :]}", family.bits)
