@@ -29,6 +29,7 @@ policy(
     link="https://github.com/tile-ai/tilelang/issues/2483",
     backends="tilelang-cuda",
     params={"src": INTEGERS, "dst": "bfloat16"},
+    versions="<=0.1.16",
     rounding="toward-zero",
     via="float32",
 )

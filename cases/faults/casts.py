@@ -67,6 +67,18 @@ INTEGER_TWICE = {
 fault("integer_to_float", **INTEGER_TWICE, backends=CUTE_BASED, archs=["sm_80", "sm_89"])
 fault("integer_to_float", **INTEGER_TWICE, backends="torch")
 
+# Up to 0.1.16 every width truncates, which cases/policies.py takes as meant.
+fault(
+    "integer_to_float",
+    "a scalar integer is truncated on its way to bfloat16, though a vector is rounded",
+    link=ISSUE(2483),
+    backends="tilelang-cuda",
+    params={"src": ["int16", "uint16", "int32", "uint32"], "dst": "bfloat16"},
+    variants={"lanes": 1},
+    versions=">0.1.16",
+    gives=lambda a, dst: numerics.convert(a, dst, rounding="toward-zero", via="float32"),
+)
+
 fault(
     "float_to_integer",
     "fp8 to int32 rounds to nearest",
