@@ -54,9 +54,10 @@ def diff_command(
     for folder, old, new in pairs:
         file, _, case = folder.rpartition("/")
         for point in sorted(old.entries.keys() | new.entries.keys()):
+            if old.entries.get(point) == new.entries.get(point):
+                continue
             if folder.startswith(f"{TESTS}/"):
-                if old.entries.get(point) != new.entries.get(point):
-                    of_tests[TestRecord(folder, new.target, point)] = old, new
+                of_tests[TestRecord(folder, new.target, point)] = old, new
             elif choice.selects(name := cell_id(nodeid_of(file), case, point, new.target)):
                 rows += _changes(name, point, old, new)
     for record, name in choice.named(list(of_tests)).items():

@@ -32,6 +32,10 @@ _LAUNCHING = _Lane("running", 300, _MOST_GPU_WORKERS)
 _TRANSLATING = _Lane("simulating", 30)
 
 
+def _lane_of(way: Evidence) -> _Lane:
+    return _LAUNCHING if way == "ran" else _TRANSLATING
+
+
 @dataclass(frozen=True, eq=False)
 class _Launcher:
     """A variant that goes through its toolchain's own launcher, on hardware or else under the stand-in for a GPU."""
@@ -65,8 +69,8 @@ class Running:
         self._replies, self._sent = Awaited[object, Any](), set[object]()
         self._backlog = Counter[_Lane]()
 
-    def start_cuda(self) -> None:
-        self._workers.plain_pool(_LAUNCHING.title, 1, (runner.start_cuda,))
+    def start_cuda(self, way: Evidence) -> None:
+        self._workers.plain_pool(_lane_of(way).title, 1, (runner.start_cuda,))
 
     def start(
         self,
@@ -96,7 +100,7 @@ class Running:
         if isinstance(step, _Launcher):
             lane, job = step.lane, step.job
         else:
-            lane, job = _LAUNCHING if step.evidence == "ran" else _TRANSLATING, (jobs.run_program, step)
+            lane, job = _lane_of(step.evidence), (jobs.run_program, step)
         self._sent.add(step)
         self._backlog[lane] += 1
         self._pool(lane).submit(partial(self._receive, lane, step), *job)

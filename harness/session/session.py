@@ -61,8 +61,9 @@ class Session:
         if judged := [cell for cell in cells if not isinstance(stand_ins.get(cell), Outcome)] + tried:
             self.workers.judges(judged[0], len(judged))
         built = {cell.target for cell in cells if cell not in stand_ins}
-        if not self.context.simulates and any(each.is_gpu and router.way_to_run(each) for each in built):
-            self._running.start_cuda()
+        for way in filter(None, {router.way_to_run(each) for each in built if each.is_gpu}):
+            if not self.context.simulates:
+                self._running.start_cuda(way)
         results, due = dict[Cell, Result](), list[Cell]()
 
         def run(cell: Cell, task: Task) -> None:
