@@ -219,3 +219,57 @@ def refill_before_the_first_read():
 
 
 fault(refill_before_the_first_read, "a pipeline refills a shared tile before its last read", link=ISSUE(2668))
+
+
+@sequential()
+def atomic_after_a_short_copy():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32"), C: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((4,), "int32")
+            T.copy(A, tile)
+            for _ in T.Parallel(4):
+                T.atomic_min(tile[0], 0)
+            T.copy(tile, C)
+
+    return main
+
+
+fault(
+    atomic_after_a_short_copy,
+    "no barrier parts a short copy from atomics on its tile",
+    where=lambda a, c: np.arange(4) == 0,
+    archs="sm_90+",
+    outcome="raced",
+)
+
+
+@sequential(high=3)
+def scan_after_a_gemm():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), B: T.Tensor((16, 64), "float16"), C: T.Tensor((64, 16), "float32")):
+        with T.Kernel(1, threads=256):
+            a = T.alloc_shared((64, 64), "float16")
+            b = T.alloc_shared((16, 64), "float16", scope="shared")
+            product = T.alloc_fragment((64, 16), "float32")
+            running = T.alloc_fragment((64, 16), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, product, transpose_B=True, clear_accum=True)
+            T.cummax(product, running, dim=1)
+            T.copy(running, C)
+
+    return main
+
+
+fault(
+    scan_after_a_gemm,
+    "a scan's scratch takes the place of an operand that another warp group's GEMM still reads",
+    where=lambda a, b, c: np.arange(64)[:, None] < 32,
+    archs="sm_90+",
+    outcome="raced",
+)

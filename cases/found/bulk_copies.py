@@ -147,3 +147,24 @@ def gemm_of_a_static_tile():
             T.copy(c, C)
 
     return main
+
+
+@sequential()
+def second_static_tile():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 2), "int64"), C: T.Tensor((2, 6), "int64")):
+        with T.Kernel(1, threads=32):
+            first = T.alloc_shared((2, 2), "int64", scope="shared")
+            second = T.alloc_shared((2, 2), "int64", scope="shared")
+            T.copy(A, first)
+            T.cumsum(first, second, dim=0)
+            T.copy(second, C[0:2, 0:2])
+
+    return main
+
+
+fault(
+    second_static_tile, "a static tile that follows another is not aligned for TMA", archs="sm_90+", outcome="crashed"
+)

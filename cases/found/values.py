@@ -302,3 +302,44 @@ def half_added_to_a_shared_tile():
 
 
 fault(half_added_to_a_shared_tile, "an atomic on shared memory uses a global-memory instruction", outcome="crashed")
+
+
+@sequential(low=0, high=1)
+def bool_fragment_written_twice():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((64,), "bool"),
+        B: T.Tensor((64,), "bool"),
+        C: T.Tensor((64,), "bool"),
+        C_later: T.Tensor((64,), "bool"),
+    ):
+        with T.Kernel(1, threads=32):
+            flags = T.alloc_fragment((64,), "bool")
+            T.copy(A, flags)
+            T.copy(flags, C)
+            for i in T.Parallel(64):
+                flags[i] = B[i]
+            T.copy(flags, C_later)
+
+    return main
+
+
+fault(bool_fragment_written_twice, "a vector load of bools is used again after a store to them")
+
+
+@sequential()
+def global_atomic_add_of_an_integer():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(C: T.Tensor((8, 8), "float16")):
+        with T.Kernel(1, threads=32):
+            for i, j in T.Parallel(8, 8):
+                T.atomic_add(C[i, j], 3)
+
+    return main
+
+
+fault(global_atomic_add_of_an_integer, "a vectorised atomic add reinterprets an operand of another dtype")
