@@ -1,5 +1,6 @@
 """Golden-output regression tests for GPU kernel compilers."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,9 @@ __all__ = [
     "tolerance",
     "torch_reference",
 ]
+
+# As NumPy loads, each of its threads spins for a tenth of a second by default. That was a fifth of a small run's work.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 _HOMES = {"bind": "declare.case", "case": "declare.case", "fault": "declare.rules", "policy": "declare.rules"}
 _HOMES |= {"tolerance": "declare.reference", "torch_reference": "declare.reference"}
