@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import lark
@@ -110,7 +110,9 @@ def _parser() -> lark.Lark:
     return lark.Lark.open_from_package("harness.ptx", "grammar.lark", parser="lalr", lexer="basic")
 
 
+@lru_cache(16)
 def parse(text: str) -> Kernel:
+    """Tests launch one kernel many times."""
     try:
         reader = _Reader(text)
         reader.read(_parser().parse(text).children)
