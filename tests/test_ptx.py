@@ -9,6 +9,7 @@ import pytest
 from ptx_programs import PROGRAMS, RECORD, fingerprint, program_of, tensors_of, text_of
 
 from harness.core import Blobs
+from harness.core.records import TensorMap
 from harness.run import model
 
 ONE = "0f3F800000"
@@ -170,6 +171,12 @@ def test_a_result_is_inexact_only_where_the_hardware_has_a_choice(blobs, body, r
 )
 def test_what_would_stop_a_gpu_crashes(blobs, body):
     assert simulated(blobs, text_of(body)).kind == "crashed"
+
+
+@pytest.mark.parametrize(("pitch", "rows", "kind"), [(128, 256, "bits"), (136, 8, "crashed"), (128, 257, "crashed")])
+def test_a_tensor_map_that_the_driver_refuses_crashes(blobs, pitch, rows, kind):
+    maps = [TensorMap(0, 1, (61, 30), (pitch,), (8, rows), (1, 1), 0, 0, 0, 0)]
+    assert simulated(blobs, text_of("", maps=1), maps=maps).kind == kind
 
 
 def test_mutated_ptx_gives_outcomes_only(blobs, monkeypatch):

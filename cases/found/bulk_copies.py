@@ -168,3 +168,25 @@ def second_static_tile():
 fault(
     second_static_tile, "a static tile that follows another is not aligned for TMA", archs="sm_90+", outcome="crashed"
 )
+
+
+@sequential()
+def store_past_an_odd_end():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((32,), "float32"), C: T.Tensor((30,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((32,), "float32")
+            T.copy(A, tile)
+            T.copy(tile, C[0])
+
+    return main
+
+
+fault(
+    store_past_an_odd_end,
+    "TMA stores past the end of a tensor, up to the next 16 bytes",
+    archs="sm_90+",
+    outcome="overran",
+)

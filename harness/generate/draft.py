@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from harness.generate.kernel import GeneratedKernel, Parameter
 from harness.numerics import FORMATS
 from harness.sequential import UndefinedError
@@ -55,6 +57,13 @@ class Tile:
         parts = (each if isinstance(each, str) else f"{each[0]}:{plus(*each)}" for each in self.axes)
         return f"{self.name}[{', '.join(parts)}]"
 
+    def beside(self, other: "Tile") -> str:
+        """As a side of a copy, by its corner alone where the `other` side gives its shape."""
+        if self.is_whole or not other.is_whole or (self.scope, self.shape) != ("global", other.shape):
+            return str(self)
+        is_last = all(isinstance(each, tuple) for each in self.axes[-len(self.shape) :])
+        return self.at([0] * len(self.shape)) if is_last and other.scope != "global" else str(self)
+
     def at(self, indices: Sequence[object]) -> str:
         """One element."""
         return str(self.within([str(each) for each in indices]))
@@ -95,6 +104,10 @@ class Style:
     # The largest input, and whether floats have fractions.
     reach: int
     divisor: int
+    # The chance that a tensor ends inside its last tile, that an extent is hidden, and that its rows have gaps.
+    ragged: float
+    dynamic: float
+    strided: float
     # The chance of each table's entries, most of which is 0.
     weights: dict[object, float] = field(default_factory=dict)
 
@@ -175,8 +188,9 @@ class Draft:
     def kernel(self) -> GeneratedKernel:
         style, text = self.style, self.text
         head = f"with T.Kernel({style.blocks}, threads={style.threads}){' as bx' if style.blocks > 1 else ''}:"
+        switches = tuple(sorted(set(text.switches)))
         top = [f"    {each}" for each in (*text.allocations, *text.loads)]
-        return GeneratedKernel(tuple(text.parameters), "\n".join([head, *top, *text.lines]), tuple(set(text.switches)))
+        return GeneratedKernel(tuple(text.parameters), "\n".join([head, *top, *text.lines]), switches)
 
     def attempt(self, add: Callable[["Draft"], None]) -> bool:
         before = _Text(**{name: list(each) for name, each in vars(self.text).items()}), copy.copy(self.scope)
@@ -213,9 +227,25 @@ class Draft:
             axis, margin = self.random.randrange(len(shape)), self.pick([1, 3, 4, 8, 16])
             axes[axis], extents[axis] = (self.pick(["0", str(margin)]), shape[axis]), shape[axis] + margin
         tensor = self.parameter(stem, (*(each.extent for each in stacked), *extents) or (1,), dtype, reach)
-        if tensor.shape == shape:
+        # What a workspace lost past its end would be missed later.
+        made = self.text.parameters[-1] = self._varied(self.text.parameters[-1], () if stem == "G" else shape)
+        if tensor.shape == shape and made.dynamic_axis is None and not made.uncut_shape:
             return tensor
         return Tile(tensor.name, "global", dtype, (*map(str, stacked), *axes) or ("0",))
+
+    def _varied(self, tensor: Parameter, last_tile: Shape) -> Parameter:
+        style, shape = self.style, list(tensor.shape)
+        if last_tile and self.maybe(style.ragged):
+            axis = -self.random.randint(1, len(last_tile))
+            length = last_tile[axis]
+            shape[axis] -= self.pick([1, 8, length // 2, self.random.randrange(length)]) % length
+            tensor = replace(tensor, shape=tuple(shape), uncut_shape=tensor.shape)
+        # TileLang takes a hidden pitch to suit TMA, and its launcher refuses any other.
+        if self.maybe(style.dynamic) and (len(shape) == 1 or shape[-1] * FORMATS[tensor.dtype].bits % 128 == 0):
+            return replace(tensor, dynamic_axis=self.random.randrange(len(shape)))
+        if len(shape) > 1 and self.maybe(style.strided):
+            return replace(tensor, gap=self.pick([1, 4, 8, 16, 64]))
+        return tensor
 
     def source(self, shape: Shape, dtype: str, reach: int | None = None) -> Tile:
         counters = [each for each in self.scope.counters if each not in self.scope.lanes and self.maybe(0.8)]

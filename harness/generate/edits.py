@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from harness.generate.kernel import GeneratedKernel
 from harness.numerics import FORMATS
-from harness.sequential import UndefinedError
+from harness.sequential import Meaning, UndefinedError
 
 Place = tuple[type, int, int, int | None, int | None]
 _PLAIN_LOOPS = dict.fromkeys(["T.Pipelined", "T.unroll", "T.vectorized"], "T.serial")
+_PLAIN_TENSOR = "T.Tensor"
 _NEEDED_KEYWORDS = "threads", "dim", "op"
 
 
@@ -68,10 +69,17 @@ def _edited(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel:
 
 
 def _substituted(kernel: GeneratedKernel, old: str, new: str) -> GeneratedKernel:
+    if new == _PLAIN_TENSOR:
+        return replace(kernel, parameters=tuple(each.plain if each.name == old else each for each in kernel.parameters))
+
+    def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(int(new) if str(extent) == old else extent for extent in shape)
+
     parameters = [
         replace(
             each,
-            shape=tuple(int(new) if str(extent) == old else extent for extent in each.shape),
+            shape=resized(each.shape),
+            uncut_shape=resized(each.uncut_shape),
             dtype=new if each.dtype == old else each.dtype,
             divisor=1 if each.dtype == old else each.divisor,
         )
@@ -100,6 +108,13 @@ def _with_outputs(kernel: GeneratedKernel, names: Container[str]) -> GeneratedKe
     return replace(kernel, parameters=tuple(replace(each, is_output=each.name in names) for each in kernel.parameters))
 
 
+def _leaves_a_whole_tensor(kernel: GeneratedKernel, meaning: Meaning) -> bool:
+    """That has a meaning, but an edit that brings it about may trade one fault for another."""
+    cut = {each.name for each in kernel.parameters if each.uncut_shape}
+    leaving = (statement for statement, did in meaning.traits.items() if any("past the end" in each for each in did))
+    return any(cut.isdisjoint(re.findall(r"\w+", ast.unparse(each))) for each in leaving)
+
+
 def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel | None:
     """A deletion takes along the statements that cannot do without it. None if nothing with a meaning is left."""
     kernel, may_delete = _edited(kernel, edits), any(each.places and not each.new for each in edits)
@@ -121,6 +136,8 @@ def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel |
                 return None
             kernel = _edited(kernel, [deletion([error.statement])])
             continue
+        if _leaves_a_whole_tensor(kernel, meaning):
+            return None
         if not meaning.unread:
             return _with_outputs(kernel, meaning.outputs) if meaning.outputs else None
         # A race over what nobody reads is no fault.
@@ -165,6 +182,7 @@ def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
     for old in (*kernel.switches, *(each for each in FORMATS if each not in ("int32", "float32"))):
         if old in kernel.switches or f"'{old}'" in kernel.body or any(each.dtype == old for each in kernel.parameters):
             yield Edit(old, "float32" if "float" in old else "int32")
+    yield from (Edit(each.name, _PLAIN_TENSOR) for each in kernel.parameters if each.is_unusual)
     nodes = [each for each in ast.walk(tree.body[0]) if isinstance(each, ast.expr)]
     for node in sorted(nodes, key=lambda each: -len(ast.unparse(each))):
         yield from (Edit(ast.unparse(node), each, (place_of(node),)) for each in _plainer(node))

@@ -48,7 +48,7 @@ def write_out(draft: Draft, source: Tile) -> None:
 
 def _copy(draft: Draft, source: Tile, target: Tile) -> None:
     if draft.maybe(0.75):
-        draft.line(f"T.copy({source}, {target}{_copy_hints(draft)})")
+        draft.line(f"T.copy({tiles.sides(draft, source, target)}{_copy_hints(draft)})")
     else:
         with _parallel(draft, source.shape) as at:
             draft.line(f"{target.at(at)} = {source.at(at)}")
@@ -251,7 +251,7 @@ def scan(draft: Draft) -> None:
 def atomic(draft: Draft) -> None:
     if draft.maybe(0.3):
         dtype = draft.pick([each for each in draft.style.dtypes if each in _ATOMIC])
-        target = draft.parameter("C", tile(draft).shape, dtype)
+        target = draft.window("C", tile(draft).shape, dtype, ())
     else:
         target = tile(draft, dtypes=_ATOMIC, scopes=["global", "global", "shared"])
     name = f"T.atomic_{draft.pick(['add', 'add', 'max', 'min'])}"

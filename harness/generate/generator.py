@@ -12,6 +12,8 @@ from harness.generate.kernel import GeneratedKernel
 _DTYPES = {"float32": 6, "int32": 6, "float16": 6, "bfloat16": 2, "int8": 2, "uint8": 1.5, "int16": 1, "uint16": 0.7}
 _DTYPES |= {"uint32": 1, "int64": 1.5, "uint64": 0.5, "float64": 0.7, "bool": 0.7}
 _DTYPES |= {"float8_e4m3fn": 0.5, "float8_e5m2": 0.3}
+# Each chooses other passes, and none may change a result.
+_SWITCHES = "tl.enable_aggressive_shared_memory_merge", "tl.disable_wgmma", "tl.enable_lower_ldgstg"
 _NOT_IN_C = "bfloat16", "float8_e4m3fn", "float8_e5m2"
 
 
@@ -34,6 +36,9 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
         scopes=scopes,
         reach=chance.choice([1, 3, 7, 7, 15, 15, 100, 400, 2**34]),
         divisor=chance.choice([1, 1, 4]),
+        ragged=chance.choice([0, 0, 0, 0.6]),
+        dynamic=chance.choice([0, 0, 0, 0, 0, 0.6]),
+        strided=chance.choice([0, 0, 0, 0, 0, 0, 0, 0.6]),
     )
 
 
@@ -41,6 +46,7 @@ def generate(seed: int, number: int, *, is_for_cpu: bool) -> GeneratedKernel:
     for attempt in itertools.count():
         chance = random.Random(f"{seed} {number} {attempt}")
         draft = Draft(chance, _style(chance, is_for_cpu=is_for_cpu))
+        draft.text.switches += [each for each in _SWITCHES if not is_for_cpu and draft.maybe(0.04)]
         add_features(draft, chance.choice([1, 2, 2, 2, 3, 3]))
         for tile in [each for each in draft.text.tiles if each.scope != "global"][-2:]:
             draft.attempt(partial(write_out, source=tile))

@@ -2,12 +2,15 @@
 
 import ast
 import linecache
+import math
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from harness import inputs
 from harness.core import Cell, Record, Target, digest
@@ -19,7 +22,11 @@ _WIDTH = 120
 
 
 class Parameter(Record, frozen=True):
-    """Whole numbers from `low` to `high`, over `divisor`. With no shape it is the scalar `low`."""
+    """Whole numbers from `low` to `high`, over `divisor`. With no shape it is the scalar `low`.
+
+    The extent of its `dynamic_axis` is hidden from the compiler. With a `gap`, so many elements lie between its rows.
+    One that ends inside a tile has the `uncut_shape` that would hold it.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -29,10 +36,30 @@ class Parameter(Record, frozen=True):
     seed: int = 0
     divisor: int = 1
     is_output: bool = False
+    dynamic_axis: int | None = None
+    gap: int = 0
+    uncut_shape: tuple[int, ...] = ()
+
+    @property
+    def is_unusual(self) -> bool:
+        return bool(self.gap or self.uncut_shape) or self.dynamic_axis is not None
+
+    @property
+    def plain(self) -> "Parameter":
+        return replace(self, shape=self.uncut_shape or self.shape, uncut_shape=(), dynamic_axis=None, gap=0)
 
     @property
     def declaration(self) -> str:
-        return f'{self.name}: T.Tensor({self.shape}, "{self.dtype}")' if self.shape else f"{self.name}: T.int32"
+        if not self.shape:
+            return f"{self.name}: T.int32"
+        if self.gap:
+            pitched = *self.shape[:-1], self.shape[-1] + self.gap
+            strides = tuple(math.prod(pitched[axis + 1 :]) for axis in range(len(pitched)))
+            return f'{self.name}: T.StridedTensor({self.shape}, {strides}, "{self.dtype}")'
+        extents = list(map(str, self.shape))
+        if self.dynamic_axis is not None:
+            extents[self.dynamic_axis] = f'T.dynamic("of_{self.name}")'
+        return f'{self.name}: T.Tensor(({", ".join(extents)}{"," * (len(extents) == 1)}), "{self.dtype}")'
 
     @property
     def source(self) -> str:
@@ -71,10 +98,12 @@ class GeneratedKernel(Record, frozen=True):
         """What shrinking lowers."""
         nodes = list(ast.walk(ast.parse(self.body)))
         numbers = [each.value for each in nodes if isinstance(each, ast.Constant) and isinstance(each.value, int)]
-        return self.lines, len(nodes) + len(self.switches), sum(numbers)
+        unusual = [each for each in self.parameters if each.is_unusual]
+        return self.lines, len(nodes) + len(self.switches) + len(unusual), sum(numbers)
 
     def tree(self) -> ast.FunctionDef:
-        (function,) = ast.parse(f"def main({', '.join(each.name for each in self.parameters)}): pass").body
+        heads = (each.declaration if each.is_unusual else each.name for each in self.parameters)
+        (function,) = ast.parse(f"def main({', '.join(heads)}): pass").body
         assert isinstance(function, ast.FunctionDef)
         function.body = ast.parse(self.body).body
         return function

@@ -67,6 +67,11 @@ def blank(draft: Draft, shape: Shape, dtype: str, scope: str, *, is_plain: bool 
     return tile
 
 
+def sides(draft: Draft, source: Tile, target: Tile) -> str:
+    """The first arguments of a copy."""
+    return f"{source.beside(target)}, {target.beside(source)}" if draft.maybe(0.5) else f"{source}, {target}"
+
+
 def loaded(
     draft: Draft, shape: Shape, dtype: str, scope: str, *, reach: int | None = None, is_plain: bool = False
 ) -> Tile:
@@ -75,9 +80,9 @@ def loaded(
     if scope == "global":
         return tile
     if draft.maybe(0.5) or draft.scope.is_in_group:
-        draft.line(f"T.copy({draft.source(shape, dtype, reach)}, {tile})")
+        draft.line(f"T.copy({sides(draft, draft.source(shape, dtype, reach), tile)})")
     else:
-        draft.text.loads.append(f"T.copy({draft.parameter('A', shape, dtype, reach)}, {tile})")
+        draft.text.loads.append(f"T.copy({sides(draft, draft.window('A', shape, dtype, (), reach), tile)})")
     return tile
 
 

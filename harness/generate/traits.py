@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -46,7 +47,7 @@ def _worded(raw: set[str]) -> frozenset[str]:
 
 def by_statement(tree: ast.FunctionDef, arguments: Sequence[Any]) -> dict[ast.stmt, frozenset[str]]:
     dtypes = {
-        each.arg: format_of(value).name
+        each.arg: {format_of(value).name, *re.findall("dynamic|Strided", ast.unparse(each))}
         for each, value in zip(tree.args.args, arguments, strict=True)
         if hasattr(value, "shape")
     }
@@ -70,9 +71,9 @@ def _rebindings(tree: ast.FunctionDef) -> set[ast.stmt]:
     return found
 
 
-def _types_named(statement: ast.stmt, dtypes: dict[str, str]) -> set[str]:
+def _types_named(statement: ast.stmt, dtypes: dict[str, set[str]]) -> set[str]:
     names = () if hasattr(statement, "body") else ast.walk(statement)
-    return {dtypes[each.id] for each in names if isinstance(each, ast.Name) and each.id in dtypes}
+    return {word for each in names if isinstance(each, ast.Name) for word in dtypes.get(each.id, ())}
 
 
 def traits_in(tree: ast.FunctionDef, arguments: Sequence[Any]) -> frozenset[str]:

@@ -20,6 +20,7 @@ _TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32.ftz", "f64
 _DRIVERS_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32.ftz")
 _RANK, _TYPE, _INTERLEAVE, _SWIZZLE, _NAN_FILL, _ROUNDS = 4, 7, 11, 13, 15, 16
 CHUNK = 16
+_LONGEST_SIDE = 256
 
 
 def swizzled(addresses: Array, span: int | Array) -> Array:
@@ -69,6 +70,8 @@ def _steps(box: tuple[int, ...], every: int) -> Array:
 def encode(plan: TensorMap, address: int) -> bytes:
     if plan.element_type >= len(_DRIVERS_TYPES) or plan.swizzle > 3 or set(plan.element_strides) != {1}:
         raise UnmodelledError("its tensor map converts its elements, skips some or has an unknown swizzle")
+    if any(each % CHUNK for each in (address, *plan.strides)) or max(plan.box) > _LONGEST_SIDE:
+        raise CrashedError("CUDA_ERROR_INVALID_VALUE: a tensor map is not aligned to 16 bytes, or its box is too large")
     flags = len(plan.shape) - 1 << _RANK | _TYPES.index(_DRIVERS_TYPES[plan.element_type]) << _TYPE
     flags |= plan.interleave << _INTERLEAVE | plan.swizzle << _SWIZZLE | plan.oob_fill << _NAN_FILL
     strides = [*(each >> 4 for each in plan.strides), 0, 0, 0, 0][:4]

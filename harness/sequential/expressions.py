@@ -8,11 +8,12 @@ import numpy as np
 
 from harness.numerics import FORMATS, Array
 from harness.sequential.lanes import Lanes
-from harness.sequential.memory import Region
+from harness.sequential.memory import OUTSIDE, Region
 from harness.sequential.operations import HINTS, OPERATIONS, TAKES_A_PLACE, every_lane, whole_number
 from harness.sequential.values import OPERATORS, Operator, UndefinedError, Value, literal, require
 
 Names = ChainMap[str, Value | Region]
+_LONGEST_SLICE = 2**16
 _EITHER = Operator(lambda a, _: a, "bool int float")
 
 
@@ -54,30 +55,37 @@ class Evaluator:
             return every_lane(self.lanes, Region(whole.buffer, np.array(0)))
         return whole
 
-    def _part(self, whole: Region, index: ast.expr) -> Region:
+    def _part(self, whole: Region, index: ast.expr, like: tuple[int, ...] = ()) -> Region:
+        """With a shape that it is `like`, the last indices are its corner."""
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         require(len(parts) == len(whole.shape) and not whole.by_lane, "it has the wrong number of indices")
-        starts, lengths = [], []
-        for part, extent in zip(parts, whole.shape, strict=True):
-            start, length = self._span(part, extent)
+        starts, lengths, overhangs = [], [], []
+        for part, extent, implied in zip(parts, whole.shape, (0,) * (len(parts) - len(like)) + like, strict=True):
+            start, length = (self.number(part), implied) if implied else self._span(part, extent)
             require(FORMATS[start.dtype].kind == "int", "an index is no whole number")
-            is_inside = (start.data >= 0) & (start.data + (length or 1) <= extent)
-            require(is_inside | ~self.lanes.active, "an index is out of range")
-            starts.append(np.where(is_inside, start.data, 0).astype(int))
+            # In a global tensor a slice may end past the end, and an element may lie there.
+            last = (extent - 1 if length else np.inf) if whole.buffer.scope == "global" else extent - (length or 1)
+            is_allowed = (start.data >= 0) & (start.data <= last)
+            require(is_allowed | ~self.lanes.active, "an index is out of range")
+            starts.append(np.where(is_allowed, np.minimum(start.data, extent), 0).astype(int))
             lengths.append(length)
+            overhangs.append((0, max(0, int(starts[-1].max()) + (length or 1) - extent)))
+        addresses = whole.addresses
+        if any(after for _, after in overhangs):
+            addresses = np.pad(addresses, overhangs, constant_values=OUTSIDE)
         by_lane = self.lanes.depth > 0 or not any(lengths)
         by_lane = by_lane or any(each.ndim and np.ptp(each[self.lanes.active]) for each in starts)
         if not by_lane:
             firsts = [int(each[self.lanes.active][0] if each.ndim else each) for each in starts]
             window = tuple(slice(at, at + size) if size else at for at, size in zip(firsts, lengths, strict=True))
-            return Region(whole.buffer, whole.addresses[window], has_lost_axes=not all(lengths))
+            return Region(whole.buffer, addresses[window], has_lost_axes=not all(lengths))
         steps = iter(np.indices([each for each in lengths if each], sparse=True))
         shape = (-1, *(1 for each in lengths if each))
         indices = [
             np.broadcast_to(start, self.lanes.active.shape).reshape(shape) + (next(steps) if length else 0)
             for start, length in zip(starts, lengths, strict=True)
         ]
-        return Region(whole.buffer, whole.addresses[tuple(indices)], by_lane=True)
+        return Region(whole.buffer, addresses[tuple(indices)], by_lane=True)
 
     def _span(self, part: ast.expr, extent: int) -> tuple[Value, int]:
         """A start, and a length that is 0 for one index."""
@@ -87,7 +95,7 @@ class Evaluator:
         start = self.number(part.lower) if part.lower else literal(0)
         stop = self.number(part.upper) if part.upper else literal(extent)
         length = whole_number(self.lanes, Value(stop.data - start.data, stop.dtype))
-        require(0 < length <= extent, "a slice is empty or too long")
+        require(0 < length <= _LONGEST_SLICE, "a slice is empty or too long")
         return start, length
 
     def evaluate(self, node: ast.expr) -> Any:
@@ -131,6 +139,15 @@ class Evaluator:
                 values.append(self.number(node))
         return Value(np.where(holds, values[0].data, values[1].data), _EITHER.apply(values, active).dtype)
 
+    def _from_a_corner(self, source: ast.expr, target: ast.expr) -> list[Region] | None:
+        """The two sides of a copy between a whole tile and what looks like one element."""
+        for tile, corner, order in ((source, target, 1), (target, source, -1)):
+            is_corner = isinstance(corner, ast.Subscript) and ":" not in ast.unparse(corner.slice)
+            if isinstance(tile, ast.Name) and isinstance(corner, ast.Subscript) and is_corner:
+                whole = self.place(tile)
+                return [whole, self._part(self.place(corner.value), corner.slice, whole.shape)][::order]
+        return None
+
     def _call(self, node: ast.Call) -> Any:
         name = name_of(node)
         if name in ("T.if_then_else", "T.Select"):
@@ -139,7 +156,8 @@ class Evaluator:
             return self.apply(name, list(map(self.number, node.args)))
         require(name in OPERATIONS, f"{name} is not known")
         readers = [self.place if name.startswith(TAKES_A_PLACE) else self.evaluate, *[self.evaluate] * len(node.args)]
-        arguments = [read(each) for read, each in zip(readers, node.args, strict=False)]
+        arguments = self._from_a_corner(*node.args) if name == "T.copy" else None
+        arguments = arguments or [read(each) for read, each in zip(readers, node.args, strict=False)]
         options = {str(each.arg): self.evaluate(each.value) for each in node.keywords if each.arg not in HINTS}
         if scopes := [each.kind for each in arguments if isinstance(each, Region)]:
             self.lanes.traits.add(f"{name[2:].partition('_')[0]} {' '.join(scopes)}")

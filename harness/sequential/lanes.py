@@ -13,11 +13,15 @@ from typing import Any
 import numpy as np
 
 from harness.numerics import Array
-from harness.sequential.memory import READ, WRITE, Buffer, Region
+from harness.sequential.memory import OUTSIDE, READ, WRITE, Buffer, Region
 from harness.sequential.values import Value, cast, check_sum, grain, require
 
 # Owners above any thread's number, for work whose thread the compiler chooses.
 _STRANGERS = 2**32
+
+
+def _inside(addresses: Array, values: Array) -> tuple[Array, Array]:
+    return addresses[addresses != OUTSIDE], values[addresses != OUTSIDE]
 
 
 class Lanes:
@@ -66,7 +70,7 @@ class Lanes:
     def load(self, region: Region) -> Array:
         """Of a region that is `by_lane`, with the lanes first."""
         buffer, addresses = region.buffer, self._touch(READ, region)
-        found = buffer.data[addresses]
+        found = np.where(addresses == OUTSIDE, 0, buffer.data[addresses])
         require(~np.isnan(found), "it reads what nothing has written")
         if not region.by_lane:
             return found
@@ -77,7 +81,7 @@ class Lanes:
     def store(self, region: Region, data: Array, dtype: str) -> None:
         buffer, addresses = region.buffer, self._touch(WRITE, region)
         data = np.broadcast_to(data, region.shape)
-        data = cast(data[self.active] if region.by_lane else data, dtype, buffer.dtype)
+        addresses, data = _inside(addresses, cast(data[self.active] if region.by_lane else data, dtype, buffer.dtype))
         buffer.data[addresses], buffer.magnitudes[addresses] = data, 0
         if region.by_lane and self._is_seen_by_others(buffer) and len(np.unique(addresses)) < addresses.size:
             is_benign = not self.depth and buffer.scope != "shared" and np.array_equal(buffer.data[addresses], data)
@@ -87,7 +91,8 @@ class Lanes:
         """Atomically, with a NumPy ufunc."""
         buffer, addresses = region.buffer, self._touch(f"atomic {operation.__name__}", region)
         data = np.broadcast_to(data, region.shape)
-        data, before = data[self.active] if region.by_lane else data, buffer.data[addresses]
+        addresses, data = _inside(addresses, data[self.active] if region.by_lane else data)
+        before = buffer.data[addresses]
         require(~np.isnan(before), "it updates what nothing has written")
         if operation is np.add:
             buffer.step = min(buffer.step, grain(data), grain(before))
@@ -127,9 +132,12 @@ class Lanes:
                 is_shared_by_all = self.are_together and np.all(addresses == addresses[:1])
                 require(is_shared_by_all, "threads use a fragment each in its own way")
                 return addresses
-        buffer.by_threads.note(kind, addresses.ravel(), owners.ravel())
+        touched, owners = _inside(addresses, owners)
+        buffer.by_threads.note(kind, touched, owners)
         if buffer.scope == "global":
-            buffer.by_blocks.note(kind, addresses.ravel(), np.full(addresses.size, self.block))
+            buffer.by_blocks.note(kind, touched, np.full(touched.size, self.block))
+        if touched.size < addresses.size:
+            self.traits.add(f"{did} past the end")
         return addresses
 
     def _private(self, kind: str, buffer: Buffer, addresses: Array) -> Array:

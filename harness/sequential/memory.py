@@ -12,6 +12,8 @@ from harness.sequential.values import require
 _NOBODY, _SEVERAL = -1, -2
 _WIDEST_ACCESS = 16
 READ, WRITE = "read", "write"
+# The address of what lies past the end of a global tensor. TileLang reads it as zero, and drops writes to it.
+OUTSIDE = -1
 
 
 class Accesses:
@@ -90,7 +92,7 @@ class Region:
     @property
     def kind(self) -> str:
         scope, start = self.buffer.scope, int(self.addresses.flat[0]) * FORMATS[self.dtype].bits // 8
-        if self.by_lane or self.addresses.size == self.buffer.size:
+        if self.by_lane or (self.addresses.size == self.buffer.size and not start):
             return scope
         if scope == "global":
             return "global-unaligned" if start % _WIDEST_ACCESS else scope

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.numerics import FORMATS, Array
 from harness.sequential.lanes import Lanes
-from harness.sequential.memory import Buffer, Region
+from harness.sequential.memory import OUTSIDE, Buffer, Region
 from harness.sequential.values import Value, cast, check_sum, exact, grain, literal, on_bits, require
 
 _WARP = 32
@@ -153,6 +153,7 @@ def _finalize_reducer(lanes: Lanes, reducer: Region, target: Region) -> None:
 
 def _vote(combine: Callable[..., Any], lanes: Lanes, region: Region) -> Value:
     require(region.buffer.scope != "fragment", "one thread votes on a fragment")
+    require(region.addresses != OUTSIDE, "a vote runs past the end of its tensor")
     data = lanes.load(region if region.by_lane else every_lane(lanes, region))
     return Value(combine(data.reshape(len(data), -1) != 0, axis=1).astype(float), "bool")
 
