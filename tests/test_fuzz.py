@@ -17,6 +17,7 @@ from harness.generate.findings import case_file
 from harness.generate.generator import generate
 from harness.generate.kernel import GeneratedKernel, Parameter
 from harness.generate.shrinking import Shrinker
+from harness.generate.traits import traits_of
 from harness.generate.trials import Answer, Answers
 
 FAULTY_COMPILER = """\
@@ -54,6 +55,17 @@ def test_shrinking_keeps_what_fails_and_little_else():
     while shrinker.candidates:
         shrinker.tell(["T.reduce_" in each.body for each in shrinker.candidates])
     assert "T.reduce_" in shrinker.best.body and shrinker.best.lines <= 8 and shrinker.best.meaning().outputs
+
+
+def test_shrinking_leaves_a_tensor_only_the_oddity_that_its_failure_needs():
+    source = Parameter("A", (2, 16), "int32", 0, 99, gap=8)
+    target = Parameter("C", (2, 13), "int32", 0, 3, is_output=True, dynamic_axis=0, uncut_shape=(2, 16))
+    body = "with T.Kernel(1, threads=32):\n    for i, j in T.Parallel(2, 16):\n        C[i, j] = A[i, j]"
+    shrinker = Shrinker(kernel := GeneratedKernel((source, target), body))
+    assert traits_of(kernel) == {"Strided", "dynamic", "write past the end"}
+    while shrinker.candidates:
+        shrinker.tell(["dynamic" in traits_of(each) for each in shrinker.candidates])
+    assert traits_of(shrinker.best) == {"dynamic"}
 
 
 class FailingOn:

@@ -62,6 +62,7 @@ def test_a_kernel_means_what_numpy_gives(body, right):
     ("for i in T.Parallel(32): ;   T.atomic_add(C[0, 0], i) ;   T.atomic_max(C[0, 0], i)", {}, "races"),
     ("T.copy(s, C)", {}, "nothing has written"),
     ("T.copy(A, s) ; C[0, tx] = s[0, tx + 1]", {}, "out of range"),
+    ("T.atomic_max(C[0, tx], A[0, tx + 1])", {}, "past the end"),
     ("T.copy(A[0:2, 32:64], s)", {}, "out of range"),
     ("C[0, tx] = T.if_then_else(T.any_of(A[0, 30:34]), 1, 2)", {}, "past the end"),
     ("C[0, tx] = T.Select(tx > 0, A[0, tx - 1], 0)", {}, "out of range"),

@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from harness.generate.kernel import GeneratedKernel
+from harness.generate.kernel import ODDITIES, GeneratedKernel
 from harness.numerics import FORMATS
 from harness.sequential import Meaning, UndefinedError
 
 Place = tuple[type, int, int, int | None, int | None]
 _PLAIN_LOOPS = dict.fromkeys(["T.Pipelined", "T.unroll", "T.vectorized"], "T.serial")
-_PLAIN_TENSOR = "T.Tensor"
 _NEEDED_KEYWORDS = "threads", "dim", "op"
 
 
 @dataclass(frozen=True)
 class Edit:
-    """It puts `new` in each of the `places`, or with none for the word `old` throughout."""
+    """It puts `new` in each of the `places`, or with none for the word `old` throughout.
+
+    Where `new` is one of ODDITIES, it takes that from the parameter `old`.
+    """
 
     old: str
     new: str
@@ -69,8 +71,9 @@ def _edited(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel:
 
 
 def _substituted(kernel: GeneratedKernel, old: str, new: str) -> GeneratedKernel:
-    if new == _PLAIN_TENSOR:
-        return replace(kernel, parameters=tuple(each.plain if each.name == old else each for each in kernel.parameters))
+    if new in ODDITIES:
+        plainer = (each.without(new) if each.name == old else each for each in kernel.parameters)
+        return replace(kernel, parameters=tuple(plainer))
 
     def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(int(new) if str(extent) == old else extent for extent in shape)
@@ -182,7 +185,7 @@ def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
     for old in (*kernel.switches, *(each for each in FORMATS if each not in ("int32", "float32"))):
         if old in kernel.switches or f"'{old}'" in kernel.body or any(each.dtype == old for each in kernel.parameters):
             yield Edit(old, "float32" if "float" in old else "int32")
-    yield from (Edit(each.name, _PLAIN_TENSOR) for each in kernel.parameters if each.is_unusual)
+    yield from (Edit(each.name, oddity) for each in kernel.parameters for oddity in each.oddities)
     nodes = [each for each in ast.walk(tree.body[0]) if isinstance(each, ast.expr)]
     for node in sorted(nodes, key=lambda each: -len(ast.unparse(each))):
         yield from (Edit(ast.unparse(node), each, (place_of(node),)) for each in _plainer(node))

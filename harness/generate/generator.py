@@ -36,9 +36,9 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
         scopes=scopes,
         reach=chance.choice([1, 3, 7, 7, 15, 15, 100, 400, 2**34]),
         divisor=chance.choice([1, 1, 4]),
-        ragged=chance.choice([0, 0, 0, 0.6]),
-        dynamic=chance.choice([0, 0, 0, 0, 0, 0.6]),
-        strided=chance.choice([0, 0, 0, 0, 0, 0, 0, 0.6]),
+        ragged=0.6 * (chance.random() < 0.2),
+        dynamic=0.5 * (chance.random() < 0.1),
+        strided=0.6 * (chance.random() < 0.1),
     )
 
 

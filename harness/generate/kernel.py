@@ -19,6 +19,8 @@ from harness.numerics import Array, convert, widen
 from harness.sequential import Meaning, SequentialReference, meaning_of
 
 _WIDTH = 120
+# Fields of a Parameter, with their values in a plain one.
+ODDITIES: dict[str, object] = {"dynamic_axis": None, "gap": 0, "uncut_shape": ()}
 
 
 class Parameter(Record, frozen=True):
@@ -41,12 +43,12 @@ class Parameter(Record, frozen=True):
     uncut_shape: tuple[int, ...] = ()
 
     @property
-    def is_unusual(self) -> bool:
-        return bool(self.gap or self.uncut_shape) or self.dynamic_axis is not None
+    def oddities(self) -> list[str]:
+        return [name for name, plain in ODDITIES.items() if getattr(self, name) != plain]
 
-    @property
-    def plain(self) -> "Parameter":
-        return replace(self, shape=self.uncut_shape or self.shape, uncut_shape=(), dynamic_axis=None, gap=0)
+    def without(self, oddity: str) -> "Parameter":
+        shape = self.uncut_shape if oddity == "uncut_shape" else self.shape
+        return replace(self, shape=shape, **{oddity: ODDITIES[oddity]})
 
     @property
     def declaration(self) -> str:
@@ -98,11 +100,11 @@ class GeneratedKernel(Record, frozen=True):
         """What shrinking lowers."""
         nodes = list(ast.walk(ast.parse(self.body)))
         numbers = [each.value for each in nodes if isinstance(each, ast.Constant) and isinstance(each.value, int)]
-        unusual = [each for each in self.parameters if each.is_unusual]
-        return self.lines, len(nodes) + len(self.switches) + len(unusual), sum(numbers)
+        oddities = sum(len(each.oddities) for each in self.parameters)
+        return self.lines, len(nodes) + len(self.switches) + oddities, sum(numbers)
 
     def tree(self) -> ast.FunctionDef:
-        heads = (each.declaration if each.is_unusual else each.name for each in self.parameters)
+        heads = (each.declaration if each.oddities else each.name for each in self.parameters)
         (function,) = ast.parse(f"def main({', '.join(heads)}): pass").body
         assert isinstance(function, ast.FunctionDef)
         function.body = ast.parse(self.body).body

@@ -59,17 +59,17 @@ class Evaluator:
         """With a shape that it is `like`, the last indices are its corner."""
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         require(len(parts) == len(whole.shape) and not whole.by_lane, "it has the wrong number of indices")
-        starts, lengths, overhangs = [], [], []
+        starts, lengths, overhangs, is_global = [], [], [], whole.buffer.scope == "global"
         for part, extent, implied in zip(parts, whole.shape, (0,) * (len(parts) - len(like)) + like, strict=True):
             start, length = (self.number(part), implied) if implied else self._span(part, extent)
             require(FORMATS[start.dtype].kind == "int", "an index is no whole number")
             # In a global tensor a slice may end past the end, and an element may lie there.
-            last = (extent - 1 if length else np.inf) if whole.buffer.scope == "global" else extent - (length or 1)
+            last = (extent - 1 if length else np.inf) if is_global else extent - (length or 1)
             is_allowed = (start.data >= 0) & (start.data <= last)
             require(is_allowed | ~self.lanes.active, "an index is out of range")
             starts.append(np.where(is_allowed, np.minimum(start.data, extent), 0).astype(int))
             lengths.append(length)
-            overhangs.append((0, max(0, int(starts[-1].max()) + (length or 1) - extent)))
+            overhangs.append((0, max(0, int(starts[-1].max()) + (length or 1) - extent) if is_global else 0))
         addresses = whole.addresses
         if any(after for _, after in overhangs):
             addresses = np.pad(addresses, overhangs, constant_values=OUTSIDE)

@@ -131,6 +131,8 @@ def _gemm(lanes: Lanes, a: Region, b: Region, c: Region, **flags: Value) -> None
 
 def _atomic(name: str, lanes: Lanes, target: Region, operand: Region | Value) -> None:
     require(target.buffer.scope in ("global", "shared"), "an atomic is not on memory")
+    # TileLang then leaves the whole atomic out, which no document says.
+    require("read past the end" not in lanes.traits, "an atomic's operand lies past the end of its tensor")
     require(isinstance(operand, Region) != target.by_lane, "an atomic mixes a tile and an element")
     data = _tile(lanes, operand, target) if isinstance(operand, Region) else operand.data
     lanes.update(target, _COMBINE[name], exact(data, target.dtype, lanes.active if target.by_lane else True))
