@@ -58,13 +58,13 @@ def test_cast(snapshot, src, dst, lanes, threads):
         assert result.cpu().numpy().tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)
 """
 # No harness can do with less: one import, TileLang's tracing and passes on every core, and as few calls of the C++
-# compiler as fill the cores. Nothing is run, judged or stored.
+# compiler as fill the cores. Only C is run, compared and stored.
 FLOOR = """
-import collections, gc, multiprocessing, os, re, runpy, subprocess, sys, tempfile
+import collections, ctypes, gc, multiprocessing, os, re, runpy, subprocess, sys, tempfile
 gc.disable()
-import pytest, tilelang, torch
+import numpy, pytest, tilelang, torch
 from tilelang import tvm
-from _kernel import cast, size_of
+from _kernel import cast, size_of, values
 
 BACKEND, CORES = {backend!r}, {cores}
 if BACKEND == "tilelang-cutedsl":
@@ -96,8 +96,14 @@ def lower(point):
 
 def compile(text):
     if BACKEND == "tilelang-c":
-        command = ["g++", "-std=c++17", "-fPIC", "-shared", "-xc++", "-", "-o", tempfile.mktemp(dir=".")]
+        command = ["g++", "-std=c++17", "-fPIC", "-shared", "-xc++", "-", "-o", library := tempfile.mktemp(dir=".")]
         subprocess.run([*command, "-I" + tilelang.env.TILELANG_TEMPLATE_PATH], input=text.encode(), check=True)
+        for index in set(re.findall(r"\\bk(\\d+)\\(", text)):
+            src, dst, lanes, threads = points[int(index)]
+            made = numpy.empty((given := values(src, lanes, threads)).shape, dst)
+            ctypes.CDLL(library)[f"k{{index}}"](given.ctypes, made.ctypes)
+            assert (made == given.astype(dst)).all()
+            made.tofile(f"{{library}}.{{index}}")
     else:
         with tvm.target.Target({target!r}) as target:
             tvm.get_global_func("tilelang_callback_cuda_compile")(text, target, {{}})

@@ -29,10 +29,10 @@ def test_new_then_recorded_then_changed(project):
 
 def test_wrong_is_never_recorded_and_a_fault_covers_its_region_only(project):
     project.cases("""
-    import tilelang.language as T
-
     @case(inputs=counting, reference=lambda a: a)
     def broken():
+        import tilelang.language as T
+
         return mapped(lambda x: T.if_then_else(x > 12, 0, x))
     """)
     run = project.update()

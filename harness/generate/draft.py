@@ -239,10 +239,10 @@ class Draft:
             axis = -self.random.randint(1, len(last_tile))
             length = last_tile[axis]
             shape[axis] -= self.pick([1, 8, length // 2, self.random.randrange(length)]) % length
-            tensor = replace(tensor, shape=tuple(shape), uncut_shape=tensor.shape)
-        # TileLang takes a hidden pitch to suit TMA, and its launcher refuses any other.
-        if self.maybe(style.dynamic) and (len(shape) == 1 or shape[-1] * FORMATS[tensor.dtype].bits % 128 == 0):
-            return replace(tensor, dynamic_axis=self.random.randrange(len(shape)))
+            tensor = tensor.cut_to(tuple(shape), tensor.shape)
+        if self.maybe(style.dynamic):
+            hidden = replace(tensor, dynamic_axis=self.random.randrange(len(shape)))
+            return tensor if hidden.hides_an_odd_pitch else hidden
         if len(shape) > 1 and self.maybe(style.strided):
             return replace(tensor, gap=self.pick([1, 4, 8, 16, 64]))
         return tensor

@@ -80,9 +80,7 @@ def _substituted(kernel: GeneratedKernel, old: str, new: str) -> GeneratedKernel
 
     parameters = [
         replace(
-            each,
-            shape=resized(each.shape),
-            uncut_shape=resized(each.uncut_shape),
+            each.cut_to(resized(each.shape), resized(each.uncut_shape)),
             dtype=new if each.dtype == old else each.dtype,
             divisor=1 if each.dtype == old else each.divisor,
         )
@@ -139,7 +137,7 @@ def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel |
                 return None
             kernel = _edited(kernel, [deletion([error.statement])])
             continue
-        if _leaves_a_whole_tensor(kernel, meaning):
+        if _leaves_a_whole_tensor(kernel, meaning) or any(each.hides_an_odd_pitch for each in kernel.parameters):
             return None
         if not meaning.unread:
             return _with_outputs(kernel, meaning.outputs) if meaning.outputs else None

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from harness import inputs
 from harness.core import Cell, Record, Target, digest
 from harness.core.tolerance import Tolerance
-from harness.numerics import Array, convert, widen
+from harness.numerics import FORMATS, Array, convert, widen
 from harness.sequential import Meaning, SequentialReference, meaning_of
 
 _WIDTH = 120
@@ -45,6 +45,16 @@ class Parameter(Record, frozen=True):
     @property
     def oddities(self) -> list[str]:
         return [name for name, plain in ODDITIES.items() if getattr(self, name) != plain]
+
+    @property
+    def hides_an_odd_pitch(self) -> bool:
+        """TileLang takes a hidden pitch to suit TMA, and its launcher refuses any other."""
+        is_hidden = self.dynamic_axis is not None and len(self.shape) > 1
+        return is_hidden and self.shape[-1] * FORMATS[self.dtype].bits % 128 != 0
+
+    def cut_to(self, shape: tuple[int, ...], uncut: tuple[int, ...]) -> "Parameter":
+        uncut = tuple(map(max, shape, uncut))
+        return replace(self, shape=shape, uncut_shape=() if uncut == shape else uncut)
 
     def without(self, oddity: str) -> "Parameter":
         shape = self.uncut_shape if oddity == "uncut_shape" else self.shape

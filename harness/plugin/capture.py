@@ -1,5 +1,6 @@
 """`--golden-capture`: seeds each test, holds its launches to their goldens, and runs it with no GPU if need be."""
 
+import gc
 import os
 import shlex
 import tempfile
@@ -153,6 +154,8 @@ class Capture:
                 if not any(first.iterdir()):
                     (first / "begun").touch()
                     early_build.build_for(list(filter(_is_test, session.items)), first, lock.close)
+            # To walk the objects of torch and a compiler takes a second, during the tests and as pytest ends.
+            gc.freeze()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -232,9 +232,9 @@ class Hooks:
             has_fixtures = any(map(pytest_setup.has_fixtures, items))
             with as_usage_error():
                 self.verdicts.reach([item.cell for item in items], has_fixtures=has_fixtures)
+            # To walk the objects of thousands of cells again takes seconds, during the tests and as Python ends.
+            gc.freeze()
             atexit.register(gc.freeze)
-        # To walk the objects of a compiler or of thousands of cells takes seconds, during the tests and as Python ends.
-        gc.freeze()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

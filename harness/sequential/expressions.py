@@ -8,12 +8,11 @@ import numpy as np
 
 from harness.numerics import FORMATS, Array
 from harness.sequential.lanes import Lanes
-from harness.sequential.memory import OUTSIDE, Region
-from harness.sequential.operations import HINTS, OPERATIONS, TAKES_A_PLACE, every_lane, whole_number
+from harness.sequential.memory import MOST_ELEMENTS, OUTSIDE, Region
+from harness.sequential.operations import HINTS, IS_GUARDED, OPERATIONS, TAKES_A_PLACE, every_lane, whole_number
 from harness.sequential.values import OPERATORS, Operator, UndefinedError, Value, literal, require
 
 Names = ChainMap[str, Value | Region]
-_LONGEST_SLICE = 2**16
 _EITHER = Operator(lambda a, _: a, "bool int float")
 
 
@@ -59,20 +58,21 @@ class Evaluator:
         """With a shape that it is `like`, the last indices are its corner."""
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         require(len(parts) == len(whole.shape) and not whole.by_lane, "it has the wrong number of indices")
-        starts, lengths, overhangs, is_global = [], [], [], whole.buffer.scope == "global"
+        is_tensor = whole.buffer.scope == "global" and whole.shape == whole.buffer.shape
+        starts, lengths, overhangs = [], [], []
         for part, extent, implied in zip(parts, whole.shape, (0,) * (len(parts) - len(like)) + like, strict=True):
             start, length = (self.number(part), implied) if implied else self._span(part, extent)
             require(FORMATS[start.dtype].kind == "int", "an index is no whole number")
-            # In a global tensor a slice may end past the end, and an element may lie there.
-            last = (extent - 1 if length else np.inf) if is_global else extent - (length or 1)
+            last = self._last_start(start, length, extent) if is_tensor else extent - (length or 1)
             is_allowed = (start.data >= 0) & (start.data <= last)
             require(is_allowed | ~self.lanes.active, "an index is out of range")
             starts.append(np.where(is_allowed, np.minimum(start.data, extent), 0).astype(int))
             lengths.append(length)
-            overhangs.append((0, max(0, int(starts[-1].max()) + (length or 1) - extent) if is_global else 0))
+            overhangs.append(max(0, int(starts[-1].max()) + (length or 1) - extent) if is_tensor else 0)
         addresses = whole.addresses
-        if any(after for _, after in overhangs):
-            addresses = np.pad(addresses, overhangs, constant_values=OUTSIDE)
+        if any(overhangs):
+            require(np.add(whole.shape, overhangs).prod(dtype=float) <= 4 * MOST_ELEMENTS, "a slice is too long")
+            addresses = np.pad(addresses, [(0, each) for each in overhangs], constant_values=OUTSIDE)
         by_lane = self.lanes.depth > 0 or not any(lengths)
         by_lane = by_lane or any(each.ndim and np.ptp(each[self.lanes.active]) for each in starts)
         if not by_lane:
@@ -87,6 +87,11 @@ class Evaluator:
         ]
         return Region(whole.buffer, addresses[tuple(indices)], by_lane=True)
 
+    def _last_start(self, start: Value, length: int, extent: int) -> float:
+        """A slice may end past the end of a tensor. An element may lie there if its index cannot be a constant."""
+        varies = not length and start.data.ndim and len(np.unique(self.lanes.each(start))) > 1
+        return np.inf if varies else extent - 1
+
     def _span(self, part: ast.expr, extent: int) -> tuple[Value, int]:
         """A start, and a length that is 0 for one index."""
         if not isinstance(part, ast.Slice):
@@ -95,7 +100,7 @@ class Evaluator:
         start = self.number(part.lower) if part.lower else literal(0)
         stop = self.number(part.upper) if part.upper else literal(extent)
         length = whole_number(self.lanes, Value(stop.data - start.data, stop.dtype))
-        require(0 < length <= _LONGEST_SLICE, "a slice is empty or too long")
+        require(length > 0, "a slice is empty")
         return start, length
 
     def evaluate(self, node: ast.expr) -> Any:
@@ -159,6 +164,9 @@ class Evaluator:
         arguments = self._from_a_corner(*node.args) if name == "T.copy" else None
         arguments = arguments or [read(each) for read, each in zip(readers, node.args, strict=False)]
         options = {str(each.arg): self.evaluate(each.value) for each in node.keywords if each.arg not in HINTS}
-        if scopes := [each.kind for each in arguments if isinstance(each, Region)]:
+        regions = [each for each in arguments if isinstance(each, Region)]
+        for region in () if name.startswith(IS_GUARDED) else regions:
+            require(region.addresses != OUTSIDE, f"{name} runs past the end of its tensor")
+        if scopes := [each.kind for each in regions]:
             self.lanes.traits.add(f"{name[2:].partition('_')[0]} {' '.join(scopes)}")
         return OPERATIONS[name](self.lanes, *arguments, **options)

@@ -11,6 +11,7 @@ from harness.sequential.values import require
 
 _NOBODY, _SEVERAL = -1, -2
 _WIDEST_ACCESS = 16
+MOST_ELEMENTS = 2**20
 READ, WRITE = "read", "write"
 # The address of what lies past the end of a global tensor. TileLang reads it as zero, and drops writes to it.
 OUTSIDE = -1
@@ -60,7 +61,7 @@ class Buffer:
     step: float = 1.0
 
     def __post_init__(self) -> None:
-        require(0 < self.size <= 2**20, "a buffer is empty or too large")
+        require(0 < self.size <= MOST_ELEMENTS, "a buffer is empty or too large")
         self.data, self.magnitudes = np.full(self.lanes * self.size, np.nan), np.zeros(self.lanes * self.size)
         self.by_threads, self.by_blocks = Accesses(self.size), Accesses(self.size)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.numerics import FORMATS, Array
 from harness.sequential.lanes import Lanes
-from harness.sequential.memory import OUTSIDE, Buffer, Region
+from harness.sequential.memory import Buffer, Region
 from harness.sequential.values import Value, cast, check_sum, exact, grain, literal, on_bits, require
 
 _WARP = 32
@@ -131,10 +131,10 @@ def _gemm(lanes: Lanes, a: Region, b: Region, c: Region, **flags: Value) -> None
 
 def _atomic(name: str, lanes: Lanes, target: Region, operand: Region | Value) -> None:
     require(target.buffer.scope in ("global", "shared"), "an atomic is not on memory")
-    # TileLang then leaves the whole atomic out, which no document says.
-    require("read past the end" not in lanes.traits, "an atomic's operand lies past the end of its tensor")
     require(isinstance(operand, Region) != target.by_lane, "an atomic mixes a tile and an element")
     data = _tile(lanes, operand, target) if isinstance(operand, Region) else operand.data
+    # TileLang then leaves the whole atomic out, which no document says.
+    require("read past the end" not in lanes.traits, "an atomic's operand lies past the end of its tensor")
     lanes.update(target, _COMBINE[name], exact(data, target.dtype, lanes.active if target.by_lane else True))
 
 
@@ -155,7 +155,6 @@ def _finalize_reducer(lanes: Lanes, reducer: Region, target: Region) -> None:
 
 def _vote(combine: Callable[..., Any], lanes: Lanes, region: Region) -> Value:
     require(region.buffer.scope != "fragment", "one thread votes on a fragment")
-    require(region.addresses != OUTSIDE, "a vote runs past the end of its tensor")
     data = lanes.load(region if region.by_lane else every_lane(lanes, region))
     return Value(combine(data.reshape(len(data), -1) != 0, axis=1).astype(float), "bool")
 
@@ -213,6 +212,8 @@ _SHUFFLES: dict[str, Any] = {"xor": np.bitwise_xor, "down": np.add, "up": np.sub
 _REDUCTIONS = "sum", "max", "min", "bitand", "bitor", "bitxor", "abssum", "absmax"
 # These take their first argument as a place, even where it names one element.
 TAKES_A_PLACE = ("T.atomic_", "T.reducer_update", "T.fill", "T.clear")
+# TileLang keeps only these within the end of a tensor.
+IS_GUARDED = ("T.copy", "T.atomic_", "T.fill", "T.clear")
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{f"T.alloc_{each}": partial(_allocate, each) for each in ("shared", "fragment", "local", "reducer")},
     **{f"T.reduce_{each}": partial(_reduce, each) for each in _REDUCTIONS},
