@@ -170,7 +170,7 @@ fault(
 )
 
 
-@sequential()
+@sequential(BOTH)
 def store_past_an_odd_end():
     import tilelang.language as T
 
