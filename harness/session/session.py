@@ -60,10 +60,9 @@ class Session:
             self.workers.expect(targets)
         if judged := [cell for cell in cells if not isinstance(stand_ins.get(cell), Outcome)] + tried:
             self.workers.judges(judged[0], len(judged))
-        built = {cell.target for cell in cells if cell not in stand_ins}
+        built = set() if self.context.simulates else {cell.target for cell in cells if cell not in stand_ins}
         for way in filter(None, {router.way_to_run(each) for each in built if each.is_gpu}):
-            if not self.context.simulates:
-                self._running.start_cuda(way)
+            self._running.start_cuda(way)
         results, due = dict[Cell, Result](), list[Cell]()
 
         def run(cell: Cell, task: Task) -> None:
