@@ -40,10 +40,10 @@ def _plain_name(symbol: str) -> str:
     return re.sub(r"^_ZZ.*E\d+(?=[A-Za-z_])|_[0-9a-f]{16}$", "", name)
 
 
-def _placed(variables: Iterable[tuple[str, Variable]], start: int) -> dict[str, Region]:
+def _placed(variables: Mapping[str, Variable]) -> dict[str, Region]:
     """Each has just the alignment that it asks for and a gap behind it, so that no luck hides a stray access."""
-    regions = {}
-    for name, each in variables:
+    regions, start = {}, 0
+    for name, each in variables.items():
         step = each.alignment
         start += (step - start) % (2 * step)
         regions[name] = Region(_plain_name(name), start, each.size or 0, step)
@@ -67,8 +67,8 @@ class Layout:
             space: {name: each for name, each in kernel.variables.items() if each.space == space}
             for space in ("local", "const", "shared")
         }
-        self.local = _placed(spaces["local"].items(), 0)
-        self.constant = _placed((spaces["const"] | kernel.parameters).items(), 0)
+        self.local = _placed(spaces["local"])
+        self.constant = _placed(spaces["const"] | kernel.parameters)
         self.shared = _shared_regions(spaces["shared"], dynamic_bytes)
         self.frame_bytes, self.shared_bytes = _end(self.local), _end(self.shared)
         self.constants = np.zeros(_end(self.constant), np.uint8)

@@ -21,7 +21,8 @@ _STRANGERS = 2**32
 
 
 def _inside(addresses: Array, values: Array) -> tuple[Array, Array]:
-    return addresses[addresses != OUTSIDE], values[addresses != OUTSIDE]
+    is_inside = addresses != OUTSIDE
+    return addresses[is_inside], values[is_inside]
 
 
 class Lanes:
