@@ -68,6 +68,21 @@ def test_shrinking_leaves_a_tensor_only_the_oddity_that_its_failure_needs():
     assert traits_of(shrinker.best) == {"dynamic"}
 
 
+@pytest.mark.parametrize(("word", "head"), [
+    ("T.Persistent", "with T.Kernel(3, threads=32) as block:"),
+    ("T.use_swizzle", "with T.Kernel(1, threads=32)"),
+])  # fmt: skip
+def test_shrinking_leaves_a_grid_only_what_its_failure_needs(word, head):
+    body = """with T.Kernel(3, threads=64) as block:
+    T.use_swizzle(2)
+    for bx, by in T.Persistent([2, 3], 3, block, 2):
+        C[bx, by] = 7"""
+    shrinker = Shrinker(GeneratedKernel((Parameter("C", (2, 3), "int32", 0, 3, is_output=True),), body))
+    while shrinker.candidates:
+        shrinker.tell([word in each.body for each in shrinker.candidates])
+    assert shrinker.best.body.startswith(head) and traits_of(shrinker.best) == {word.removeprefix("T.")}
+
+
 class FailingOn:
     """Stands for a compiler that gets each kernel with this word wrong."""
 

@@ -46,6 +46,7 @@ def first_row(values):
     ("T.copy(A, s) ; T.copy(s, C[1, 30])", first_row(np.r_[np.zeros(30), A[0, :2]])[::-1]),
     ("T.copy(A, s) ; T.atomic_add(C[0:2, 16:48], s)", np.c_[np.zeros((2, 16)), A[:, :16]]),
     ("for k in T.Pipelined(0, 2, 2): C[k, tx] = 1", np.ones((2, 32))),
+    ("for i, j in T.Persistent([2, 4], 1, bx): ;   T.copy(A[i, j * 8:j * 8 + 8], s[0, 0:8]) ;   T.copy(s[0, 0:8], C[1 - i, j * 8:j * 8 + 8])", A[::-1]),
     ("C[0, tx] = tx ; T.sync_threads() ; C[1, tx] = C[0, 31 - tx]", [np.arange(32), np.arange(32)[::-1]]),
 ])  # fmt: skip
 def test_a_kernel_means_what_numpy_gives(body, right):
@@ -84,6 +85,10 @@ def test_a_kernel_means_what_numpy_gives(body, right):
     ("if tx >= 0: s = T.alloc_shared((4,), 'int32')", {}, "bound again"),
     ("pass", {"threads": (32, 2)}, "not plain numbers"),
     ("T.copy(A, s) ; T.cumsum(s[1, :], dim=0)", {}, "open to doubt"),
+    ("for i, j in T.Persistent([2, 1], 2, bx): C[i, tx] = 1", {}, "not shared among all"),
+    ("for i, j in T.Persistent([2, 1], 1, bx): C[0, tx] = i", {}, "races"),
+    ("v = T.alloc_var('int32', init=0) ; for i, j in T.Persistent([2, 1], 1, bx): v += 1", {}, "more than allocations"),
+    ("for i, j in T.Persistent([2, 1], 1, bx): ;   if i == 0: T.clear(s) ;   C[i, tx] = s[0, tx]", {}, "nothing has written"),
     ("C[0, tx] = T.exp(1.0)", {}, "T.exp is not known"),
 ])  # fmt: skip
 def test_a_kernel_with_no_one_result_is_refused(body, options, reason):

@@ -96,7 +96,9 @@ class Style:
 
     is_for_cpu: bool
     threads: int
-    blocks: int
+    grid: Shape
+    # With any, so many blocks take the grid's places in turns, in groups of that size.
+    persistent: tuple[int, int] | None
     rows: int
     columns: int
     dtypes: list[str]
@@ -140,8 +142,8 @@ class Scope:
 class Draft:
     def __init__(self, chance: random.Random, style: Style) -> None:
         self.random, self.style, self.text, self._names = chance, style, _Text(), 0
-        block = (Index("bx", style.blocks),) if style.blocks > 1 else ()
-        self.scope = Scope(counters=block, indices=block)
+        self._block = tuple(map(Index, ("bx", "by", "bz"), style.grid)) if style.grid != (1,) else ()
+        self.scope = Scope(counters=self._block, indices=self._block)
 
     def maybe(self, chance: float) -> bool:
         return self.random.random() < chance
@@ -187,10 +189,18 @@ class Draft:
 
     def kernel(self) -> GeneratedKernel:
         style, text = self.style, self.text
-        head = f"with T.Kernel({style.blocks}, threads={style.threads}){' as bx' if style.blocks > 1 else ''}:"
+        declarations = [f"    {each}" for each in text.allocations]
+        work = [*(f"    {each}" for each in text.loads), *text.lines]
+        grid, names = ", ".join(map(str, style.grid)), ", ".join(map(str, self._block))
+        if style.persistent:
+            blocks, group = style.persistent
+            head = f"with T.Kernel({blocks}, threads={style.threads}) as block:"
+            loop = f"for {names} in T.Persistent([{grid}], {blocks}, block, {group}):"
+            work = [f"    {each}" for each in (loop, *work)]
+        else:
+            head = f"with T.Kernel({grid}, threads={style.threads}){f' as ({names})' if names else ''}:"
         switches = tuple(sorted(set(text.switches)))
-        top = [f"    {each}" for each in (*text.allocations, *text.loads)]
-        return GeneratedKernel(tuple(text.parameters), "\n".join([head, *top, *text.lines]), switches)
+        return GeneratedKernel(tuple(text.parameters), "\n".join([head, *declarations, *work]), switches)
 
     def attempt(self, add: Callable[["Draft"], None]) -> bool:
         before = _Text(**{name: list(each) for name, each in vars(self.text).items()}), copy.copy(self.scope)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from harness.generate.kernel import ODDITIES, GeneratedKernel
+from harness.generate.kernel import ODDITIES, GeneratedKernel, Parameter
 from harness.numerics import FORMATS
-from harness.sequential import Meaning, UndefinedError
+from harness.sequential import Meaning, UndefinedError, as_grid
 
 Place = tuple[type, int, int, int | None, int | None]
 _PLAIN_LOOPS = dict.fromkeys(["T.Pipelined", "T.unroll", "T.vectorized"], "T.serial")
 _NEEDED_KEYWORDS = "threads", "dim", "op"
+_TILE = re.compile(r"(\w+) = T\.alloc_(?:shared|fragment)\((\(.*?\)), .(\w+)")
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,18 @@ class _Replacer(ast.NodeTransformer):
 def _edited(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel:
     texts = {place: each.new for each in edits for place in each.places}
     kernel = replace(kernel, body=ast.unparse(_Replacer(texts).visit(ast.parse(kernel.body))))
+    known = [each.name for each in kernel.parameters]
+    for tile, shape, dtype in _TILE.findall(kernel.body):
+        if (name := _input_of(tile)) in kernel.body and name not in known:
+            added = Parameter(name, ast.literal_eval(shape), dtype, 0, 1 if dtype == "bool" else 3, len(known))
+            kernel = replace(kernel, parameters=(*kernel.parameters, added))
     for edit in (each for each in edits if not each.places):
         kernel = _substituted(kernel, edit.old, edit.new)
     return kernel
+
+
+def _input_of(tile: str) -> str:
+    return f"{tile}_in"
 
 
 def _substituted(kernel: GeneratedKernel, old: str, new: str) -> GeneratedKernel:
@@ -128,7 +138,7 @@ def applied(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel |
             kernel = _edited(kernel, [deletion(unused)])
             continue
         words = set(re.findall(r"\w+", kernel.body))
-        body = kernel.body if kernel.body.count("bx") > 1 else kernel.body.replace(" as bx:", ":")
+        body = re.sub(r" as (b[xyz]):(?!.*\b\1\b)", ":", kernel.body, flags=re.DOTALL)
         kernel = replace(kernel, body=body, parameters=tuple(each for each in kernel.parameters if each.name in words))
         try:
             meaning = kernel.meaning()
@@ -177,9 +187,14 @@ def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
     for statement in reversed(listed):
         if not re.match(r"\w+ = T\.alloc_", ast.unparse(statement)):
             yield deletion([statement])
+    yield from (Edit("T.Kernel", each, (place_of(tree.body[0]),)) for each in _plainer_grids(tree.body[0]))
     for statement in listed:
         head = ast.unparse(statement).partition("\n")[0]
         yield from (Edit(head, each, (place_of(statement),)) for each in _bodies(statement))
+    tiles = [name for name, *_ in _TILE.findall(kernel.body)]
+    for statement in listed:
+        if (tile := _computed(statement, tiles)) in tiles:
+            yield Edit(ast.unparse(statement), f"T.copy({_input_of(tile)}, {tile})", (place_of(statement),))
     for old in (*kernel.switches, *(each for each in FORMATS if each not in ("int32", "float32"))):
         if old in kernel.switches or f"'{old}'" in kernel.body or any(each.dtype == old for each in kernel.parameters):
             yield Edit(old, "float32" if "float" in old else "int32")
@@ -191,11 +206,38 @@ def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
     yield from (Edit(str(each), str(max(2, each // by))) for by in (4, 2) for each in sorted(extents, reverse=True))
 
 
+def _computed(statement: ast.stmt, tiles: list[str]) -> str:
+    """The tile that it fills from other tiles or by a loop. An input may do as well, and all before it then goes."""
+    match statement:
+        case ast.Expr(ast.Call(_, [source, *_, ast.Name(target)])):
+            is_a_load = (
+                ast.unparse(statement).startswith("T.copy") and ast.unparse(source).partition("[")[0] not in tiles
+            )
+            return "" if is_a_load else target
+        case ast.For(_, ast.Call(ast.Attribute(_, "Parallel")), [*_, ast.Assign([ast.Subscript(ast.Name(target))])]):
+            return target
+    return ""
+
+
+def _plainer_grids(launch: ast.stmt) -> Iterator[str]:
+    """Without its Persistent loop, or without one of several axes."""
+    if (grid := as_grid(launch)) is not launch:
+        yield ast.unparse(grid)
+        return
+    match grid.items:
+        case [ast.withitem(ast.Call(kernel, extents, options), ast.Tuple(names))]:
+            for axis, name in enumerate(map(ast.unparse, names)):
+                call = ast.Call(kernel, extents[:axis] + extents[axis + 1 :], options)
+                others = ", ".join(map(ast.unparse, names[:axis] + names[axis + 1 :]))
+                body = re.sub(rf"\b{name}\b", "0", ast.unparse(grid).partition("\n")[2])
+                yield f"with {ast.unparse(call)} as ({others}):\n{body}"
+
+
 def _bodies(statement: ast.stmt) -> Iterator[str]:
     """What a compound statement holds, to take its place."""
     text = "\n".join(map(ast.unparse, getattr(statement, "body", ())))
     match statement:
-        case ast.For(counters, ast.Call(loop, bounds)) if ast.unparse(loop) != "T.Parallel":
+        case ast.For(counters, ast.Call(loop, bounds)) if ast.unparse(loop) not in ("T.Parallel", "T.Persistent"):
             first = ast.unparse(bounds[0]) if len(bounds) > 1 and isinstance(counters, ast.Name) else "0"
             yield re.sub(rf"\b({'|'.join(re.findall('[a-z][0-9]*', ast.unparse(counters)))})\b", first, text)
         case ast.If(_, _, other):
@@ -215,12 +257,14 @@ def _plainer(node: ast.expr) -> Iterator[str]:
         case ast.Call(function, arguments, options):
             name = ast.unparse(function)
             if name == "T.Kernel":
-                blocks, threads = ast.literal_eval(arguments[0]), ast.literal_eval(options[0].value)
-                yield from [f"T.Kernel(1, threads={threads})"] if blocks > 1 else []
-                yield from [f"T.Kernel({blocks}, threads=32)"] if threads > 32 else []
+                grid, threads = ", ".join(map(ast.unparse, arguments)), ast.literal_eval(options[0].value)
+                yield from [f"T.Kernel(1, threads={threads})"] if len(arguments) == 1 and grid != "1" else []
+                yield from [f"T.Kernel({grid}, threads=32)"] if threads > 32 else []
             elif name in _PLAIN_LOOPS:
                 yield ast.unparse(ast.Call(ast.Name(_PLAIN_LOOPS[name]), arguments, []))
-            elif name not in ("T.Parallel", "T.serial", "T.grid", "T.ws") and not name.startswith("T.alloc"):
+            elif name not in ("T.Parallel", "T.serial", "T.grid", "T.Persistent", "T.ws") and not name.startswith(
+                "T.alloc"
+            ):
                 yield from (ast.unparse(each) for each in arguments if _is_number(each) and _gives_a_number(name))
             for option in (each for each in options if each.arg not in (*_NEEDED_KEYWORDS, "num_stages")):
                 yield ast.unparse(ast.Call(function, arguments, [each for each in options if each is not option]))

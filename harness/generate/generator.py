@@ -14,6 +14,7 @@ _DTYPES |= {"uint32": 1, "int64": 1.5, "uint64": 0.5, "float64": 0.7, "bool": 0.
 _DTYPES |= {"float8_e4m3fn": 0.5, "float8_e5m2": 0.3}
 # Each chooses other passes, and none may change a result.
 _SWITCHES = "tl.enable_aggressive_shared_memory_merge", "tl.disable_wgmma", "tl.enable_lower_ldgstg"
+_GRIDS = {(1,): 64, (2,): 14, (3,): 10, (2, 2): 4, (1, 3): 3, (2, 3): 2, (3, 2): 1, (2, 1, 2): 2}
 _NOT_IN_C = "bfloat16", "float8_e4m3fn", "float8_e5m2"
 
 
@@ -26,10 +27,13 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
     columns = min(columns, columns % 16 + 16) if is_for_cpu else columns
     dtypes = {name: weight for name, weight in _DTYPES.items() if not (is_for_cpu and name in _NOT_IN_C)}
     scopes = ["shared"] * chance.randint(1, 4) + ["fragment"] * chance.randint(0, 4) + ["global"] * chance.randint(0, 2)
+    (grid,) = chance.choices(list(_GRIDS), list(_GRIDS.values()))
+    is_persistent = len(grid) > 1 and chance.random() < 0.35
     return Style(
         is_for_cpu=is_for_cpu,
         threads=threads,
-        blocks=chance.choice([1, 1, 1, 2, 3]),
+        grid=grid,
+        persistent=(chance.choice([1, 2, 3]), chance.choice([1, 2, 8])) if is_persistent else None,
         rows=min(rows, max(2, (64 if is_for_cpu else 2048) // columns)),
         columns=columns,
         dtypes=chance.choices(list(dtypes), list(dtypes.values()), k=chance.choice([1, 1, 2, 3])),
@@ -37,7 +41,7 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
         reach=chance.choice([1, 3, 7, 7, 15, 15, 100, 400, 2**34]),
         divisor=chance.choice([1, 1, 4]),
         ragged=0.6 * (chance.random() < 0.2),
-        dynamic=0.5 * (chance.random() < 0.1),
+        dynamic=0.5 * (chance.random() < 0.07),
         strided=0.6 * (chance.random() < 0.1),
     )
 
@@ -47,6 +51,9 @@ def generate(seed: int, number: int, *, is_for_cpu: bool) -> GeneratedKernel:
         chance = random.Random(f"{seed} {number} {attempt}")
         draft = Draft(chance, _style(chance, is_for_cpu=is_for_cpu))
         draft.text.switches += [each for each in _SWITCHES if not is_for_cpu and draft.maybe(0.04)]
+        if len(draft.style.grid) > 1 and not is_for_cpu and draft.maybe(0.4):
+            order = draft.pick(["row", "column"])
+            draft.text.allocations.append(f'T.use_swizzle({draft.pick([1, 2, 10])}, order="{order}")')
         add_features(draft, chance.choice([1, 2, 2, 2, 3, 3]))
         for tile in [each for each in draft.text.tiles if each.scope != "global"][-2:]:
             draft.attempt(partial(write_out, source=tile))

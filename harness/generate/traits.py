@@ -20,6 +20,7 @@ for _held, _far in itertools.product(("fragment", "local"), ("global", "global-u
     _PLAIN |= {f"copy {_held} {_far}", f"copy {_far} {_held}"}
 _NAMED = {"Pipelined", "unroll", "vectorized", "ws", "Layout", "Fragment", "make_swizzled_layout", "alloc_var"}
 _NAMED |= {"sync_threads", "if_then_else", "Select", "ballot_sync", "syncthreads_count", "any_sync", "all_sync"}
+_NAMED |= {"Persistent", "use_swizzle"}
 _NAMED |= {name.removeprefix("T.") for name in OPERATORS}
 _ALIKE = {"any": "vote", "all": "vote", "cumsum": "scan", "cummax": "scan", "view": "reshape", "clear": "fill"}
 _ALIKE |= {"IfExp": "if_then_else", "float8_e4m3fn": "float8", "float8_e5m2": "float8"}

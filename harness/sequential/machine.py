@@ -13,6 +13,7 @@ import numpy as np
 
 from harness.numerics import Array, format_of, widen
 from harness.sequential.expressions import Evaluator, Names, name_of
+from harness.sequential.grids import as_grid, blocks_of, targets_of
 from harness.sequential.lanes import Lanes
 from harness.sequential.memory import Buffer, Region
 from harness.sequential.operations import ANNOTATIONS, HINTS
@@ -46,12 +47,16 @@ def meaning_of(kernel: ast.FunctionDef, arguments: Sequence[Any]) -> Meaning:
     traits: Traits = defaultdict(set)
     writers, readers = defaultdict[object, set[ast.stmt]](set), defaultdict[object, set[ast.stmt]](set)
     with np.errstate(all="ignore"):
-        for launch in kernel.body:
+        for launch in map(as_grid, kernel.body):
             for buffer in buffers.values():
                 buffer.by_blocks.clear()
-            for lanes, indices in _blocks(launch, list(buffers.values())):
+            for number, (threads, place) in enumerate(blocks_of(launch)):
+                lanes = Lanes(number, threads, list(buffers.values()))
+                indices: dict[str, Value | Region] = {
+                    name: Value(np.array(float(at)), "int32") for name, at in place.items()
+                }
                 lanes.barrier("global")
-                _Block(lanes, ChainMap(indices, names), traits).run(launch.body)  # type: ignore[attr-defined]
+                _Block(lanes, ChainMap(indices, names), traits).run(launch.body)
                 for buffer in lanes.buffers[len(buffers) :]:
                     writers[buffer.allocation] |= buffer.writers
                     readers[buffer.allocation] |= buffer.readers
@@ -68,10 +73,6 @@ def _given(value: Any) -> Value | Region:
     return buffer.whole()
 
 
-def _targets(node: ast.expr | None) -> list[str]:
-    return [] if node is None else [ast.unparse(each) for each in getattr(node, "elts", [node])]
-
-
 def _is_indexed_by(counters: list[str], statement: ast.stmt) -> bool:
     """Whether each turn has an element of its own, and reads no other of that buffer."""
     match statement:
@@ -82,19 +83,6 @@ def _is_indexed_by(counters: list[str], statement: ast.stmt) -> bool:
             elements = {ast.unparse(each) for each in loads if ast.unparse(each.value) == ast.unparse(buffer)}
             return counters[0] in map(ast.unparse, terms) and elements == {ast.unparse(target)}
     return isinstance(statement, ast.Pass)
-
-
-def _blocks(launch: ast.stmt, buffers: list[Buffer]) -> Iterator[tuple[Lanes, dict[str, Value | Region]]]:
-    match launch:
-        case ast.With([ast.withitem(ast.Call(ast.Attribute(_, "Kernel"), grid, [ast.keyword("threads", count)]), to)]):
-            sizes: list[Any] = [getattr(each, "value", None) for each in (*grid, count)]
-            *extents, threads = sizes
-            require(all(isinstance(each, int) for each in sizes), "the sizes of T.Kernel are not plain numbers")
-            for number, place in enumerate(np.ndindex(*extents)):
-                indices = [Value(np.array(float(each)), "int32") for each in place]
-                yield Lanes(number, threads, buffers[:]), dict(zip(_targets(to), indices, strict=False))
-        case _:
-            raise UndefinedError("a statement stands outside `with T.Kernel(..., threads=N)`")
 
 
 class _Block(Evaluator):
@@ -151,7 +139,7 @@ class _Block(Evaluator):
                     with self.lanes.changed(active=active):
                         self.run(body)
             case ast.For(target, ast.Call() as call, body, []):
-                self._for(_targets(target), call, body)
+                self._for(targets_of(target), call, body)
             case ast.While(test, body, []):
                 self._loop(self._while(test), body)
             case ast.Break():
