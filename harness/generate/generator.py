@@ -27,6 +27,8 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
     columns = min(columns, columns % 16 + 16) if is_for_cpu else columns
     dtypes = {name: weight for name, weight in _DTYPES.items() if not (is_for_cpu and name in _NOT_IN_C)}
     scopes = ["shared"] * chance.randint(1, 4) + ["fragment"] * chance.randint(0, 4) + ["global"] * chance.randint(0, 2)
+    # TileLang's prover takes twice as long over a large tile, which few faults need.
+    most_elements = 64 if is_for_cpu else chance.choice([512, 512, 2048])
     (grid,) = chance.choices(list(_GRIDS), list(_GRIDS.values()))
     is_persistent = len(grid) > 1 and chance.random() < 0.35
     return Style(
@@ -34,7 +36,7 @@ def _style(chance: random.Random, *, is_for_cpu: bool) -> Style:
         threads=threads,
         grid=grid,
         persistent=(chance.choice([1, 2, 3]), chance.choice([1, 2, 8])) if is_persistent else None,
-        rows=min(rows, max(2, (64 if is_for_cpu else 2048) // columns)),
+        rows=min(rows, max(2, most_elements // columns)),
         columns=columns,
         dtypes=chance.choices(list(dtypes), list(dtypes.values()), k=chance.choice([1, 1, 2, 3])),
         scopes=scopes,
