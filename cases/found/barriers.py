@@ -273,3 +273,36 @@ fault(
     archs="sm_90+",
     outcome="raced",
 )
+
+
+@sequential(turns=2)
+def memory_reused_after_a_loop():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((16,), "float64"),
+        B: T.Tensor((4,), "float16"),
+        turns: T.int32,
+        C: T.Tensor((2, 16), "float64"),
+        C_later: T.Tensor((4,), "float16"),
+    ):
+        with T.Kernel(1, threads=32):
+            first = T.alloc_shared((16,), "float64")
+            second = T.alloc_shared((4,), "float16")
+            for k in T.serial(turns):
+                T.copy(A, first)
+                for i in T.Parallel(16):
+                    C[k, i] = first[i]
+            T.copy(B, second)
+            T.copy(second, C_later)
+
+    return main
+
+
+fault(
+    memory_reused_after_a_loop,
+    "no barrier parts a loop's last read of a tile from the next tile in its memory",
+    where=lambda a, b, turns, c, later: (np.arange(16) == 0, later > 0),
+    outcome="raced",
+)
