@@ -41,9 +41,18 @@ def test_diff_list_and_show(project):
     assert project.golden("diff", "--targets", f"torch:{host}", f"tilelang-c:{host}").text == text
     assert "[255] 255 (0xff) -> -1 (0xffffffff)" in project.golden("show", "-k", "int32 and tilelang-c:").text
     project.commit()
+    # A release archive may leave the goldens out.
+    project.write(".git/info/attributes", "snapshots export-ignore\n")
     shutil.rmtree(project.root / "snapshots")
+    staged = project.git("ls-files", "--stage")
     assert project.golden("diff", "HEAD~", "HEAD").text == text
+    assert project.git("ls-files", "--stage") == staged
     assert project.golden("diff", "no-such-revision").status == 1
+
+    project.git("checkout", "--", "snapshots")
+    project.run("sh", "-c", "mkdir 'in side' && mv cases snapshots pytest.ini 'in side'")
+    project.commit()
+    assert project.run("sh", "-c", "cd 'in side' && golden diff").text == "no differences\n"
 
 
 def test_targets_says_what_is_missing(empty):

@@ -1,8 +1,7 @@
 """Compares two states of the snapshot folder, or two targets in one, by value. It needs no cases."""
 
-import io
+import os
 import subprocess
-import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,20 +23,24 @@ class Side:
 
 
 def checked_out(snapshots: Path, revision: str, folder: Path) -> Path:
-    """Put the snapshot folder as it was at a revision into `folder`."""
+    """Put the snapshot folder as it was at a revision into `folder`, as a checkout would."""
+    folder.mkdir()
+    # The user's own index stays as it is.
+    environment = os.environ | {"GIT_INDEX_FILE": str(folder / "index")}
 
-    def git(*arguments: str) -> bytes:
-        done = subprocess.run(["git", *arguments], cwd=snapshots.parent, capture_output=True, check=False)
+    def git(*arguments: str, given: bytes = b"") -> bytes:
+        command = ["git", "--literal-pathspecs", *arguments]
+        done = subprocess.run(
+            command, input=given, cwd=snapshots.parent, env=environment, capture_output=True, check=False
+        )
         if done.returncode:
             raise GoldenError(f"git cannot read {revision!r}: {done.stderr.decode(errors='replace').strip()}")
         return done.stdout
 
-    tree = git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}").decode().strip()
-    if git("ls-tree", tree, "--", snapshots.name):
-        archive = git("--literal-pathspecs", "archive", tree, "--", snapshots.name)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-    return folder / snapshots.name
+    git("read-tree", git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}").decode().strip())
+    names = git("ls-files", "-z", "--", snapshots.name)
+    git("checkout-index", "-z", "--stdin", f"--prefix={folder}/tree/", given=names)
+    return folder / "tree" / os.fsdecode(git("rev-parse", "--show-prefix").removesuffix(b"\n")) / snapshots.name
 
 
 def is_revision(name: str, folder: Path) -> bool:
