@@ -31,7 +31,8 @@ def test_source_ptx_and_machine_code_of_one_variant(project):
     assert ", 80;" in (ptx := code(*CUDA, "--form=ptx")) and ", 70;" not in ptx
     assert ", 0x50" in (machine := code(*CUDA, "--form=machine")) and ", 0x46" not in machine
     assert "$0x50" in (machine := code("--arch=cpu", "--form=machine")) and "$0x46" not in machine
-    assert "cells are selected" in project.golden("code").text
+    assert "cells are selected" in (choices := project.golden("code").text)
+    assert "+ 80" in code(next(each.strip() for each in choices.splitlines() if "tilelang-c:" in each))
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Options and set-up that several commands share."""
 
 import contextlib
-import functools
 import sys
 import tempfile
 from collections.abc import Callable
@@ -64,20 +63,6 @@ def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return keyword_option(backends(archs(exhaustive(command))))
 
 
-def selecting(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add -k, --backend and --arch, and pass `selection` and `cells` in their place."""
-
-    @selection_options
-    @functools.wraps(command)
-    def with_cells(keyword: str | None, backends: list[str], archs: list[str], exhaustive: bool, **rest: Any) -> Any:
-        selection = Selection.parse(current_project(), backends, archs)
-        if not (cells := cells_of(selection, keyword, exhaustive=exhaustive)):
-            raise GoldenError(NONE_SELECTED)
-        return command(selection=selection, cells=cells, **rest)
-
-    return with_cells
-
-
 def cells_of(selection: Selection, keyword: str | None, *, exhaustive: bool) -> list[Cell]:
     cells = selection.cells(keyword, exhaustive=exhaustive)
     for path, reason in selection.project.failures.items():
@@ -112,9 +97,13 @@ def withdrawn(manifest: str | None = None) -> Callable[[click.Context, click.Par
 
 
 def only_cell(cells: list[Cell], variant: str | None) -> Cell:
+    if not cells:
+        raise GoldenError(NONE_SELECTED)
     if len(cells) > 1:
         listed = "".join(f"\n  {cell.id}" for cell in cells[:10])
-        raise GoldenError(f"{len(cells):,} cells are selected; narrow -k, --backend or --arch to one, such as:{listed}")
+        raise GoldenError(
+            f"{len(cells):,} cells are selected; name one by its id, or narrow -k, --backend or --arch:{listed}"
+        )
     if variant is not None and variant not in cells[0].variants:
         raise GoldenError(f"{cells[0].id} has the variants {' '.join(cells[0].variants)}")
     return cells[0]

@@ -7,15 +7,14 @@ import click
 
 from harness import backends
 from harness.cli.choice import Choice, choosing
-from harness.cli.common import NONE_SELECTED, only_cell, selecting, session_for
-from harness.core import Cell, Native, Outcome
+from harness.cli.common import NONE_SELECTED, only_cell, session_for
+from harness.core import Native, Outcome
 from harness.core.errors import GoldenError, amount
 from harness.core.targets import GPU_ARCHS, HOST, hardware
 from harness.report.code import machine_code_of, ptx_of
 from harness.report.show import Shown, describe
 from harness.session import jobs
 from harness.session.router import way_to_run
-from harness.session.selection import Selection
 from harness.store.folder import CaseStore, target_of
 
 
@@ -83,12 +82,13 @@ def _chosen(choice: Choice) -> list[Shown]:
 
 
 @click.command()
-@selecting
+@choosing
 @click.option("--form", type=click.Choice(["source", "ptx", "machine"]), default="source", show_default=True)
 @click.option("--variant", help="By default, the first.")
-def code_command(selection: Selection, cells: list[Cell], form: str, variant: str | None) -> None:
+def code_command(choice: Choice, form: str, variant: str | None) -> None:
     """One cell's generated source, PTX or machine code. Needs no GPU."""
-    cell, session = only_cell(cells, variant), session_for(selection)
+    selection = choice.selection
+    cell, session = only_cell(choice.cells(), variant), session_for(selection)
     name = variant or next(iter(cell.variants))
     made = session.sources([(cell, name)])[cell, name] if form == "source" else session.build([cell])[0].variants[name]
     if isinstance(made, Outcome):

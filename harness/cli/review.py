@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from harness.cli.choice import Choice
-from harness.cli.common import FILE, keyword_option, only_cell, scratch_folder, selecting, session_for
-from harness.core import Cell, Row, Run
+from harness.cli.choice import Choice, choosing
+from harness.cli.common import FILE, keyword_option, only_cell, scratch_folder, session_for
+from harness.core import Row, Run
 from harness.core.cell import cell_id
 from harness.core.errors import GoldenError
 from harness.core.files import write_atomically
@@ -21,7 +21,7 @@ from harness.report import diff as differ
 from harness.report import pages
 from harness.repro.script import script_for
 from harness.session.recorded_tests import TestRecord, records_in
-from harness.session.selection import Selection, keyword_matcher
+from harness.session.selection import keyword_matcher
 from harness.store.folder import TESTS, store_at
 
 
@@ -142,12 +142,13 @@ def report_command(
 
 
 @click.command()
-@selecting
+@choosing
 @click.option("--variant", help="The variant to reproduce. By default, the first that is wrong.")
 @click.option("-o", "--output", type=FILE, help="Write the script here, and not to standard output.")
-def repro_command(selection: Selection, cells: list[Cell], variant: str | None, output: Path | None) -> None:
+def repro_command(choice: Choice, variant: str | None, output: Path | None) -> None:
     """A standalone script that shows one cell's fault on a few inputs, for an upstream report."""
-    script = script_for(only_cell(cells, variant), variant, session_for(selection))
+    selection = choice.selection
+    script = script_for(only_cell(choice.cells(), variant), variant, session_for(selection))
     if output:
         write_atomically(output, script.encode())
     else:
