@@ -70,6 +70,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     option = early_config.known_args_namespace
     if _captures(early_config, option) and not (option.help or option.version):
         _ours("capture").install(early_config, option)
+    elif early_config.getini("golden_cases") and "PYTEST_XDIST_WORKER" not in os.environ:
+        _ours("head_start").follow_torch(early_config, option)
 
 
 def _captures(config: pytest.Config, option: Any) -> bool:

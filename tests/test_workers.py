@@ -40,3 +40,22 @@ if __name__ == "__main__":
 def test_every_job_gets_its_own_answer_however_fast_workers_die(empty):
     run = empty.run("timeout", "120", "python", empty.write("jobs.py", JOBS))
     assert (run.status, run.text.strip()) == (0, "[((2, 'crashed'), 6), ((3, 'error'), 6)]")
+
+
+def test_judges_import_torch_while_pytest_does_and_still_get_its_later_environment(project):
+    project.cases("""
+    import os, sys
+
+    HAD_TORCH = "torch" in sys.modules
+    import torch
+
+    def expected(a):
+        assert HAD_TORCH and os.environ["SET_LATER"] and torch.get_num_threads() == 1
+        return a
+
+    @case(inputs=counting, reference=expected, dsl="torch")
+    def same():
+        return lambda a: a.clone()
+    """)
+    project.write("test_later.py", 'import os\nos.environ["SET_LATER"] = "1"')
+    assert list(project.update(GOLDEN_JOBS="1").verdicts.values()) == ["new"]

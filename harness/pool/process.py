@@ -16,6 +16,7 @@ import signal
 import threading
 import time
 import warnings
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
@@ -39,9 +40,9 @@ class DiedError(Exception):
 
 
 class Process:
-    """Any thread may use it. One that has no `parent` is spawned, and first `imports` a module."""
+    """Any thread may use it. One that has no `parent` is spawned, and first `imports` some modules."""
 
-    def __init__(self, parent: "Process | None" = None, imports: str = __name__) -> None:
+    def __init__(self, parent: "Process | None" = None, imports: Sequence[str] = ()) -> None:
         self._parent = parent
         self._status: int | None = None
         self._asking, self._reaping = threading.Lock(), threading.Lock() if parent else _spawning
@@ -121,10 +122,11 @@ class Process:
         return status
 
 
-def _spawned(pipe: Connection, module: str) -> None:
+def _spawned(pipe: Connection, modules: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, daemon=True).start()
-    importlib.import_module(module)
+    for module in modules:
+        importlib.import_module(module)
     _serve(pipe)
 
 

@@ -23,14 +23,22 @@ class Server:
     """It starts with its first worker, runs `setup` and then the `loads`, and is started anew if it dies.
 
     Those only save time: if one leaves it dead or unfit to fork, it does without them. With `echo`, workers print
-    to the terminal. With a `parent`, it is itself forked from that server.
+    to the terminal. With a `parent`, it is itself forked from that server, unless it is given a `ready` process.
     """
 
-    def __init__(self, scratch: Path, setup: Job, *loads: Job, echo: bool = False, parent: Self | None = None) -> None:
+    def __init__(
+        self,
+        scratch: Path,
+        setup: Job,
+        *loads: Job,
+        echo: bool = False,
+        parent: Self | None = None,
+        ready: Process | None = None,
+    ) -> None:
         self._scratch, self._environment = Path(tempfile.mkdtemp(dir=scratch)), dict(os.environ)
         self._setup, self._preloads, self._echo, self._parent = setup, loads, echo, parent
         self._process: Process | None = None
-        self._path, self._spare = sys.path.copy(), None if parent else spare.take()
+        self._path, self._spare = sys.path.copy(), ready if parent else spare.take()
         self._starting, self._is_closed = threading.Lock(), False
 
     def start(self) -> Process:
@@ -47,7 +55,7 @@ class Server:
 
     def _start(self) -> None:
         if not self._is_closed:
-            self._process = process = self._parent.fork() if self._parent else self._spare or Process()
+            self._process = process = self._spare or (self._parent.fork() if self._parent else Process())
             self._spare = None
         if self._is_closed:
             self.close()

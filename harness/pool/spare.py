@@ -1,11 +1,14 @@
-"""A process that is spawned before it is needed, so that it loads the harness while this process does."""
+"""Processes that are spawned before they are needed, so that they import what this process does while it does."""
 
 import os
 import sys
 
 from harness.pool.process import Process
 
+# The name under which pytest can be told to start none with torch.
+PLUGIN = "kernel-golden-follows-torch"
 _spares: list[tuple[object, Process]] = []
+_with_torch: list[Process] = []
 
 
 def _inherited() -> object:
@@ -14,7 +17,7 @@ def _inherited() -> object:
 
 
 def spawn(module: str) -> None:
-    _spares.append((_inherited(), Process(imports=module)))
+    _spares.append((_inherited(), Process(imports=[module])))
 
 
 def take() -> Process | None:
@@ -24,6 +27,17 @@ def take() -> Process | None:
     return None
 
 
+def spawn_with_torch(module: str) -> None:
+    """Call it as torch begins to load here, so that it gets the same path and environment there."""
+    _with_torch.append(Process(imports=["torch", module]))
+
+
+def take_with_torch() -> Process | None:
+    return _with_torch.pop() if _with_torch else None
+
+
 def end() -> None:
     while _spares:
         _spares.pop()[1].end()
+    while _with_torch:
+        _with_torch.pop().end()

@@ -36,9 +36,13 @@ def enter_plain(given: Context) -> None:
     context = given
 
 
-def enter_judges(threads: int) -> None:
+def enter_judges(given: Context, threads: int) -> None:
     """References run as they would in pytest's own process, but share the cores."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    enter_plain(given)
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(threads)
 
 
 def enter_toolchain(given: Context, overlay: Sequence[Path], trusted: Sequence[str]) -> None:

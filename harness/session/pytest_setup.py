@@ -20,6 +20,7 @@ from _pytest.config import ConftestImportFailure, _prepareconfig
 from harness import backends
 from harness.core import Cell, Settings
 from harness.core.errors import GoldenError, UncheckedError, explain
+from harness.pool import spare
 from harness.pool.worker import at_close
 
 _ENTRY = "pytest_kernel_golden"
@@ -139,7 +140,7 @@ class Setup:
         self._acts: dict[Path, bool] = {}
         self._scratch = tempfile.TemporaryDirectory()
         quiet = ["-qq", "--no-header", "-s", "--assert=plain", "-p", _ENTRY, f"--golden-json={os.devnull}"]
-        quiet += [f"--golden-emit={os.devnull}", "--no-golden-capture"]
+        quiet += [f"--golden-emit={os.devnull}", "--no-golden-capture", f"-pno:{spare.PLUGIN}"]
         end = [*arguments, "--"].index("--")
         with _as_golden_error():
             self.config = config = _prepareconfig([*arguments[:end], *quiet, *arguments[end:]])

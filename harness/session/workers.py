@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import Cell, Outcome, Target
+from harness.pool import spare
 from harness.pool.pool import Pool, Replies
 from harness.pool.process import NOTHING, Job
 from harness.pool.server import Server
@@ -74,8 +75,9 @@ class Workers:
         """For about `count` cells, of which some are ready `so_far`. One judge loads the project meanwhile."""
         size = min(self.cores, math.ceil(count / _CELLS_PER_JUDGE))
         if self._judges is None:
-            setup = jobs.enter_judges, self.cores // size
-            self._judges = Server(self.context.folder, setup, echo=self.context.echo, parent=self._plain_server())
+            setup = jobs.enter_judges, self.context, self.cores // size
+            plain, ready = self._plain_server(), spare.take_with_torch()
+            self._judges = Server(self.context.folder, setup, echo=self.context.echo, parent=plain, ready=ready)
         warm_up = jobs.load_rules, first.origin, first.target
         return self.pool("judging", math.ceil(so_far / _CELLS_PER_JUDGE), warm_up, self._judges)
 
