@@ -15,7 +15,8 @@ def sequential(backends=("tilelang-cuda",), low=1, high=99, **scalars):
         def argument(position, parameter):
             if parameter.arg in scalars:
                 return scalars[parameter.arg]
-            values = inputs.integers(*map(ast.literal_eval, parameter.annotation.args), low, high, seed=position)
+            shape, *_strides, dtype = map(ast.literal_eval, parameter.annotation.args)
+            values = inputs.integers(shape, dtype, low, high, seed=position)
             return inputs.inout(values) if parameter.arg.startswith("C") else values
 
         return case(

@@ -120,3 +120,70 @@ def the_end_of_a_row_is_stored():
             T.copy(tile[1:2, 48:96], C[0:1, 0:48])
 
     return main
+
+
+@sequential()
+def a_bulk_store_keeps_the_gaps_between_rows():
+    """0.1.12."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 2, 100), "int32"), C: T.StridedTensor((4, 2, 100), (208, 104, 1), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((2, 2, 100), "int32")
+            T.copy(A, tile)
+            T.copy(tile, C[0:2, 0:2, 0:100])
+
+    return main
+
+
+@sequential()
+def a_branch_waits_until_all_have_read_its_condition():
+    """0.1.12."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((2, 2), "int32"), B: T.Tensor((2, 2), "int32"), C: T.Tensor((2, 2), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((2, 2), "int32")
+            T.copy(A, tile)
+            if tile[0, 0] > 0:
+                T.copy(B, tile)
+                T.copy(tile, C)
+
+    return main
+
+
+@sequential(low=0, high=1)
+def a_vote_waits_for_the_copy_before_it():
+    """0.1.12."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((100,), "float16"), C: T.Tensor((100,), "float16"), C_copy: T.Tensor((2,), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((100,), "float16")
+            T.copy(A[0:100], tile)
+            for i in T.Parallel(100):
+                C[i] = T.any_of(tile[98:100])
+            T.copy(tile[0:2], C_copy)
+
+    return main
+
+
+@sequential()
+def a_reduction_by_three_warps_stays_in_its_scratch():
+    """0.1.12. Later ones refuse it."""
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((96,), "float32"), C: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=96):
+            tile = T.alloc_shared((96,), "float32")
+            least = T.alloc_shared((1,), "float32")
+            T.copy(A, tile)
+            T.reduce_min(tile, least, dim=0)
+            for i in T.Parallel(1):
+                C[i] = least[i]
+
+    return main
