@@ -306,3 +306,23 @@ fault(
     where=lambda a, b, turns, c, later: (np.arange(16) == 0, later > 0),
     outcome="raced",
 )
+
+
+@sequential(high=7)
+def copy_of_half_bytes():
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((8,), "int4"), C: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8,), "int4")
+            T.copy(A, tile)
+            for i in T.Parallel(8):
+                C[i] = T.cast(tile[i], "int32")
+
+    return main
+
+
+fault(
+    copy_of_half_bytes, "a copy gives the halves of one byte to two threads", where=lambda a, c: c > 0, outcome="raced"
+)

@@ -138,6 +138,23 @@ def reshape(draft: Draft) -> None:
 # Element by element.
 
 
+@_feature(1)
+def unpack(draft: Draft) -> None:
+    """Only copies write types of half a byte, since two threads that each wrote a half would race."""
+    need(not draft.style.is_for_cpu)
+    target = tile(draft, dtypes=["float32", "float16", "int32"], is_overwritten=True)
+    need(target.shape[-1] % 2 == 0)
+    dtype = draft.pick(["int4", "uint4", *["float4_e2m1fn"] * FORMATS[target.dtype].is_float])
+    packed = draft.parameter("A", target.shape, dtype)
+    if draft.maybe(0.5):
+        source, packed = packed, tiles.blank(draft, target.shape, dtype, "shared", is_plain=True)
+        draft.text.tiles.remove(packed)
+        draft.line(f"T.copy({source}, {packed})")
+    with _parallel(draft, target.shape) as at:
+        read = [permuted(draft, each) for each in at] if draft.maybe(0.3) else at
+        draft.line(f'{target.at(at)} = T.cast({packed.at(read)}, "{target.dtype}")')
+
+
 @_feature(7)
 def update(draft: Draft) -> None:
     target = tile(draft, is_overwritten=draft.maybe(0.3))

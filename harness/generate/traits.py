@@ -24,6 +24,7 @@ _NAMED |= {"Persistent", "use_swizzle"}
 _NAMED |= {name.removeprefix("T.") for name in OPERATORS}
 _ALIKE = {"any": "vote", "all": "vote", "cumsum": "scan", "cummax": "scan", "view": "reshape", "clear": "fill"}
 _ALIKE |= {"IfExp": "if_then_else", "float8_e4m3fn": "float8", "float8_e5m2": "float8"}
+_ALIKE |= dict.fromkeys(["int4", "uint4", "float4_e2m1fn"], "half-bytes")
 
 
 def _spelled(statement: ast.stmt) -> Iterator[str]:
