@@ -59,3 +59,4 @@ def test_judges_import_torch_while_pytest_does_and_still_get_its_later_environme
     """)
     project.write("test_later.py", 'import os\nos.environ["SET_LATER"] = "1"')
     assert list(project.update(GOLDEN_JOBS="1").verdicts.values()) == ["new"]
+    assert project.run("timeout", "60", "golden", "list").status == 0

@@ -13,6 +13,7 @@ import pytest
 from harness.core import Cell, Settings
 from harness.core.errors import GoldenError
 from harness.declare.project import Project, project_of
+from harness.pool import spare
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.context import Context
@@ -32,7 +33,9 @@ _NO_ADDOPTS = "-o addopts= -o required_plugins= -o strict=false -o strict_config
 def configuration(*places: object) -> pytest.Config:
     """The one that `pytest` would find if it were given these paths."""
     try:
-        return pytest.Config.fromdictargs({}, [*_BARE.split(), *_NO_ADDOPTS.split(), *map(str, places)])
+        return pytest.Config.fromdictargs(
+            {}, [*_BARE.split(), f"-pno:{spare.PLUGIN}", *_NO_ADDOPTS.split(), *map(str, places)]
+        )
     except pytest.UsageError as error:
         raise GoldenError(str(error)) from None
 

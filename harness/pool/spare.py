@@ -1,5 +1,6 @@
 """Processes that are spawned before they are needed, so that they import what this process does while it does."""
 
+import atexit
 import os
 import sys
 
@@ -30,6 +31,8 @@ def take() -> Process | None:
 def spawn_with_torch(module: str) -> None:
     """Call it as torch begins to load here, so that it gets the same path and environment there."""
     _with_torch.append(Process(imports=["torch", module]))
+    # Python waits for its children as it ends, and a configuration that is only read is never cleaned up.
+    atexit.register(end)
 
 
 def take_with_torch() -> Process | None:
