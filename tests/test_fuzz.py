@@ -25,7 +25,8 @@ FAULTY_COMPILER = """\
 for word; do case $word in *.cpp) sed -i 's/ ^ / | /g' "$word";; esac; done
 exec g++ "$@"
 """
-ON_C = "fuzz", "--backend=tilelang-c", "--seed=1", "--json=run.json"
+# Several of the first programs of this seed have the operator that the faulty compiler gets wrong.
+ON_C = "fuzz", "--backend=tilelang-c", "--seed=4", "--json=run.json"
 
 
 @pytest.fixture
@@ -50,11 +51,15 @@ def test_a_seed_gives_the_same_programs_and_their_inputs_are_as_printed():
 
 
 def test_shrinking_keeps_what_fails_and_little_else():
+    def reduces(kernel):
+        """One in a branch that is never taken does not count."""
+        return any(each.startswith("reduce ") for each in traits_of(kernel))
+
     kernels = (generate(5, number, is_for_cpu=False) for number in range(99))
-    shrinker = Shrinker(next(each for each in kernels if "T.reduce_" in each.body and each.lines > 14))
+    shrinker = Shrinker(next(each for each in kernels if reduces(each) and each.lines > 14))
     while shrinker.candidates:
-        shrinker.tell(["T.reduce_" in each.body for each in shrinker.candidates])
-    assert "T.reduce_" in shrinker.best.body and shrinker.best.lines <= 8 and shrinker.best.meaning().outputs
+        shrinker.tell(list(map(reduces, shrinker.candidates)))
+    assert reduces(shrinker.best) and shrinker.best.lines <= 8 and shrinker.best.meaning().outputs
 
 
 def test_shrinking_leaves_a_tensor_only_the_oddity_that_its_failure_needs():
