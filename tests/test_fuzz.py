@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from harness import inputs
 from harness.core import Target
@@ -19,14 +20,32 @@ from harness.generate.kernel import GeneratedKernel, Parameter
 from harness.generate.shrinking import Shrinker
 from harness.generate.traits import traits_of
 from harness.generate.trials import Answer, Answers
+from harness.sequential import UndefinedError
 
 FAULTY_COMPILER = """\
 #!/bin/sh
 for word; do case $word in *.cpp) sed -i 's/ ^ / | /g' "$word";; esac; done
 exec g++ "$@"
 """
-# Several of the first programs of this seed have the operator that the faulty compiler gets wrong.
-ON_C = "fuzz", "--backend=tilelang-c", "--seed=4", "--json=run.json"
+ON_C = "fuzz", "--backend=tilelang-c", "--json=run.json"
+
+
+def shows_the_planted_fault(kernel):
+    if "^" not in kernel.body:
+        return False
+    try:
+        wrong = replace(kernel, body=kernel.body.replace(" ^ ", " | ")).meaning().outputs
+    except UndefinedError:
+        return True
+    return not all(np.array_equal(each, wrong[name]) for name, each in kernel.meaning().outputs.items())
+
+
+@pytest.fixture(scope="module")
+def seed():
+    """The option for one whose first programs meet the faulty compiler, whatever the generator has become."""
+    for number in range(99):
+        if sum(shows_the_planted_fault(generate(number, each, is_for_cpu=True)) for each in range(24)) >= 2:
+            return f"--seed={number}"
 
 
 @pytest.fixture
@@ -60,6 +79,23 @@ def test_shrinking_keeps_what_fails_and_little_else():
     while shrinker.candidates:
         shrinker.tell(list(map(reduces, shrinker.candidates)))
     assert reduces(shrinker.best) and shrinker.best.lines <= 8 and shrinker.best.meaning().outputs
+
+
+def test_shrinking_cuts_a_chain_of_tiles_at_both_ends():
+    body = """with T.Kernel(1, threads=1):
+    first = T.alloc_local((4,), 'int32')
+    second = T.alloc_local((4,), 'int32')
+    for i in T.serial(4):
+        first[i] = A[i]
+    for i in T.serial(4):
+        second[i] = first[i ^ 1]
+    for i in T.serial(4):
+        C[i] = second[i]"""
+    tensors = Parameter("A", (4,), "int32", 0, 99), Parameter("C", (4,), "int32", 0, 3, is_output=True)
+    shrinker = Shrinker(GeneratedKernel(tensors, body))
+    while shrinker.candidates:
+        shrinker.tell(["first[i ^ 1]" in each.body for each in shrinker.candidates])
+    assert shrinker.best.body.splitlines()[1:] == ["    for i in T.serial(4):", "        second[i] = first[i ^ 1]"]
 
 
 def test_shrinking_leaves_a_tensor_only_the_oddity_that_its_failure_needs():
@@ -139,8 +175,8 @@ def test_a_case_file_gives_the_releases_that_were_seen_wrong():
 
 
 @pytest.mark.slow
-def test_a_planted_fault_is_found_shrunk_written_and_then_known(faulty):
-    run = faulty.golden(*ON_C, "--count=24")
+def test_a_planted_fault_is_found_shrunk_written_and_then_known(faulty, seed):
+    run = faulty.golden(*ON_C, seed, "--count=24")
     first = report(faulty)
     assert run.status == 1 and first["programs"] == 24 and first["judged"] >= 16
     finding = next(each for each in first["findings"] if "BitXor" in each["summary"])
@@ -149,7 +185,7 @@ def test_a_planted_fault_is_found_shrunk_written_and_then_known(faulty):
         shutil.move(faulty.root / each["file"], faulty.root / "cases")
     assert faulty.update().status == 0
     assert set(faulty.pytest().verdicts.values()) == {"known"}
-    assert faulty.golden(*ON_C, "--count=24").status == 0
+    assert faulty.golden(*ON_C, seed, "--count=24").status == 0
     assert sum(map(len, report(faulty)["known"].values())) == sum(len(each["programs"]) for each in first["findings"])
 
 
@@ -159,8 +195,8 @@ def test_a_few_programs_are_judged_outside_any_project(empty):
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_the_failures_that_are_not_shrunk(faulty):
-    process = subprocess.Popen(["golden", *ON_C, "--minutes=9"], cwd=faulty.root, env=faulty.env)
+def test_ctrl_c_keeps_the_failures_that_are_not_shrunk(faulty, seed):
+    process = subprocess.Popen(["golden", *ON_C, seed, "--minutes=9"], cwd=faulty.root, env=faulty.env)
     while process.poll() is None and not ((faulty.root / "run.json").exists() and report(faulty)["findings"]):
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)

@@ -44,6 +44,29 @@ def total():
 
     return main
 """
+LOCAL = """
+@case(variants={"size": [4, 16384]}, inputs=lambda: [np.arange(1, dtype="int32")], backends="tilelang-c")
+def unwritten_local(size):
+    import tilelang.language as T
+
+    @T.prim_func
+    def main(A: T.Tensor((1,), "int32"), C: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_local((size,), "int32")
+            tile[A[0]] = 7
+            C[0] = tile[A[0]]
+            C[1] = tile[A[0] + size // 2]
+
+    return main
+"""
+
+
+def test_on_c_a_local_that_nothing_wrote_is_never_recorded(project):
+    project.cases(LOCAL)
+    run = project.update()
+    (row,) = run.rows.values()
+    assert row["verdict"] == "wrong" and not project.stored(), run
+    assert row["summary"].startswith("unstable in all 2 variants: 1 elements"), run
 
 
 def test_a_race_quotes_the_lines_that_golden_code_prints(project):

@@ -16,14 +16,15 @@ from harness.sequential import Meaning, UndefinedError, as_grid
 Place = tuple[type, int, int, int | None, int | None]
 _PLAIN_LOOPS = dict.fromkeys(["T.Pipelined", "T.unroll", "T.vectorized"], "T.serial")
 _NEEDED_KEYWORDS = "threads", "dim", "op"
-_TILE = re.compile(r"(\w+) = T\.alloc_(?:shared|fragment)\((\(.*?\)), .(\w+)")
+_TILE = re.compile(r"(\w+) = T\.alloc_(?:shared|fragment|local)\((\(.*?\)), .(\w+)")
 
 
 @dataclass(frozen=True)
 class Edit:
     """It puts `new` in each of the `places`, or with none for the word `old` throughout.
 
-    Where `new` is one of ODDITIES, it takes that from the parameter `old`.
+    Where `new` is one of ODDITIES, it takes that from the parameter `old`. A tile that loses its allocation becomes
+    a parameter.
     """
 
     old: str
@@ -65,15 +66,21 @@ class _Replacer(ast.NodeTransformer):
 
 def _edited(kernel: GeneratedKernel, edits: Sequence[Edit]) -> GeneratedKernel:
     texts = {place: each.new for each in edits for place in each.places}
+    tiles = _TILE.findall(kernel.body)
     kernel = replace(kernel, body=ast.unparse(_Replacer(texts).visit(ast.parse(kernel.body))))
     known = [each.name for each in kernel.parameters]
-    for tile, shape, dtype in _TILE.findall(kernel.body):
-        if (name := _input_of(tile)) in kernel.body and name not in known:
+    undeclared = set(re.findall(r"\w+", kernel.body)).difference(known, _tiles(kernel))
+    for tile, shape, dtype in tiles:
+        for name in undeclared & {tile, _input_of(tile)}:
             added = Parameter(name, ast.literal_eval(shape), dtype, 0, 1 if dtype == "bool" else 3, len(known))
             kernel = replace(kernel, parameters=(*kernel.parameters, added))
     for edit in (each for each in edits if not each.places):
         kernel = _substituted(kernel, edit.old, edit.new)
     return kernel
+
+
+def _tiles(kernel: GeneratedKernel) -> list[str]:
+    return [name for name, *_ in _TILE.findall(kernel.body)]
 
 
 def _input_of(tile: str) -> str:
@@ -183,15 +190,15 @@ def one_output_each(kernel: GeneratedKernel) -> Iterator[GeneratedKernel]:
 def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
     """Those that may take most away come first."""
     tree = kernel.tree()
-    listed = statements(tree)
+    listed, tiles = statements(tree), _tiles(kernel)
     for statement in reversed(listed):
-        if not re.match(r"\w+ = T\.alloc_", ast.unparse(statement)):
+        allocated = re.match(r"(\w+) = T\.alloc_", ast.unparse(statement))
+        if not allocated or (allocated[1] in tiles and _is_used_by_element(allocated[1], tree)):
             yield deletion([statement])
     yield from (Edit("T.Kernel", each, (place_of(tree.body[0]),)) for each in _plainer_grids(tree.body[0]))
     for statement in listed:
         head = ast.unparse(statement).partition("\n")[0]
         yield from (Edit(head, each, (place_of(statement),)) for each in _bodies(statement))
-    tiles = [name for name, *_ in _TILE.findall(kernel.body)]
     for statement in listed:
         if (tile := _computed(statement, tiles)) in tiles:
             yield Edit(ast.unparse(statement), f"T.copy({_input_of(tile)}, {tile})", (place_of(statement),))
@@ -204,6 +211,12 @@ def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
         yield from (Edit(ast.unparse(node), each, (place_of(node),)) for each in _plainer(node))
     extents = {extent for each in kernel.parameters for extent in each.shape if extent > 4}
     yield from (Edit(str(each), str(max(2, each // by))) for by in (4, 2) for each in sorted(extents, reverse=True))
+
+
+def _is_used_by_element(tile: str, tree: ast.AST) -> bool:
+    """Then a global tensor can take its place. TileLang's operations on whole tiles depend on their scopes."""
+    calls = "\n".join(ast.unparse(each) for each in ast.walk(tree) if isinstance(each, ast.Expr))
+    return not (re.search(rf"\b{tile}\b", calls) or re.search(rf"\b{tile}\b(?! = |\[[^:\n]*\])", ast.unparse(tree)))
 
 
 def _computed(statement: ast.stmt, tiles: list[str]) -> str:

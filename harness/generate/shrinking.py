@@ -14,6 +14,12 @@ _BATCH = 10
 _MOST_ROUNDS = 25
 
 
+def _promising(kernel: GeneratedKernel, useless: set[tuple[str, str]]) -> list[Edit]:
+    """A deletion that was useless gets another try at the end, since what needed its statement may have gone."""
+    kept = (each for each in edits_of(kernel) if each.key not in useless or not each.new)
+    return sorted(kept, key=lambda each: each.key in useless)
+
+
 class Shrinker:
     """`best` is the smallest kernel so far that fails as the first did."""
 
@@ -38,8 +44,8 @@ class Shrinker:
                 dict[GeneratedKernel, Edit | None]((each, None) for each in leaps if each not in seen),
             )
             # The first leaps may take away nine lines in ten.
-            for edit in edits_of(base) if number or not tried else ():
-                if edit.key not in useless and (made := applied(base, [edit])) and made not in seen:
+            for edit in _promising(base, useless) if number or not tried else ():
+                if (made := applied(base, [edit])) and made not in seen:
                     tried.setdefault(made, edit)
                 if len(tried) >= _BATCH:
                     break

@@ -1,6 +1,7 @@
 """Calls programs that were compiled for the host."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,9 @@ from harness.core.errors import CrashedError
 from harness.core.records import Argument, Pointer, Scalar
 from harness.numerics import Array, from_codes
 from harness.run import arena
+
+_POISONED_STACK, _PYTHONS_STACK = 2**18, 2**14
+_IGNORES_ARGUMENTS = ctypes.CDLL(None).getpid
 
 
 @cache
@@ -26,11 +30,30 @@ def launcher(program: Program, blobs: Blobs) -> arena.LaunchFunction:
         addresses = [memory.ctypes.data + offset for offset in offsets]
         for launch in program.plan.launches:
             function = library[program.code.entries[launch.entry]]
-            if status := function(*(_value(argument, addresses) for argument in launch.arguments)):
+            arguments = [_value(argument, addresses) for argument in launch.arguments]
+            if status := _on_poisoned_stack(function, arguments, int(memory[0])):
                 raise CrashedError(f"the kernel returned the status {status}")
         return []
 
     return run
+
+
+def _on_poisoned_stack(function: Callable[..., int], arguments: list[Any], poison: int) -> int:
+    """So that a local which nothing wrote differs between the two runs, and not only by luck.
+
+    A struct that is passed by value is copied to the stack. The second puts the kernel below what Python uses between
+    the calls. The byte is not that of the outputs, which would look unwritten.
+    """
+    _IGNORES_ARGUMENTS(_struct(_POISONED_STACK, poison ^ 0x33))
+    return function(*arguments, _struct(_PYTHONS_STACK, 0))
+
+
+@cache
+def _struct(size: int, byte: int) -> ctypes.Structure:
+    class Block(ctypes.Structure):
+        _fields_ = (("data", ctypes.c_ubyte * size),)
+
+    return Block.from_buffer_copy(bytes([byte]) * size)
 
 
 def _value(argument: Argument, addresses: list[int]) -> Any:
