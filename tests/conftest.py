@@ -55,6 +55,8 @@ class Project:
             "CUDA_VISIBLE_DEVICES": "",
             "COLUMNS": "200",
             "PYTHONDONTWRITEBYTECODE": "",
+            # Plugins that come with the tools of development, and that would take a quarter of pytest's start.
+            "PYTEST_ADDOPTS": "-p no:anyio -p no:hypothesispytest",
         }
         self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self.env['PATH']}"
         root.mkdir(exist_ok=True)

@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from harness.pool import garbage
+
 # Each command's module and line of help. A module is imported only when needed, so that `--help` is instant.
 COMMANDS = {
     "init": ("init", "Start a project here, or give it a CI workflow."),
@@ -23,6 +25,8 @@ COMMANDS = {
     "probe": ("probe", "One step of `git bisect run`."),
     "fuzz": ("fuzz", "Generate programs, and shrink those that go wrong."),
 }
+# Their first server starts while they are still being imported.
+_WITH_WORKERS = "build", "run", "code", "fuzz"
 
 
 class _Group(click.Group):
@@ -32,21 +36,32 @@ class _Group(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         if cmd_name not in COMMANDS:
             return None
-        return getattr(import_module(f"harness.cli.{COMMANDS[cmd_name][0]}"), f"{cmd_name}_command")
+        with garbage.making_lasting_objects():
+            return getattr(import_module(f"harness.cli.{COMMANDS[cmd_name][0]}"), f"{cmd_name}_command")
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] in _WITH_WORKERS and not ctx.resilient_parsing:
+            from harness.pool import spare
+
+            spare.spawn()
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
-        from harness.core.errors import GoldenError
-
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (GoldenError, OSError) as error:
-            raise click.ClickException(str(error)) from None
+        except Exception as error:
+            # Not earlier, since it brings NumPy.
+            from harness.core.errors import GoldenError
+
+            if isinstance(error, GoldenError | OSError):
+                raise click.ClickException(str(error)) from None
+            raise
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

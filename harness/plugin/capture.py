@@ -1,6 +1,5 @@
 """`--golden-capture`: seeds each test, holds its launches to their goldens, and runs it with no GPU if need be."""
 
-import gc
 import os
 import shlex
 import tempfile
@@ -33,6 +32,7 @@ from harness.plugin.check import compare, shortfall
 from harness.plugin.extension import GoldenExtension, check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
 from harness.plugin.summary import note_other_shards
+from harness.pool import garbage
 from harness.report.paths import relative
 from harness.session.checking import Checked
 from harness.session.selection import Shard, chosen_archs, chosen_backends
@@ -154,8 +154,7 @@ class Capture:
                 if not any(first.iterdir()):
                     (first / "begun").touch()
                     early_build.build_for(list(filter(_is_test, session.items)), first, lock.close)
-            # To walk the objects of torch and a compiler takes a second, during the tests and as pytest ends.
-            gc.freeze()
+            garbage.keep_all()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

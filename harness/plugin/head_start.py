@@ -7,8 +7,6 @@ import pytest
 
 from harness.pool import spare
 
-_JOBS = "harness.session.jobs"
-
 
 def _runs_alone(option: Any) -> bool:
     is_shared = vars(option).get("numprocesses") or vars(option).get("dist", "no") != "no"
@@ -17,7 +15,7 @@ def _runs_alone(option: Any) -> bool:
 
 def begin(config: pytest.Config) -> None:
     if _runs_alone(config.option) and not hasattr(config, "workerinput"):
-        spare.spawn(_JOBS)
+        spare.spawn()
         config.add_cleanup(spare.end)
 
 
@@ -38,7 +36,7 @@ class _TorchFinder:
         # The name of the package alone is also sought by code that does not import it.
         if name.startswith("torch.") and not self._has_noticed:
             self._has_noticed = True
-            spare.spawn_with_torch(_JOBS)
+            spare.spawn_with_torch()
 
     def pytest_collection_finish(self) -> None:
         sys.meta_path[:] = [each for each in sys.meta_path if each is not self]

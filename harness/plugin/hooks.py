@@ -1,8 +1,6 @@
 """Collects cells as pytest items and runs them."""
 
-import atexit
 import copy
-import gc
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +21,7 @@ from harness.plugin.check import command_for, compare, shortfall
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words, note_other_shards
+from harness.pool import garbage
 from harness.report.paths import relative
 from harness.run import bundle
 from harness.session import pytest_setup
@@ -42,8 +41,16 @@ def as_usage_error() -> Iterator[None]:
         raise pytest.UsageError(str(error)) from None
 
 
+class _QuickCollection:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with garbage.making_lasting_objects():
+            return (yield)
+
+
 def install(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "exhaustive: a cell that sweeps 2^32 inputs; only -m exhaustive runs it")
+    config.pluginmanager.register(_QuickCollection())
     with as_usage_error():
         _check_options(config.option)
         hooks = Hooks(config) if config.getini("golden_cases") else None
@@ -172,17 +179,6 @@ class Hooks:
         self.verdicts = Verdicts(config, self.selection, self.handed_in)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection(self) -> Generator[None, object, object]:
-        # Tens of thousands of long-lived items would have the collector walk them again and again.
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return (yield)
-        finally:
-            if was_enabled:
-                gc.enable()
-
-    @pytest.hookimpl(wrapper=True)
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> Generator[None, Any, Any]:
         """A folder of cases may have a name that pytest passes over, such as `build`."""
         is_ignored = yield
@@ -232,9 +228,7 @@ class Hooks:
             has_fixtures = any(map(pytest_setup.has_fixtures, items))
             with as_usage_error():
                 self.verdicts.reach([item.cell for item in items], has_fixtures=has_fixtures)
-            # To walk the objects of thousands of cells again takes seconds, during the tests and as Python ends.
-            gc.freeze()
-            atexit.register(gc.freeze)
+            garbage.keep_all()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

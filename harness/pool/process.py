@@ -21,6 +21,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
+from harness.pool import garbage
+
 # A function and its arguments.
 Job = tuple[Any, ...]
 NOTHING: Job = (int,)
@@ -125,8 +127,9 @@ class Process:
 def _spawned(pipe: Connection, modules: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, daemon=True).start()
-    for module in modules:
-        importlib.import_module(module)
+    with garbage.making_lasting_objects():
+        for module in modules:
+            importlib.import_module(module)
     _serve(pipe)
 
 

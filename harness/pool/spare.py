@@ -8,6 +8,7 @@ from harness.pool.process import Process
 
 # The name under which pytest can be told to start none with torch.
 PLUGIN = "kernel-golden-follows-torch"
+_JOBS = "harness.session.jobs"
 _spares: list[tuple[object, Process]] = []
 _with_torch: list[Process] = []
 
@@ -17,8 +18,15 @@ def _inherited() -> object:
     return dict(os.environ), os.getcwd(), sys.executable  # noqa: PTH109
 
 
-def spawn(module: str) -> None:
-    _spares.append((_inherited(), Process(imports=[module])))
+def _spawned(*modules: str) -> Process:
+    process = Process(imports=[*modules, _JOBS])
+    # Python waits for its children as it ends, and only a run of pytest has a clean-up of its own.
+    atexit.register(end)
+    return process
+
+
+def spawn() -> None:
+    _spares.append((_inherited(), _spawned()))
 
 
 def take() -> Process | None:
@@ -28,11 +36,9 @@ def take() -> Process | None:
     return None
 
 
-def spawn_with_torch(module: str) -> None:
+def spawn_with_torch() -> None:
     """Call it as torch begins to load here, so that it gets the same path and environment there."""
-    _with_torch.append(Process(imports=["torch", module]))
-    # Python waits for its children as it ends, and a configuration that is only read is never cleaned up.
-    atexit.register(end)
+    _with_torch.append(_spawned("torch"))
 
 
 def take_with_torch() -> Process | None:

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from harness.core import Outcome, digest
 from harness.core.errors import CrashedError, GoldenError, RefusedError, explain, is_skip
 from harness.core.messages import gist
+from harness.pool import garbage
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _retired = False
@@ -65,7 +66,8 @@ def log_output() -> None:
 
 def preload(*job: Any) -> bool:
     """Whether this process can still be forked after the job. A fork cannot use a CUDA driver that has started."""
-    attempt(*job)
+    with garbage.making_lasting_objects():
+        attempt(*job)
     sys.stdout.flush()
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
