@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.generate.kernel import ODDITIES, GeneratedKernel, Parameter
 from harness.numerics import FORMATS
-from harness.sequential import Meaning, UndefinedError, as_grid
+from harness.sequential import PAST_THE_END, Meaning, UndefinedError, as_grid
 
 Place = tuple[type, int, int, int | None, int | None]
 _PLAIN_LOOPS = dict.fromkeys(["T.Pipelined", "T.unroll", "T.vectorized"], "T.serial")
@@ -129,7 +129,7 @@ def _with_outputs(kernel: GeneratedKernel, names: Container[str]) -> GeneratedKe
 def _leaves_a_whole_tensor(kernel: GeneratedKernel, meaning: Meaning) -> bool:
     """That has a meaning, but an edit that brings it about may trade one fault for another."""
     cut = {each.name for each in kernel.parameters if each.uncut_shape}
-    leaving = (statement for statement, did in meaning.traits.items() if any("past the end" in each for each in did))
+    leaving = (statement for statement, did in meaning.traits.items() if any(PAST_THE_END in each for each in did))
     return any(cut.isdisjoint(re.findall(r"\w+", ast.unparse(each))) for each in leaving)
 
 
@@ -215,8 +215,14 @@ def edits_of(kernel: GeneratedKernel) -> Iterator[Edit]:
 
 def _is_used_by_element(tile: str, tree: ast.AST) -> bool:
     """Then a global tensor can take its place. TileLang's operations on whole tiles depend on their scopes."""
-    calls = "\n".join(ast.unparse(each) for each in ast.walk(tree) if isinstance(each, ast.Expr))
-    return not (re.search(rf"\b{tile}\b", calls) or re.search(rf"\b{tile}\b(?! = |\[[^:\n]*\])", ast.unparse(tree)))
+
+    def uses(node: ast.AST) -> set[ast.AST]:
+        names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+        return {each for each in names if each.id == tile and isinstance(each.ctx, ast.Load)}
+
+    nodes = list(ast.walk(tree))
+    indexed = {each.value for each in nodes if isinstance(each, ast.Subscript) and ":" not in ast.unparse(each.slice)}
+    return uses(tree) <= indexed and not any(uses(each) for each in nodes if isinstance(each, ast.Expr))
 
 
 def _computed(statement: ast.stmt, tiles: list[str]) -> str:

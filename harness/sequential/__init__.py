@@ -2,10 +2,12 @@
 
 from harness.sequential.grids import as_grid
 from harness.sequential.machine import Meaning, meaning_of
+from harness.sequential.memory import PAST_THE_END
 from harness.sequential.reference import SequentialReference, kernel_in, sequential_reference
 from harness.sequential.values import UndefinedError
 
 __all__ = [
+    "PAST_THE_END",
     "Meaning",
     "SequentialReference",
     "UndefinedError",

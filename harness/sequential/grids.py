@@ -10,6 +10,7 @@ import numpy as np
 from harness.sequential.operations import ANNOTATIONS
 from harness.sequential.values import UndefinedError, require
 
+_OUTSIDE = "a statement stands outside `with T.Kernel(..., threads=N)`"
 _DECLARATION = re.compile(r"\w+ = T\.(alloc_(shared|fragment|local|reducer)|get_thread_binding|view|reshape)\(")
 
 
@@ -32,7 +33,7 @@ def as_grid(launch: ast.stmt) -> ast.With:
             return ast.With([ast.withitem(ast.Call(kernel, grid, options), counters)], [*before, *body], lineno=0)
         case ast.With():
             return launch
-    raise UndefinedError("a statement stands outside `with T.Kernel(..., threads=N)`")
+    raise UndefinedError(_OUTSIDE)
 
 
 def blocks_of(launch: ast.With) -> Iterator[tuple[int, dict[str, int]]]:
@@ -45,4 +46,4 @@ def blocks_of(launch: ast.With) -> Iterator[tuple[int, dict[str, int]]]:
             for place in np.ndindex(*extents):
                 yield threads, dict(zip(targets_of(names), place, strict=False))
         case _:
-            raise UndefinedError("a statement stands outside `with T.Kernel(..., threads=N)`")
+            raise UndefinedError(_OUTSIDE)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from harness.numerics import Array
-from harness.sequential.memory import OUTSIDE, READ, WRITE, Buffer, Region
+from harness.sequential.memory import OUTSIDE, PAST_THE_END, READ, WRITE, Buffer, Region
 from harness.sequential.values import Value, cast, check_sum, grain, require
 
 # Owners above any thread's number, for work whose thread the compiler chooses.
@@ -138,7 +138,7 @@ class Lanes:
         if buffer.scope == "global":
             buffer.by_blocks.note(kind, touched, np.full(touched.size, self.block))
         if touched.size < addresses.size:
-            self.traits.add(f"{did} past the end")
+            self.traits.add(f"{did} {PAST_THE_END}")
         return addresses
 
     def _private(self, kind: str, buffer: Buffer, addresses: Array) -> Array:

@@ -15,6 +15,8 @@ MOST_ELEMENTS = 2**20
 READ, WRITE = "read", "write"
 # The address of what lies past the end of a global tensor. TileLang reads it as zero, and drops writes to it.
 OUTSIDE = -1
+# The trait of such an access ends with this.
+PAST_THE_END = "past the end"
 
 
 class Accesses:

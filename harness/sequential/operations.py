@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.numerics import FORMATS, Array
 from harness.sequential.lanes import Lanes
-from harness.sequential.memory import Buffer, Region
+from harness.sequential.memory import PAST_THE_END, Buffer, Region
 from harness.sequential.values import Value, cast, check_sum, exact, grain, literal, on_bits, require
 
 _WARP = 32
@@ -134,7 +134,7 @@ def _atomic(name: str, lanes: Lanes, target: Region, operand: Region | Value) ->
     require(isinstance(operand, Region) != target.by_lane, "an atomic mixes a tile and an element")
     data = _tile(lanes, operand, target) if isinstance(operand, Region) else operand.data
     # TileLang then leaves the whole atomic out, which no document says.
-    require("read past the end" not in lanes.traits, "an atomic's operand lies past the end of its tensor")
+    require(f"read {PAST_THE_END}" not in lanes.traits, "an atomic's operand lies past the end of its tensor")
     lanes.update(target, _COMBINE[name], exact(data, target.dtype, lanes.active if target.by_lane else True))
 
 
