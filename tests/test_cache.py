@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from harness.build import development
+
 PATHS = pytest.mark.parametrize("path", [[], ["--golden-native"]], ids=["fast", "native"])
 
 
@@ -110,3 +112,66 @@ def test_what_a_compiler_builds_while_it_is_edited_is_not_kept(project, tilelang
     start.write_text(start.read_text() + f"\nPath(__file__).write_text({broken!r})\n")
     assert project.pytest().verdicts == {"same": "pass"}
     assert project.pytest().verdicts == {"same": "wrong"}
+
+
+NEW_PASS = """
+_whole = lower_with_context
+def lower_with_context(*arguments, **options):
+    import os
+    from new_pass import STEP
+    made = _whole(*arguments, **options)
+    made.kernel_source = made.kernel_source.replace("77", os.environ.get("OTHER_STEP", STEP))
+    return made
+"""
+
+
+@pytest.mark.slow
+def test_a_checkout_may_read_any_variable_and_modules_beside_it(project, tilelang_copy):
+    project.env["PYTHONPATH"] = str(site := tilelang_copy.parent)
+    with (tilelang_copy / "engine/lower.py").open("a") as file:
+        file.write(NEW_PASS)
+    (site / "new_pass.py").write_text("from its_helper import STEP")
+    (site / "its_helper.py").write_text("STEP = '1'")
+    project.cases("@case(inputs=counting)\ndef plus(): return mapped(lambda x: x + 77)")
+    assert project.update().status == 0
+    assert project.pytest(OTHER_STEP="2").verdicts == {"plus": "changed"}
+    # This run finds the lowering in the cache, and so leaves a shortcut without having imported the pass.
+    project.edit("cases/demo.py", "x + 77)", "x + 77)  # As before.")
+    assert project.pytest().verdicts == {"plus": "pass"}
+    (site / "its_helper.py").write_text("STEP = '22'")
+    assert project.pytest().verdicts == {"plus": "changed"}
+
+
+def test_a_release_that_is_edited_in_place_or_built_from_source_is_in_development(tmp_path):
+    (package := tmp_path / "tilelang").mkdir()
+    (about := tmp_path / "tilelang-1.dist-info").mkdir()
+    (package / "passes.py").touch()
+    assert not development._is_as_released("tilelang", package)
+    (about / "RECORD").touch()
+    assert development._is_as_released("tilelang", package)
+    (about / "direct_url.json").write_text('{"dir_info": {}}')
+    assert not development._is_as_released("tilelang", package)
+    (about / "direct_url.json").write_text('{"archive_info": {}}')
+    assert development._is_as_released("tilelang", package)
+    os.utime(about / "RECORD", (0, 0))
+    assert not development._is_as_released("tilelang", package)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["-Wl,-L.,-lmine", "mine.cxx"])
+def test_what_is_linked_in_is_never_stale(project, flag):
+    def build(step):
+        project.write("mine.cxx", f'extern "C" int mine(int x) {{ return x + {step}; }}')
+        assert project.run("sh", "-c", "g++ -fPIC -c mine.cxx && ar rc libmine.a mine.o").status == 0
+
+    project.write("my.h", 'extern "C" int mine(int);')
+    project.cases(f"""
+    @case(inputs=counting)
+    def plus():
+        import tilelang.language as T
+        return mapped(lambda x: T.call_extern("int32", "mine", x)).with_attr("tilelang_compile_flags", ["-include my.h", "{flag}"])
+    """)
+    build(1)
+    assert project.update().status == 0
+    build(2)
+    assert project.pytest().verdicts == {"plus": "changed"}

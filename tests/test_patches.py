@@ -5,6 +5,7 @@ import gc
 import pytest
 
 from harness.backends.writes import note_writes, written
+from harness.session import inert_code
 
 KEPT = []
 
@@ -298,3 +299,35 @@ def test_a_new_header_that_is_found_first_is_seen(project, flags, environment, a
     assert project.update(**environment).status == 0
     project.write(added, bump % 2)
     assert project.pytest(**environment).verdicts == {"plus": "changed"}
+
+
+@pytest.mark.parametrize(("text", "is_inert"), [
+    ("import os, sys\nsys.path.insert(0, os.path.dirname(__file__))", True),
+    ("import pytest\ndef pytest_collection_modifyitems(items): items[0].add_marker(pytest.mark.skip())", True),
+    ("from pathlib import Path\nfrom pytest import fixture\n@fixture\ndef data(): return Path('a')", True),
+    ("import pytest\ndef pytest_configure(config): pytest.n = config.getoption('--n')", False),
+    ("import builtins\nbuiltins.FAST = 1", False),
+    ("import math\nsetattr(math, 'pi', 3)", False),
+    ("import os as system\nsystem.chdir('a')", False),
+    ("from os import chdir\nchdir('a')", False),
+    ("from os import *\nchdir('a')", False),
+    ("import os\nos.environ['A'] = '1'", False),
+    ("import random\nrandom.seed(0)", False),
+    ("import pytest\n@pytest.fixture(autouse=True)\ndef each(): open('step', 'w').write('1')", False),
+    ("from . import helper", False),
+    ("import helper", False),
+])  # fmt: skip
+def test_only_a_conftest_that_is_known_to_be_inert_is_kept_from_builders(text, is_inert):
+    assert inert_code.is_inert(text) == is_inert
+
+
+@pytest.mark.slow
+def test_what_a_conftest_keeps_for_a_builder_reaches_it(project):
+    project.write("conftest.py", "STEPS = []\ndef pytest_configure(): STEPS.append(1)")
+    project.cases("""
+    @case(inputs=counting, reference=lambda a: a + 1)
+    def plus():
+        from conftest import STEPS
+        return mapped(lambda x: x + sum(STEPS))
+    """)
+    assert project.update().verdicts == {"plus": "new"}

@@ -253,3 +253,16 @@ def test_after_an_edit_to_tilelang_only_what_it_changes_is_compiled(spied, tilel
     assert after_appending("src/tl_templates/cuda/common.h", "#error no")[0] == "wrong"
     (tilelang_copy / "src/tl_templates/cuda/common.h").write_text(before)
     assert "refused" not in spied.pytest("--golden-backend=tilelang-cuda", arch="sm_90").text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("module", "at_start"), [("knobs", "import knobs"), ("cuda.knobs", "")])
+def test_a_projects_module_is_not_trusted_for_its_name_or_for_an_early_import(spied, module, at_start):
+    spied.write("../spy/sitecustomize.py", SPY + at_start)
+    spied.write(f"../spy/{module.replace('.', '/')}.py", "import os\nSTEP = int(os.path.exists('flag'))")
+    spied.cases(
+        f"@case(inputs=counting)\ndef plus():\n    from {module} import STEP\n    return mapped(lambda x: x + STEP)"
+    )
+    assert spied.update().status == 0
+    spied.write("flag", "")
+    assert spied.pytest().verdicts == {"plus": "changed"}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from packaging.version import Version
 
 from harness.backends import headers, units
@@ -22,6 +23,12 @@ from harness.core import Blobs, Target, digest
 from harness.core.errors import NoPlanError, RefusedError, UncheckedError
 from harness.core.records import Code
 from harness.core.targets import HOST
+
+# Any other may bring in a file, such as a library, that no list of headers has.
+_PLAIN_FLAGS = re.compile(
+    r"((-[DUI] ?\S+|-(include|isystem|iquote) ?\S+|-[Ogm]\S*|-std=\S+|-W[^\s,]+|-w|-pedantic|-pthread|-lm"
+    r"|-f(?!plugin|profile|auto-profile|branch-prob|use-ld)[\w+-]+(=[\w,-]+)?) )*"
+)
 
 
 class TileLangC(TileLangBackend):
@@ -54,8 +61,11 @@ class TileLangC(TileLangBackend):
         names = declared and re.findall(r"(\w+)(?:,|$)", declared[1])
         if not host.is_straight or host.passed != [names] or not _wrapper_names(kernel).issuperset(names or ()):
             raise NoPlanError("its host code does more than pass the arguments on")
-        options = msgspec.json.encode([word for flag in kernel.flags for word in flag.split()]).decode()
-        return Lowered(host.plan, units.split(text, r'^#ifdef __cplusplus\nextern "C"\n', host.kernels, options))
+        words = [word for flag in kernel.flags for word in flag.split()]
+        options = msgspec.json.encode(words).decode()
+        source = units.split(text, r'^#ifdef __cplusplus\nextern "C"\n', host.kernels, options)
+        reads_headers_only = bool(_PLAIN_FLAGS.fullmatch(" ".join([*words, ""]).lstrip()))
+        return Lowered(host.plan, replace(source, cacheable=reads_headers_only))
 
     def launcher(self, request: Request) -> Launcher:
         with _within_the_wrappers_types():

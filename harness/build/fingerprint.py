@@ -16,7 +16,11 @@ _SETTINGS = re.compile(
     r"|NVVM|GCC_|COMPILER_PATH|DISABLE_PTXAS_OPT"
     r"|(CXX|CC|CPATH|C_INCLUDE_PATH|CPLUS_INCLUDE_PATH|LIBRARY_PATH|(SYSTEM_)?INCLUDES|SOURCE_DATE_EPOCH)$"
 )
-_PLACES_FOR_OUTPUT = re.compile(r"_(CACHE|DUMP|TMP)_DIR$")
+PLACES_FOR_OUTPUT = re.compile(r"_(CACHE|DUMP|TMP)_DIR$|^TMPDIR$")
+# They differ from run to run, so no key holds them.
+VOLATILE = frozenset(
+    {"OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID"}
+)
 # How the harness lowers and plans is part of the toolchain, too.
 _OWN_PARTS = [Path(__file__).parents[1] / name for name in ("backends", "build", "core", "numerics/formats.py")]
 
@@ -28,18 +32,23 @@ def fingerprint(paths: Iterable[Path], versions: dict[str, str]) -> str:
 
 
 def compiler_settings() -> dict[str, str]:
-    """The environment variables that a compiler may read."""
-    return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key) and not _PLACES_FOR_OUTPUT.search(key)}
+    """The environment variables that a released compiler may read."""
+    return {key: os.environ[key] for key in os.environ if _SETTINGS.match(key) and not PLACES_FOR_OUTPUT.search(key)}
+
+
+def steady_environment() -> list[tuple[str, str]]:
+    """A shell sets `_` to the command."""
+    return sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE and pair[0] != "_")
 
 
 def are_untouched(folders: Iterable[Path]) -> bool:
     """Since the run began. A fingerprint looks only once."""
-    return all(os.stat(name).st_ctime_ns < STARTED for each in folders for name in _walk(str(each)))  # noqa: PTH116
+    return all(os.stat(name).st_ctime_ns < STARTED for each in folders for name in files_in(str(each)))  # noqa: PTH116
 
 
 @cache
 def _tree_digest(root: Path) -> str:
-    files = sorted(_walk(str(root))) if root.is_dir() else [str(root)]
+    files = sorted(files_in(str(root))) if root.is_dir() else [str(root)]
     stamps = [(name, each.st_size, each.st_ino, each.st_ctime_ns) for name in files for each in [os.stat(name)]]  # noqa: PTH116
     if any(changed > STARTED for *_, changed in stamps):
         # What was imported may be older than what is on disk now, so nothing that it builds may be found again.
@@ -53,9 +62,9 @@ def _tree_digest(root: Path) -> str:
         return content
 
 
-def _walk(folder: str) -> Iterator[str]:
+def files_in(folder: str) -> Iterator[str]:
     for entry in os.scandir(folder):
         if entry.is_file():
             yield entry.path
         elif entry.is_dir() and entry.name not in ("__pycache__", ".git"):
-            yield from _walk(entry.path)
+            yield from files_in(entry.path)

@@ -12,6 +12,7 @@ from harness import backends
 from harness.backends.base import Compiled, Lowered, Request, Source, Toolchain, Traced
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
+from harness.build.development import outside_modules, settings_of_passes
 from harness.build.fingerprint import compiler_settings, fingerprint
 from harness.core import Blobs, Cell, Inputs, Native, Outcome, Plan, Program, Target, digest
 from harness.core.errors import CrashedError, GoldenError, NoPlanError, RefusedError
@@ -101,7 +102,7 @@ def _build(
     if moved := [name for name, value in tools.items() if os.environ.get(name) != value]:
         return Native(f"its builder or a fixture sets {moved[0]}")
 
-    identity = digest(identity, compiler_settings())
+    identity = digest(identity, settings_of_passes(backend.name))
     # What a patch does may rest on anything. Only the compile of the source that comes of it can be found again.
     is_keyed = traced.key is not None and all(re.match(backend.keyed_patches, path) for path in patches)
     key = digest(identity, traced.key) if is_keyed else None
@@ -172,7 +173,8 @@ def identify(target: Target, toolchain: Toolchain) -> tuple[str, dict[str, str |
     """A digest of the toolchain, and the settings under which it was found. Call it first as the toolchain starts."""
     if target not in _identities:
         tools = {name: os.environ.get(name) for name in _TOOL_SETTINGS if name in os.environ or name[:3] != "TL_"}
-        _identities[target] = digest(str(target), fingerprint(toolchain.paths, toolchain.versions)), tools
+        content = fingerprint([*toolchain.paths, *outside_modules(target.backend)], toolchain.versions)
+        _identities[target] = digest(str(target), content), tools
     return _identities[target]
 
 

@@ -9,33 +9,27 @@ import stat
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
 from harness import backends
 from harness.build.accountable import is_function, is_seeding, passes_key, unknown_call
+from harness.build.development import is_installed
+from harness.build.fingerprint import VOLATILE
 from harness.core import Record, digest
 from harness.core.files import STARTED
 
-# They differ from run to run, so no key holds them.
-VOLATILE = frozenset(
-    {"OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID"}
-)
 _TOOL = 4
 # To watch so many calls of one job takes about a quarter of a second.
 _MOST_CALLS = 200_000
 _MOST_REMEMBERED = 10_000
 # The compilers and the harness import these only as they need them.
 _LOADED_LATE = ("cuda", "elftools", "lark", "ml_dtypes", "mpmath", "sympy", "z3")
+_OF_TOOLCHAINS = ("harness", "__main__", *backends.DSL_MODULES)
 _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth")
 _WRITES = os.O_WRONLY | os.O_RDWR
-
-
-def steady_environment() -> list[tuple[str, str]]:
-    """A shell sets `_` to the command."""
-    return sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE and pair[0] != "_")
 
 
 class Reads(Record, frozen=True):
@@ -101,6 +95,8 @@ class Reader:
         self.reason: str | None = None
         self._is_spoiled = self._has_begun = False
         self._trusted: set[str] = set()
+        # The project's modules that were imported before any of this, as by sitecustomize.
+        self._early: set[str] = set()
         # Where compilers put what they generate.
         self._scratch = ""
         self._opened: set[str] = set()
@@ -122,6 +118,7 @@ class Reader:
     def _begin(self) -> None:
         loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__", "__mp_main__"}
         self._trusted = loaded | {*sys.stdlib_module_names, *backends.DSL_MODULES, *_LOADED_LATE}
+        self._early = set(filter(_is_projects, loaded))
         self._scratch = tempfile.gettempdir() + os.sep
         for name in loaded:
             self.find_spec(name)
@@ -136,7 +133,8 @@ class Reader:
         self.reason, self._is_spoiled = self.reason or reason, True
 
     def is_watched(self, module: str) -> bool:
-        return module.partition(".")[0] not in self._trusted
+        """A project's own module may have the name of one that is trusted."""
+        return module.partition(".")[0] not in self._trusted or _is_projects(module)
 
     def is_watched_code(self, frame: FrameType) -> bool:
         return self.is_watched(_module_of(frame)) and not frame.f_code.co_filename.startswith(self._scratch)
@@ -184,7 +182,10 @@ class Reader:
             self.give_up("it gives a key= that is no lambda")
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int):
+        if event == "exec" and self._early and isinstance(code := arguments[0], CodeType):
+            for name in self._early.intersection(_words_of(code)):
+                self.give_up(f"{code.co_filename} names {name}, which was imported as Python started")
+        elif event == "open" and not isinstance(arguments[0], int):
             try:
                 self._note_open(_absolute(os.fsdecode(arguments[0])), arguments[2], _caller(sys._getframe(1)))
             except (OSError, TypeError, ValueError):
@@ -213,6 +214,27 @@ class Reader:
             sought = {key: sorted(names) for key, names in self._sought.items() if not key.startswith(self._scratch)}
             self._last = size, Reads(sorted(each for each in files if not each.startswith(self._scratch)), sought)
         return self._last[1]
+
+
+def _is_projects(module: str) -> bool:
+    if module.startswith(_OF_TOOLCHAINS) or (loaded := sys.modules.get(module)) is None:
+        return False
+    path = object.__getattribute__(loaded, "__dict__").get("__file__")
+    return isinstance(path, str) and _is_projects_file(path)
+
+
+@cache
+def _is_projects_file(path: str) -> bool:
+    return not is_installed(path)
+
+
+def _words_of(code: CodeType) -> Iterator[str]:
+    """Those that could be the first of a module's name."""
+    for each in (*code.co_names, *code.co_consts):
+        if isinstance(each, CodeType):
+            yield from _words_of(each)
+        elif isinstance(each, str):
+            yield each.partition(".")[0]
 
 
 def _absolute(path: str) -> str:

@@ -25,6 +25,7 @@ from harness.backends.cute import check_cute_environment, loaded_compiler
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build import lowering
+from harness.build.development import settings_of_passes
 from harness.build.fingerprint import compiler_settings
 from harness.core import Target, digest
 from harness.core.cache import trim_after
@@ -66,7 +67,7 @@ def identity(*, barred: str) -> str:
     with _lock:
         if patches := [path for path in watch.look(_backend.modules, while_running=True) if re.match(barred, path)]:
             raise NoPlanError(f"the project patches {min(patches)}")
-        return digest(_installed(), loaded_compiler(), compiler_settings())
+        return digest(_installed(), loaded_compiler(), settings_of_passes(_backend.name))
 
 
 def _own_settings() -> str:

@@ -31,6 +31,7 @@ from harness.backends.tilelang_shared import allowed
 from harness.backends.tilelang_shared.backend import plain
 from harness.build import cache as build_cache
 from harness.build import fingerprint, lowering
+from harness.build.development import settings_of_passes
 from harness.build.fingerprint import compiler_settings
 from harness.core import Outcome, Plan, Target, digest
 from harness.core.cache import trim_after
@@ -88,7 +89,7 @@ def _identity(tvm_target: Any, configs: dict[str, Any], *, allows: str) -> tuple
         raise NoPlanError(f"the project patches {min(unknown)}")
     if noisy := list(filter(_NOISY.search, [*configs, *compiler_settings()])):
         raise NoPlanError(f"it sets {noisy[0]}")
-    return target, digest(identity, compiler_settings())
+    return target, digest(identity, settings_of_passes(target.backend))
 
 
 def identity_for(tvm_target: Any, configs: dict[str, Any] | None = None, *, allows: str = allowed.PATCHES) -> str:

@@ -87,7 +87,7 @@ class Server:
         log = self._scratch / f"{death.pid}.log"
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
         last_words = f": {gist(lines[-1])}" if lines else ""
-        if (marker := self._scratch / f"{death.pid}.importing").exists():
+        if not self._is_closed and (marker := self._scratch / f"{death.pid}.importing").exists():
             # Told to the other workers, each of which would take seconds to die of it too.
             text = os.fsdecode(marker.read_bytes()) + last_words
             write_atomically(self._scratch / f"{digest(marker.read_bytes())}.broken", os.fsencode(text))

@@ -13,6 +13,7 @@ from harness import backends
 from harness.backends.base import Request, Toolchain, is_within, locate
 from harness.backends.patches import watch
 from harness.build import lowering, shortcuts
+from harness.build.development import outside_modules
 from harness.build.reads import reader
 from harness.core import Blobs, Cell, Origin, Outcome, Result, Target, Tensors
 from harness.core.errors import GoldenError, UncheckedError, explain
@@ -89,6 +90,7 @@ def started(target: Target) -> Toolchain | Outcome:
             toolchain = backend.start(target)
         if backend.builds:
             lowering.identify(target, toolchain)
+            return Toolchain(toolchain.versions, [*toolchain.paths, *outside_modules(target.backend)])
         return toolchain
     except (UncheckedError, GoldenError) as error:
         return outcome_of(error)

@@ -3,7 +3,6 @@
 Any of them may patch a compiler or set its environment, so workers and the `golden` command need them too.
 """
 
-import ast
 import os
 import re
 import sys
@@ -22,6 +21,7 @@ from harness.core import Cell, Settings
 from harness.core.errors import GoldenError, UncheckedError, explain
 from harness.pool import spare
 from harness.pool.worker import at_close
+from harness.session.inert_code import COMPILERS, is_inert
 
 _ENTRY = "pytest_kernel_golden"
 _TEST_HOOKS = (
@@ -29,11 +29,8 @@ _TEST_HOOKS = (
     *("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call", "pytest_pyfunc_call"),
     *("pytest_runtest_logstart", "pytest_runtest_teardown"),
 )
-_COMPILERS = re.compile("|".join(backends.DSL_MODULES))
 _KERNEL_IMPORTS = [f"{word} {name}" for word in ("import", "from") for name in backends.DSL_MODULES if name != "torch"]
-_CHANGES_THINGS = re.compile(
-    r"environ|putenv|setenv|delenv|monkeypatch|mock|subprocess|import_module|__import__|sys\.modules"
-)
+_IMPORTS_CONFTEST = re.compile(rb"import.*conftest|conftest import")
 
 
 def _source(plugin: object) -> str:
@@ -67,7 +64,7 @@ def _of_others(config: pytest.Config) -> list[object]:
         for plugin, distribution in config.pluginmanager.list_plugin_distinfo()
         if _is_installed(plugin, distribution)
         and not _imports_a_compiler(distribution)
-        and not _COMPILERS.search(
+        and not COMPILERS.search(
             " ".join([_source(plugin), *(each for each in distribution.requires or () if "extra" not in each)])
         )
     ] + [config.pluginmanager.get_plugin(name) for name in (_ENTRY, "harness.plugin")]
@@ -80,25 +77,13 @@ def to_share(config: pytest.Config, settings: Settings, arguments: list[str]) ->
     texts = [_source(each) for each in modules if not (_is_builtin(each) or each in others)]
     for folder in settings.case_folders:
         texts += [path.read_text(errors="replace") for path in folder.rglob("conftest.py")]
-    imported = {name for text in texts for name in _imported_by(text)}
-    is_plain = imported <= {"pytest", "_pytest", *sys.stdlib_module_names}
+    sources = (path for folder in settings.case_folders for path in folder.rglob("*.py") if texts and path.is_file())
+    is_used = config.getini("usefixtures") or any(_IMPORTS_CONFTEST.search(path.read_bytes()) for path in sources)
     return {
         "pytest_arguments": arguments if texts else None,
-        "reaches_kernels": not is_plain or any(_COMPILERS.search(it) or _CHANGES_THINGS.search(it) for it in texts),
+        "reaches_kernels": bool(is_used) or not all(map(is_inert, texts)),
         "warning_filters": (config.getini("filterwarnings"), config.getoption("pythonwarnings", None) or []),
     }
-
-
-def _imported_by(text: str) -> Iterator[str]:
-    try:
-        tree = ast.parse(text.removeprefix("\ufeff"))
-    except SyntaxError:  # pytest reports it.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (each.name.partition(".")[0] for each in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield "." if node.level else str(node.module).partition(".")[0]
 
 
 def arguments_of(config: pytest.Config) -> list[str]:

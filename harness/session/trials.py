@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness import backends
 from harness.backends.base import Request
-from harness.build.reads import steady_environment
+from harness.build.fingerprint import steady_environment
 from harness.core import Cell, Origin, Outcome, Target, digest
 from harness.core.cache import cache_folder
 from harness.core.errors import NoPlanError, own_frames
