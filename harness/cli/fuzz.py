@@ -12,6 +12,7 @@ from harness.cli.common import FILE, FOLDER, configuration, current_project, mod
 from harness.core import Settings, Target
 from harness.core.errors import GoldenError, amount
 from harness.core.files import write_atomically
+from harness.core.settings import positive
 from harness.core.targets import HOST, USUAL_GPU, hardware
 from harness.generate import findings
 from harness.generate.campaign import Campaign
@@ -84,7 +85,8 @@ def fuzz_command(
 
     campaign = Campaign(seed, Trials(list(compared.values()), target), list(compared), declared, out, write)
     try:
-        campaign.run(count or (math.inf if minutes else _USUAL_COUNT), 60 * (minutes or math.inf))
+        seconds = 60 * positive("--minutes", minutes) if minutes else math.inf
+        campaign.run(count or (math.inf if minutes else _USUAL_COUNT), seconds)
         _add_histories(campaign, context, target, releases, list(compared))
     except KeyboardInterrupt:
         campaign.save()

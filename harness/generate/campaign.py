@@ -94,7 +94,7 @@ class Campaign:
         self.report.judged += answers.is_judged
         if not answers.is_judged:
             answer = min(answers.each, key=lambda each: (not each.words or each.is_wrong, each.status == REFUSED))
-            reason = re.sub(r"\b[a-zA-Z]*\d\w*", "N", gist(answer.words))[:120]
+            reason = re.sub(r"\b[a-zA-Z]*\d\w*", "N", gist(answer.words).removeprefix(": "))[:120]
             (self._refused if answer.status == REFUSED else self._unjudged)[reason] += 1
 
     def save(self) -> None:
