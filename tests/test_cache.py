@@ -117,10 +117,9 @@ def test_what_a_compiler_builds_while_it_is_edited_is_not_kept(project, tilelang
 NEW_PASS = """
 _whole = lower_with_context
 def lower_with_context(*arguments, **options):
-    import os
-    from new_pass import STEP
+    import os, new_pass
     made = _whole(*arguments, **options)
-    made.kernel_source = made.kernel_source.replace("77", os.environ.get("OTHER_STEP", STEP))
+    made.kernel_source = made.kernel_source.replace("77", os.environ.get("OTHER_STEP", new_pass.STEP))
     return made
 """
 
@@ -130,7 +129,10 @@ def test_a_checkout_may_read_any_variable_and_modules_beside_it(project, tilelan
     project.env["PYTHONPATH"] = str(site := tilelang_copy.parent)
     with (tilelang_copy / "engine/lower.py").open("a") as file:
         file.write(NEW_PASS)
-    (site / "new_pass.py").write_text("from its_helper import STEP")
+    (site / "other-1.dist-info").mkdir()
+    (site / "new_pass").mkdir()
+    (site / "new_pass/loop").symlink_to(site)
+    (site / "new_pass/__init__.py").write_text("from its_helper import STEP")
     (site / "its_helper.py").write_text("STEP = '1'")
     project.cases("@case(inputs=counting)\ndef plus(): return mapped(lambda x: x + 77)")
     assert project.update().status == 0
@@ -175,3 +177,15 @@ def test_what_is_linked_in_is_never_stale(project, flag):
     assert project.update().status == 0
     build(2)
     assert project.pytest().verdicts == {"plus": "changed"}
+
+
+def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project):
+    project.cases("""
+    import pathlib, sys
+    sys.path.append(pathlib.Path("src"))
+
+    @case(params={"flag": ["-O1", "-ffast-math", "-O2"]}, inputs=lambda: [np.full(16, 1e-40, "float32")], reference=lambda a: a + a)
+    def double(flag): return mapped(lambda x: x + x, "float32", "float32").with_attr("tilelang_compile_flags", [flag])
+    """)
+    verdicts = project.update(GOLDEN_JOBS="1").verdicts
+    assert [each for name, each in verdicts.items() if "fast" not in name] == ["new", "new"], verdicts

@@ -314,6 +314,8 @@ def test_a_new_header_that_is_found_first_is_seen(project, flags, environment, a
     ("import os\nos.environ['A'] = '1'", False),
     ("import random\nrandom.seed(0)", False),
     ("import pytest\n@pytest.fixture(autouse=True)\ndef each(): open('step', 'w').write('1')", False),
+    ("import pytest\npytest.importorskip('knobs').N = 1", False),
+    ("import sys\ndef pytest_runtest_setup(): sys.path.insert(0, 'a')", False),
     ("from . import helper", False),
     ("import helper", False),
 ])  # fmt: skip

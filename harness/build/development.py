@@ -10,9 +10,13 @@ from pathlib import Path
 
 from harness import backends
 from harness.backends.base import locate
-from harness.build.fingerprint import PLACES_FOR_OUTPUT, compiler_settings, files_in, steady_environment
+from harness.build.fingerprint import PLACES_FOR_OUTPUT, compiler_settings, steady_environment
 
-_IMPORT = re.compile(rb"(?:^[ \t]*(?:from|import) |import_module\(['\"])(\w+)", re.M)
+# To parse all of a compiler's files would take seconds.
+_IMPORT = re.compile(
+    rb"from (\w+)[\w.]* import |import_module\(['\"](\w+)"
+    rb"|import ([\w.]+(?: as \w+)?(?:, *[\w.]+(?: as \w+)?)*) *[\r\n;#]"
+)
 _BUILT_FROM_SOURCE = re.compile(r'"(dir|vcs)_info"')
 
 
@@ -41,7 +45,17 @@ def settings_of_passes(backend: str) -> object:
 
 
 def _code_in(folder: Path | str, *suffixes: str) -> list[str]:
-    return [each for each in files_in(str(folder)) if each.endswith(suffixes)]
+    """Without links to folders, which may go round, and folders that no import can name."""
+    found = []
+    for parent, inner, names in os.walk(folder):
+        inner[:] = filter(str.isidentifier, inner)
+        found += [f"{parent}/{each}" for each in names if each.endswith(suffixes)]
+    return list(filter(os.path.isfile, found))
+
+
+def _imported_by(path: str) -> set[str]:
+    lists = map(b"".join, _IMPORT.findall(Path(path).read_bytes() + b"\n"))
+    return {name.decode() for each in lists for name in re.findall(rb"(?:^|,) *(\w+)", each)}
 
 
 @cache
@@ -50,7 +64,7 @@ def outside_modules(backend: str) -> list[Path]:
     waiting = [each for folder in _folders_in_development(backend) for each in _code_in(folder, ".py")]
     seen, found = {*sys.stdlib_module_names, *backends.DSL_MODULES, "__main__"}, list[str]()
     while waiting:
-        for name in set(map(bytes.decode, _IMPORT.findall(Path(waiting.pop()).read_bytes()))) - seen:
+        for name in _imported_by(waiting.pop()) - seen:
             seen.add(name)
             found += (files := _files_of(name))
             waiting += [each for each in files if each.endswith(".py")]
@@ -69,10 +83,15 @@ def _files_of(name: str) -> list[str]:
 
 def is_installed(path: str) -> bool:
     """With Python, or by an installer, which includes `pip install --target`."""
-    return os.path.realpath(path).startswith(_sites(tuple(sys.path)))
+    search_path = tuple(each for each in sys.path if isinstance(each, str))
+    return (os.path.realpath(path) + os.sep).startswith(_installed_places(search_path))
 
 
 @cache
-def _sites(search_path: tuple[str, ...]) -> tuple[str, ...]:
-    sites = [each for each in search_path if each.endswith("-packages") or any(Path(each).glob("*.dist-info"))]
-    return tuple(os.path.realpath(each) + os.sep for each in (sysconfig.get_path("stdlib"), *sites))
+def _installed_places(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    places = {sysconfig.get_path("stdlib"), *(each for each in search_path if each.endswith("-packages"))}
+    for folder in set(search_path) - places:
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            tops = set(re.findall(r"(?m)^\w[^/,]*", record.read_text(errors="replace")))
+            places |= {str(Path(folder, each)) for each in tops}
+    return tuple(os.path.realpath(each) + os.sep for each in places)

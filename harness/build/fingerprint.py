@@ -43,12 +43,12 @@ def steady_environment() -> list[tuple[str, str]]:
 
 def are_untouched(folders: Iterable[Path]) -> bool:
     """Since the run began. A fingerprint looks only once."""
-    return all(os.stat(name).st_ctime_ns < STARTED for each in folders for name in files_in(str(each)))  # noqa: PTH116
+    return all(os.stat(name).st_ctime_ns < STARTED for each in folders for name in _walk(str(each)))  # noqa: PTH116
 
 
 @cache
 def _tree_digest(root: Path) -> str:
-    files = sorted(files_in(str(root))) if root.is_dir() else [str(root)]
+    files = sorted(_walk(str(root))) if root.is_dir() else [str(root)]
     stamps = [(name, each.st_size, each.st_ino, each.st_ctime_ns) for name in files for each in [os.stat(name)]]  # noqa: PTH116
     if any(changed > STARTED for *_, changed in stamps):
         # What was imported may be older than what is on disk now, so nothing that it builds may be found again.
@@ -62,9 +62,9 @@ def _tree_digest(root: Path) -> str:
         return content
 
 
-def files_in(folder: str) -> Iterator[str]:
+def _walk(folder: str) -> Iterator[str]:
     for entry in os.scandir(folder):
         if entry.is_file():
             yield entry.path
         elif entry.is_dir() and entry.name not in ("__pycache__", ".git"):
-            yield from files_in(entry.path)
+            yield from _walk(entry.path)

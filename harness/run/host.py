@@ -1,7 +1,8 @@
 """Calls programs that were compiled for the host."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -15,23 +16,43 @@ from harness.run import arena
 
 _POISONED_STACK, _PYTHONS_STACK = 2**18, 2**14
 _IGNORES_ARGUMENTS = ctypes.CDLL(None).getpid
+_LIBM, _MOST_FENV_BYTES = ctypes.CDLL("libm.so.6"), 256
 
 
 @cache
-def _library(name: str, blobs: Blobs) -> ctypes.CDLL:
+def _library(name: str, blobs: Blobs) -> tuple[ctypes.CDLL, bytes]:
+    """And the modes that it sets as it loads: with -ffast-math, flush to zero. They are for its own kernels alone."""
     blobs.get(name)  # Checks the digest.
-    return ctypes.CDLL(str(blobs.path(name).absolute()))
+    with _in_float_modes(_float_modes()):
+        return ctypes.CDLL(str(blobs.path(name).absolute())), _float_modes()
+
+
+def _float_modes() -> bytes:
+    _LIBM.fegetenv(modes := ctypes.create_string_buffer(_MOST_FENV_BYTES))
+    return modes.raw
+
+
+@contextmanager
+def _in_float_modes(modes: bytes) -> Iterator[None]:
+    before = _float_modes()
+    _LIBM.fesetenv(modes)
+    try:
+        yield
+    finally:
+        _LIBM.fesetenv(before)
 
 
 def launcher(program: Program, blobs: Blobs) -> arena.LaunchFunction:
-    library = _library(program.code.binary, blobs)
+    library, modes = _library(program.code.binary, blobs)
 
     def run(memory: Array, offsets: list[int]) -> list[Array]:
         addresses = [memory.ctypes.data + offset for offset in offsets]
         for launch in program.plan.launches:
             function = library[program.code.entries[launch.entry]]
             arguments = [_value(argument, addresses) for argument in launch.arguments]
-            if status := _on_poisoned_stack(function, arguments, int(memory[0])):
+            with _in_float_modes(modes):
+                status = _on_poisoned_stack(function, arguments, int(memory[0]))
+            if status:
                 raise CrashedError(f"the kernel returned the status {status}")
         return []
 

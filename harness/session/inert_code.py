@@ -9,11 +9,13 @@ from harness import backends
 COMPILERS = re.compile("|".join(backends.DSL_MODULES))
 # They keep nothing that a builder could go by. Workers inherit sys.path.
 _STATELESS = re.compile(
-    r"(_?pytest|__future__|argparse|collections|contextlib|dataclasses|datetime|enum|functools|itertools|json|logging"
+    r"(_?pytest|__future__|argparse|collections|contextlib|dataclasses|datetime|enum|functools|itertools|json"
     r"|math|pathlib|platform|re|string|textwrap|time|typing|warnings"
     r"|os\.(PathLike|cpu_count|getcwd|path|sep)|sys\.(path|platform|stderr|stdout|version_info))(\.|$)"
 )
-_CHANGES_THINGS = re.compile(r"autouse|(?i:monkeypatch)|__import__|__dict__|\b(setattr|delattr|eval|exec|vars)\(")
+_CHANGES_THINGS = re.compile(
+    r"autouse|importorskip|(?i:monkeypatch)|__import__|__dict__|\b(setattr|delattr|eval|exec|vars)\("
+)
 
 
 def is_inert(text: str) -> bool:
@@ -22,6 +24,9 @@ def is_inert(text: str) -> bool:
     except SyntaxError:  # pytest reports it.
         return True
     if COMPILERS.search(text) or _CHANGES_THINGS.search(text):
+        return False
+    # Workers start before any test does.
+    if "sys.path" in text and re.search("pytest_(runtest|pyfunc)_", text):
         return False
     imported = dict(_imports(nodes))
     used = [path for path in imported.values() if path not in ("os", "sys")]

@@ -76,7 +76,7 @@ def to_share(config: pytest.Config, settings: Settings, arguments: list[str]) ->
     modules = [each for each in config.pluginmanager.get_plugins() if isinstance(each, ModuleType)]
     texts = [_source(each) for each in modules if not (_is_builtin(each) or each in others)]
     for folder in settings.case_folders:
-        texts += [path.read_text(errors="replace") for path in folder.rglob("conftest.py")]
+        texts += [path.read_text(errors="replace") for path in folder.rglob("conftest.py") if path.is_file()]
     sources = (path for folder in settings.case_folders for path in folder.rglob("*.py") if texts and path.is_file())
     is_used = config.getini("usefixtures") or any(_IMPORTS_CONFTEST.search(path.read_bytes()) for path in sources)
     return {
