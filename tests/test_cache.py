@@ -189,3 +189,33 @@ def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project)
     """)
     verdicts = project.update(GOLDEN_JOBS="1").verdicts
     assert [each for name, each in verdicts.items() if "fast" not in name] == ["new", "new"], verdicts
+
+
+LATE_READS = """
+_first, _whole = Path({folder!r}, "at_start").read_text(), lower_with_context
+def lower_with_context(*arguments, **options):
+    import sys
+    sys.path.append({folder!r})
+    from late import STEP
+    made = _whole(*arguments, **options)
+    made.kernel_source = made.kernel_source.replace("77", _first + STEP + Path({folder!r}, "later").read_text())
+    return made
+"""
+
+
+@pytest.mark.slow
+def test_a_checkout_may_open_any_file_and_still_has_warm_runs(project, tilelang_copy, tmp_path):
+    project.env["PYTHONPATH"] = str(tilelang_copy.parent)
+    with (tilelang_copy / "engine/lower.py").open("a") as file:
+        file.write("from pathlib import Path\n" + LATE_READS.format(folder=str(project.root / "knobs")))
+        file.write(f"Path({str(imported := tmp_path / 'imported')!r}).touch()")
+    files = {"at_start": "1", "later": "1", "late.py": "STEP = '1'"}
+    for name, text in files.items():
+        project.write(f"knobs/{name}", text)
+    project.cases("@case(inputs=counting)\ndef plus(): return mapped(lambda x: x + 77)")
+    assert project.update().status == 0
+    imported.unlink()
+    assert project.pytest().verdicts == {"plus": "pass"} and not imported.exists()
+    for name, text in files.items():
+        project.write(f"knobs/{name}", text.replace("1", "22"))
+        assert project.update().verdicts == {"plus": "changed"}, name

@@ -21,7 +21,7 @@ _BUILT_FROM_SOURCE = re.compile(r'"(dir|vcs)_info"')
 
 
 @cache
-def _folders_in_development(backend: str) -> list[Path]:
+def folders_in_development(backend: str) -> list[Path]:
     found = {package: place[1] for package in backends.get(backend).packages if (place := locate(package))}
     return [folder for package, folder in found.items() if not _is_as_released(package, folder)]
 
@@ -39,7 +39,7 @@ def _is_as_released(package: str, folder: Path) -> bool:
 
 def settings_of_passes(backend: str) -> object:
     """The environment variables that they may read."""
-    if _folders_in_development(backend):
+    if folders_in_development(backend):
         return ascii([pair for pair in steady_environment() if not PLACES_FOR_OUTPUT.search(pair[0])])
     return compiler_settings()
 
@@ -61,7 +61,7 @@ def _imported_by(path: str) -> set[str]:
 @cache
 def outside_modules(backend: str) -> list[Path]:
     """The files of those that it names in an import, however late that runs, unless they are installed."""
-    waiting = [each for folder in _folders_in_development(backend) for each in _code_in(folder, ".py")]
+    waiting = [each for folder in folders_in_development(backend) for each in _code_in(folder, ".py")]
     seen, found = {*sys.stdlib_module_names, *backends.DSL_MODULES, "__main__"}, list[str]()
     while waiting:
         for name in _imported_by(waiting.pop()) - seen:

@@ -41,6 +41,15 @@ def steady_environment() -> list[tuple[str, str]]:
     return sorted(pair for pair in os.environ.items() if pair[0] not in VOLATILE and pair[0] != "_")
 
 
+@cache
+def stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_ctime_ns, status.st_ino, status.st_size
+
+
 def are_untouched(folders: Iterable[Path]) -> bool:
     """Since the run began. A fingerprint looks only once."""
     return all(os.stat(name).st_ctime_ns < STARTED for each in folders for name in _walk(str(each)))  # noqa: PTH116

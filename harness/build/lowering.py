@@ -12,6 +12,7 @@ from harness import backends
 from harness.backends.base import Compiled, Lowered, Request, Source, Toolchain, Traced
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
+from harness.build import outside_files
 from harness.build.development import outside_modules, settings_of_passes
 from harness.build.fingerprint import compiler_settings, fingerprint
 from harness.core import Blobs, Cell, Inputs, Native, Outcome, Plan, Program, Target, digest
@@ -106,13 +107,13 @@ def _build(
     # What a patch does may rest on anything. Only the compile of the source that comes of it can be found again.
     is_keyed = traced.key is not None and all(re.match(backend.keyed_patches, path) for path in patches)
     key = digest(identity, traced.key) if is_keyed else None
-    found = build_cache.load(key, blobs) if key else None
+    found = build_cache.load(outside_files.key_to_load(key), blobs) if key else None
     if (lowered := found) is None:
         lowered = _lower(traced, blobs)
         if not patches:
             watch.accept(backend.modules, {})
         if key:
-            build_cache.save(key, lowered, blobs)
+            build_cache.save(outside_files.key_to_save(key, toolchain), lowered, blobs)
     assert not isinstance(lowered, Compiled)
     pending, code_keys = None, list[str]()
     if isinstance(lowered, Lowered) and isinstance(source := lowered.unit, Source):
@@ -126,7 +127,7 @@ def _build(
 
 def from_cache(keys: Sequence[str], blobs: Blobs) -> Program | Native | Outcome | None:
     """The value of a Prepared with these keys."""
-    lowered = build_cache.load(keys[0], blobs)
+    lowered = build_cache.load(outside_files.key_to_load(keys[0]), blobs)
     return None if lowered is None or isinstance(lowered, Compiled) else _with_code(lowered, keys[1:], blobs)
 
 

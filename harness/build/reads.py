@@ -17,7 +17,7 @@ from typing import Any
 from harness import backends
 from harness.build.accountable import is_function, is_seeding, passes_key, unknown_call
 from harness.build.development import is_installed
-from harness.build.fingerprint import VOLATILE
+from harness.build.fingerprint import VOLATILE, stamp
 from harness.core import Record, digest
 from harness.core.files import STARTED
 
@@ -43,15 +43,6 @@ class Reads(Record, frozen=True):
         found = [_found(folder, names) for folder, names in sorted(self.sought.items())]
         stamps = list(map(stamp, [*self.files, *(each for paths in found for each in paths if each[-1] != "/")]))
         return None if any(each and each[0] >= STARTED for each in stamps) else digest(ascii(found), stamps)
-
-
-@cache
-def stamp(path: str) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_ino, status.st_size
 
 
 def _found(folder: str, names: Iterable[str]) -> list[str]:

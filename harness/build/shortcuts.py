@@ -13,8 +13,8 @@ from harness import backends
 from harness.backends.base import Toolchain
 from harness.build import cache as build_cache
 from harness.build import lowering
-from harness.build.fingerprint import fingerprint, steady_environment
-from harness.build.reads import Reads, reader, stamp
+from harness.build.fingerprint import fingerprint, stamp, steady_environment
+from harness.build.reads import Reads, reader
 from harness.core import Blobs, Cell, Native, Outcome, Program, Record, digest
 from harness.core.cache import cache_limit, trim_after
 from harness.core.files import write_atomically

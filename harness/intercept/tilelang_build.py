@@ -30,7 +30,7 @@ from harness.backends.tilelang_cuda import TileLangCuda
 from harness.backends.tilelang_shared import allowed
 from harness.backends.tilelang_shared.backend import plain
 from harness.build import cache as build_cache
-from harness.build import fingerprint, lowering
+from harness.build import fingerprint, lowering, outside_files
 from harness.build.development import settings_of_passes
 from harness.build.fingerprint import compiler_settings
 from harness.core import Outcome, Plan, Target, digest
@@ -253,7 +253,7 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
             return lower(function, context, runtime_only)
         settings = configs, str(context.target), str(context.target_host), context.execution_backend.name
         key = digest(identity, tvm.ir.save_json(function).encode(), *settings)
-        if (stored := build_cache.load_bytes(key)) is not None:
+        if (stored := build_cache.load_bytes(outside_files.key_to_load(key))) is not None:
             return (
                 *tvm.ir.load_json(stored.decode()),
                 engine.extrac_params(function),
@@ -268,7 +268,9 @@ def _with_passes_cached(lower: Callable[..., Any], is_compiling: Callable[[], bo
             made = lower(function, context, runtime_only)
         watch.accept(_backend.modules, {})
         if not heard:
-            build_cache.save_bytes(key, tvm.ir.save_json(list(made[:2])).encode())
+            build_cache.save_bytes(
+                outside_files.key_to_save(key, toolchain()), tvm.ir.save_json(list(made[:2])).encode()
+            )
         return made
 
     return lowered

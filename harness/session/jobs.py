@@ -12,7 +12,7 @@ from typing import Any
 from harness import backends
 from harness.backends.base import Request, Toolchain, is_within, locate
 from harness.backends.patches import watch
-from harness.build import lowering, shortcuts
+from harness.build import lowering, outside_files, shortcuts
 from harness.build.development import outside_modules
 from harness.build.reads import reader
 from harness.core import Blobs, Cell, Origin, Outcome, Result, Target, Tensors
@@ -86,6 +86,7 @@ def started(target: Target) -> Toolchain | Outcome:
         for package in backend.packages if _overlay else ():
             if (found := locate(package)) != locate(package, _overlay):
                 raise GoldenError(f"Python finds {package} at {found and found[1]}, and not in {_overlay[0]}")
+        outside_files.follow(target.backend)
         with importing(f"{target.backend} is installed but dies as it starts"), watch.trusting():
             toolchain = backend.start(target)
         if backend.builds:
