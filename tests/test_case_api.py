@@ -105,8 +105,7 @@ def test_a_kernel_that_dies_fails_alone(project):
     @case(inputs=counting, params={"how": ["SIGABRT", "SIGKILL"]}, allow_refusal=True)
     def compiler(how): os.kill(os.getpid(), getattr(signal, how))
     """)
-    # TVM takes seconds over a backtrace before it lets a segfault end the process.
-    run = project.update("-o", "golden_timeout=8")
+    run = project.update("-o", "golden_timeout=3")
     assert {
         name: (row["verdict"], re.sub(r".*demo.py:\d+: ", "", row["summary"]).split(":")[0])
         for name, row in run.rows.items()
