@@ -179,7 +179,10 @@ def test_what_is_linked_in_is_never_stale(project, flag):
     assert project.pytest().verdicts == {"plus": "changed"}
 
 
-def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project):
+@pytest.mark.parametrize(
+    "path", [(), pytest.param(["--golden-native"], marks=pytest.mark.slow)], ids=["fast", "native"]
+)
+def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project, path):
     project.cases("""
     import pathlib, sys
     sys.path.append(pathlib.Path("src"))
@@ -187,7 +190,7 @@ def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project)
     @case(params={"flag": ["-O1", "-ffast-math", "-O2"]}, inputs=lambda: [np.full(16, 1e-40, "float32")], reference=lambda a: a + a)
     def double(flag): return mapped(lambda x: x + x, "float32", "float32").with_attr("tilelang_compile_flags", [flag])
     """)
-    verdicts = project.update(GOLDEN_JOBS="1").verdicts
+    verdicts = project.update(*path, GOLDEN_JOBS="1").verdicts
     assert [each for name, each in verdicts.items() if "fast" not in name] == ["new", "new"], verdicts
 
 

@@ -280,7 +280,7 @@ class Watch:
         self._getters |= {
             "cpu_autocast": lambda: torch.is_autocast_enabled("cpu"),
             "default_device": torch.get_default_device,
-            "flush_denormal": lambda: sys.float_info.min / 2 == 0,
+            "flush_denormal": flushes_to_zero,
         }
         self._switches.update({key: _answer(get) for key, get in self._getters.items()})
         self._packages["torch"].add("torch", None, self._switches)
@@ -297,6 +297,10 @@ class Watch:
         log: dict[str, Any] = {}
         self._packages["tvm"].add("tvm.registered", None, log)
         setattr(module, name, register)
+
+
+def flushes_to_zero() -> bool:
+    return sys.float_info.min / 2 == 0
 
 
 def _is_code(value: Any) -> bool:

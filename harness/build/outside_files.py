@@ -42,7 +42,8 @@ def _on_event(own: tuple[str, ...], event: str, arguments: tuple[Any, ...]) -> N
         if path in _opened or is_other or is_installed(path):
             return
         opener = _opener(sys._getframe(1), own)
-        if opener.startswith(own) or opener in _opened:
+        # A folder is opened only to sync it.
+        if (opener.startswith(own) or opener in _opened) and not os.path.isdir(path):  # noqa: PTH112
             found = stamp(path)
             is_generated = found and found[0] >= STARTED and path.startswith(tempfile.gettempdir())
             _opened.update({} if is_generated else {path: found})

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends
-from harness.backends.patches import Patches, watch
+from harness.backends.patches import Patches, flushes_to_zero, watch
 from harness.core import Cell, Origin, Target
 from harness.pool import worker
 from harness.session.context import Context
@@ -86,7 +86,7 @@ def run[T](context: Context, origin: Origin, target: Target, work: Callable[[Wat
 def _run_builder[T](watcher: Watcher, work: Callable[[Watcher], T], granted: Patches) -> T:
     environment, was_fresh, required = posix.environ.copy(), not _past.jobs, set(_past.imports)
     _past.jobs += 1
-    watch.has_moved_state = False
+    watch.has_moved_state, flushed = False, flushes_to_zero()
     try:
         with _noting_imports(watcher) as imported:
             return work(watcher)
@@ -96,7 +96,8 @@ def _run_builder[T](watcher: Watcher, work: Callable[[Watcher], T], granted: Pat
             os.environb.update({key: environment[key]} if key in environment else {})
         seen = watcher.last_look()
         is_patched = not seen.items() <= (granted | watch.known).items()
-        if is_patched:
+        # A library that was linked with -ffast-math turns that on as it loads.
+        if is_patched or flushes_to_zero() != flushed:
             worker.retire()
         if watch.has_moved_state:
             _past.scopes.add(watcher.cell.origin.path)
