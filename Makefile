@@ -33,5 +33,7 @@ venv: $(READY)
 
 $(READY): pyproject.toml constraints.txt .python-version
 	$(PYTHON) -m venv --clear $(VENV)
-	$(BIN)/pip install -q -c constraints.txt -e '.[$(EXTRAS)]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[$(EXTRAS)]'
+	@# pip would do this on one core. Some packages ship templates that are not Python.
+	$(BIN)/python -W ignore -m compileall -qq -j0 $(VENV)/lib || true
 	touch $@

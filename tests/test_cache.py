@@ -7,7 +7,9 @@ import pytest
 
 from harness.build import development
 
-PATHS = pytest.mark.parametrize("path", [[], ["--golden-native"]], ids=["fast", "native"])
+PATHS = pytest.mark.parametrize(
+    "path", [(), pytest.param(["--golden-native"], marks=pytest.mark.slow)], ids=["fast", "native"]
+)
 
 
 @PATHS
@@ -179,9 +181,7 @@ def test_what_is_linked_in_is_never_stale(project, flag):
     assert project.pytest().verdicts == {"plus": "changed"}
 
 
-@pytest.mark.parametrize(
-    "path", [(), pytest.param(["--golden-native"], marks=pytest.mark.slow)], ids=["fast", "native"]
-)
+@PATHS
 def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project, path):
     project.cases("""
     import pathlib, sys
