@@ -316,6 +316,8 @@ def test_a_new_header_that_is_found_first_is_seen(project, flags, environment, a
     ("import pytest\n@pytest.fixture(autouse=True)\ndef each(): open('step', 'w').write('1')", False),
     ("import pytest\npytest.importorskip('knobs').N = 1", False),
     ("import sys\ndef pytest_runtest_setup(): sys.path.insert(0, 'a')", False),
+    ("import pytest\n@pytest.fixture\ndef fast(mocker): mocker.patch('knobs.N', 2)", False),
+    ("try:\n    import helper as json\nexcept ImportError:\n    import json", False),
     ("from . import helper", False),
     ("import helper", False),
 ])  # fmt: skip

@@ -256,7 +256,9 @@ def test_after_an_edit_to_tilelang_only_what_it_changes_is_compiled(spied, tilel
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("module", "at_start"), [("knobs", "import knobs"), ("cuda.knobs", "")])
+@pytest.mark.parametrize(
+    ("module", "at_start"), [("knobs", "import knobs"), ("torch_knobs", "import torch_knobs"), ("cuda.knobs", "")]
+)
 def test_a_projects_module_is_not_trusted_for_its_name_or_for_an_early_import(spied, module, at_start):
     spied.write("../spy/sitecustomize.py", SPY + at_start)
     spied.write(f"../spy/{module.replace('.', '/')}.py", "import os\nSTEP = int(os.path.exists('flag'))")

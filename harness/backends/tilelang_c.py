@@ -26,7 +26,7 @@ from harness.core.targets import HOST
 
 # Any other may bring in a file, such as a library, that no list of headers has.
 _PLAIN_FLAGS = re.compile(
-    r"((-[DUI] ?\S+|-(include|isystem|iquote) ?\S+|-[Ogm]\S*|-std=\S+|-W[^\s,]+|-w|-pedantic|-pthread|-lm"
+    r"((-[DUI] ?\S+|-(include|isystem|iquote) ?\S+|-[Ogm]\S*|-std=\S+|-W[^\s,]+|-w|-pedantic|-pthread"
     r"|-f(?!plugin|profile|auto-profile|branch-prob|use-ld)[\w+-]+(=[\w,-]+)?) )*"
 )
 
@@ -64,8 +64,8 @@ class TileLangC(TileLangBackend):
         words = [word for flag in kernel.flags for word in flag.split()]
         options = msgspec.json.encode(words).decode()
         source = units.split(text, r'^#ifdef __cplusplus\nextern "C"\n', host.kernels, options)
-        reads_headers_only = bool(_PLAIN_FLAGS.fullmatch(" ".join([*words, ""]).lstrip()))
-        return Lowered(host.plan, replace(source, cacheable=reads_headers_only))
+        reads_headers_only = bool(_PLAIN_FLAGS.fullmatch("".join(f"{each} " for each in words)))
+        return Lowered(host.plan, replace(source, cacheable=source.cacheable and reads_headers_only))
 
     def launcher(self, request: Request) -> Launcher:
         with _within_the_wrappers_types():

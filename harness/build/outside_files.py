@@ -16,6 +16,7 @@ from harness.backends.base import Toolchain
 from harness.build import cache as build_cache
 from harness.build.development import folders_in_development, is_installed, outside_modules
 from harness.build.fingerprint import stamp
+from harness.build.reads import WRITES, absolute
 from harness.core import digest
 from harness.core.files import STARTED
 
@@ -32,10 +33,10 @@ def follow(backend: str) -> None:
 
 
 def _on_event(own: tuple[str, ...], event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    if event != "open" or isinstance(arguments[0], int) or arguments[2] & WRITES:
         return
     with contextlib.suppress(OSError, TypeError, ValueError):
-        path = os.path.join(os.getcwd(), os.fsdecode(arguments[0]))  # noqa: PTH109, PTH118
+        path = absolute(os.fsdecode(arguments[0]))
         path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
         # `is_installed` opens RECORD files itself.
         is_other = path.startswith((*own, "/proc/", "/sys/", "/dev/")) or path.endswith("/RECORD")
@@ -46,7 +47,8 @@ def _on_event(own: tuple[str, ...], event: str, arguments: tuple[Any, ...]) -> N
         if (opener.startswith(own) or opener in _opened) and not os.path.isdir(path):  # noqa: PTH112
             found = stamp(path)
             is_generated = found and found[0] >= STARTED and path.startswith(tempfile.gettempdir())
-            _opened.update({} if is_generated else {path: found})
+            if not is_generated:
+                _opened[path] = found
 
 
 def _opener(frame: FrameType | None, own: tuple[str, ...]) -> str:

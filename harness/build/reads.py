@@ -27,9 +27,9 @@ _MOST_CALLS = 200_000
 _MOST_REMEMBERED = 10_000
 # The compilers and the harness import these only as they need them.
 _LOADED_LATE = ("cuda", "elftools", "lark", "ml_dtypes", "mpmath", "sympy", "z3")
-_OF_TOOLCHAINS = ("harness", "__main__", *backends.DSL_MODULES)
+_OF_TOOLCHAINS = ("harness", "__main__", "tvm_ffi", *backends.DSL_MODULES)
 _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth")
-_WRITES = os.O_WRONLY | os.O_RDWR
+WRITES = os.O_WRONLY | os.O_RDWR
 
 
 class Reads(Record, frozen=True):
@@ -141,7 +141,7 @@ class Reader:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> None:
         for folder in sys.path if path is None else path:
             if isinstance(folder, str):
-                self._sought[_absolute(folder)].add(name.rpartition(".")[2])
+                self._sought[absolute(folder)].add(name.rpartition(".")[2])
 
     def _on_call(self, code: CodeType, offset: int, callee: Any, first: Any) -> object:
         if code not in self._seen:
@@ -178,7 +178,7 @@ class Reader:
                 self.give_up(f"{code.co_filename} names {name}, which was imported as Python started")
         elif event == "open" and not isinstance(arguments[0], int):
             try:
-                self._note_open(_absolute(os.fsdecode(arguments[0])), arguments[2], _caller(sys._getframe(1)))
+                self._note_open(absolute(os.fsdecode(arguments[0])), arguments[2], _caller(sys._getframe(1)))
             except (OSError, TypeError, ValueError):
                 self.give_up(f"it opens {arguments[0]!a}")
 
@@ -189,7 +189,7 @@ class Reader:
             if found := re.fullmatch(r"(.*)/__pycache__/(.*)\.cpython-.*\.pyc", path):
                 self._opened.add(f"{found[1]}/{found[2]}.py")
         elif package != "harness":
-            if not (flags & _WRITES or path.startswith(("/proc/", "/sys/", self._scratch)) or _is_special(path)):
+            if not (flags & WRITES or path.startswith(("/proc/", "/sys/", self._scratch)) or _is_special(path)):
                 self._opened.add(path)
             elif package == "numpy" or self.is_watched_code(caller):
                 self.give_up(f"it opens {path}, and not as a plain file to read")
@@ -208,7 +208,7 @@ class Reader:
 
 
 def _is_projects(module: str) -> bool:
-    if module.startswith(_OF_TOOLCHAINS) or (loaded := sys.modules.get(module)) is None:
+    if module.partition(".")[0] in _OF_TOOLCHAINS or (loaded := sys.modules.get(module)) is None:
         return False
     path = object.__getattribute__(loaded, "__dict__").get("__file__")
     return isinstance(path, str) and _is_projects_file(path)
@@ -228,7 +228,7 @@ def _words_of(code: CodeType) -> Iterator[str]:
             yield each.partition(".")[0]
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     """With any `..` left in, since it may follow a link."""
     return os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
 

@@ -14,7 +14,8 @@ _STATELESS = re.compile(
     r"|os\.(PathLike|cpu_count|getcwd|path|sep)|sys\.(path|platform|stderr|stdout|version_info))(\.|$)"
 )
 _CHANGES_THINGS = re.compile(
-    r"autouse|importorskip|(?i:monkeypatch)|__import__|__dict__|\b(setattr|delattr|eval|exec|vars)\("
+    r"environ|putenv|setenv|delenv|mock|subprocess|import_module|sys\.modules"
+    r"|autouse|importorskip|(?i:monkeypatch)|__import__|__dict__|\b(setattr|delattr|eval|exec|vars)\("
 )
 
 
@@ -28,8 +29,8 @@ def is_inert(text: str) -> bool:
     # Workers start before any test does.
     if "sys.path" in text and re.search("pytest_(runtest|pyfunc)_", text):
         return False
-    imported = dict(_imports(nodes))
-    used = [path for path in imported.values() if path not in ("os", "sys")]
+    imported = dict(imports := list(_imports(nodes)))
+    used = [path for _, path in imports if path not in ("os", "sys")]
     inner = {each.value for each in nodes if isinstance(each, ast.Attribute)}
     for node in nodes:
         if isinstance(node, ast.Name | ast.Attribute) and node not in inner:
