@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from functools import partial
 
 from scratch import Scratch, report
 
@@ -57,10 +58,10 @@ def test_cast(snapshot, src, dst, lanes, threads):
         result = kernel(torch.from_numpy(values(src, lanes, threads)).to({device!r}))
         assert result.cpu().numpy().tobytes() == snapshot(extension_class=SingleFileSnapshotExtension)
 """
-# No harness can do with less: one import, TileLang's tracing and passes on every core, and as few calls of the C++
-# compiler as fill the cores. Only C is run, compared and stored.
+# No harness can do with less: one import, TileLang's tracing and passes on every core, as few calls of the C++
+# compiler as fill the cores, and a test with a syrupy assertion for each kernel. Only C is run, compared and stored.
 FLOOR = """
-import collections, ctypes, gc, multiprocessing, os, re, runpy, subprocess, sys, tempfile
+import atexit, collections, ctypes, gc, multiprocessing, os, re, runpy, subprocess, tempfile
 gc.disable()
 import numpy, pytest, tilelang, torch
 from tilelang import tvm
@@ -108,15 +109,25 @@ def compile(text):
         with tvm.target.Target({target!r}) as target:
             tvm.get_global_func("tilelang_callback_cuda_compile")(text, target, {{}})
 
-points = {points}[: int(sys.argv[1])]
-with multiprocessing.get_context("fork").Pool(min(CORES, len(points))) as pool:
-    units = collections.defaultdict(list)
-    for index, text in enumerate(filter(None, pool.map(lower, points, chunksize=1))):
-        start = re.search('^(#ifdef __cplusplus|extern "C")', text, re.M).start()
-        units[text[:start]].append(text[start:].replace("main_kernel", f"k{{index}}"))
-    shares = {{headers: max(1, round(CORES * len(bodies) / len(points))) for headers, bodies in units.items()}}
-    pool.map(compile, [each + "".join(units[each][at::n]) for each, n in shares.items() for at in range(n)], 1)
-os._exit(0)
+points = {points}[: int(os.environ["KERNELS"])]
+
+def setup_module():
+    with multiprocessing.get_context("fork").Pool(min(CORES, len(points))) as pool:
+        units = collections.defaultdict(list)
+        for index, text in enumerate(filter(None, pool.map(lower, points, chunksize=1))):
+            start = re.search('^(#ifdef __cplusplus|extern "C")', text, re.M).start()
+            units[text[:start]].append(text[start:].replace("main_kernel", f"k{{index}}"))
+        shares = {{headers: max(1, round(CORES * len(bodies) / len(points))) for headers, bodies in units.items()}}
+        pool.map(compile, [each + "".join(units[each][at::n]) for each, n in shares.items() for at in range(n)], 1)
+
+@pytest.mark.parametrize("number", range(len(points)))
+def test_nothing(snapshot, number):
+    assert number == snapshot
+
+atexit.register(gc.freeze)
+if __name__ == "__main__":
+    setup_module()
+    os._exit(0)
 """
 # Nor can a warm run with less than pytest, a syrupy assertion for each kernel and, on a GPU, one CUDA context.
 WARM_FLOOR = """
@@ -184,7 +195,8 @@ def run(folder, backend, count, sample):
         return ours.run("harness", "build", f"--backend={backend}", "--arch=sm_90", "-o", "bundle", *arguments).seconds
 
     def floor(kernels, against):
-        report("  the floor", stock.run("floor", kernels, TILELANG_DISABLE_CACHE="1").seconds, against)
+        run_it = partial(stock.stock, "floor.py", "--snapshot-update") if executes else partial(stock.run, "floor")
+        report("  the floor", run_it(KERNELS=str(kernels), TILELANG_DISABLE_CACHE="1").seconds, against)
 
     title = f"{count} {backend} kernels on {cores} cores, {'end to end' if executes else 'compile step'}"
     cold, note = stock.stock("-n", cores, "--snapshot-update").seconds, ""

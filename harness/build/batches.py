@@ -1,5 +1,6 @@
 """Compiles sources many at a time, and puts each cell's programs together."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +15,9 @@ from harness.core.inputs import NOT_REPEATABLE
 from harness.pool.pool import Pool
 from harness.pool.process import Job
 
-# Below the first, a call's time is mostly headers. Above the others, a failure would waste much.
-_SMALLEST_SHARE = 40_000
+# A call spends as long on its headers as on so much source.
+_HEADER_BYTES = 40_000
+# Above these, a failure would waste much.
 _MOST_BYTES = 400_000
 _MOST_KERNELS = 300
 
@@ -37,11 +39,9 @@ def start(
     for target, each in sorted(pending, key=lambda pair: pair[1].key):
         likeness = each.compiler, each.source.preamble, each.source.alone and each.key
         groups.setdefault(likeness, Batch(target, each.settings, {})).sources[each.key] = each.source
-    share = min(_MOST_BYTES, max(_SMALLEST_SHARE, sum(each.size for each in groups.values()) / cores))
-    batches = []
-    for group in groups.values():
-        count = math.ceil(max(group.size / share, len(group.sources) / _MOST_KERNELS))
-        batches += _dealt(group, group.sources, count)
+    counts = call_counts([(each.size, len(each.sources)) for each in groups.values()], cores)
+    pairs = zip(groups.values(), counts, strict=True)
+    batches = [batch for group, count in pairs for batch in _dealt(group, group.sources, count)]
 
     def send(batch: Batch) -> None:
         pool.submit(partial(receive, batch), *job, batch)
@@ -59,6 +59,26 @@ def start(
 
     for batch in sorted(batches, key=lambda each: (not any(one.alone for one in each.sources.values()), -each.size)):
         send(batch)
+
+
+def call_counts(groups: Sequence[tuple[int, int]], cores: int) -> list[int]:
+    """Into how many calls to split each group, given its bytes and kernels, so that the last call ends soonest."""
+    counts = [math.ceil(max(size / _MOST_BYTES, kernels / _MOST_KERNELS)) for size, kernels in groups]
+
+    def end(counts: Sequence[int]) -> float:
+        busy = [0.0] * cores
+        shares = [size / count for (size, _), count in zip(groups, counts, strict=True) for _ in range(count)]
+        for share in sorted(shares, reverse=True):
+            heapq.heapreplace(busy, busy[0] + _HEADER_BYTES + share)
+        return max(busy)
+
+    choices = [counts.copy()]
+    for _ in range(2 * cores):
+        shares = {at: size / counts[at] for at, (size, kernels) in enumerate(groups) if counts[at] < kernels}
+        if max(shares.values(), default=0) > _HEADER_BYTES:
+            counts[max(shares, key=shares.__getitem__)] += 1
+            choices.append(counts.copy())
+    return min(choices, key=end)
 
 
 def with_common_headers(pending: Sequence[tuple[Target, Pending]]) -> list[tuple[Target, Pending]]:

@@ -2,13 +2,12 @@
 
 import platform
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 
+from harness import gpu_probe
 from harness.core.errors import GoldenError
 
 HOST = platform.machine()
@@ -111,23 +110,6 @@ class Hardware:
 
 @cache
 def hardware() -> Hardware:
-    # In a process of its own: once the driver has started, a process's forks cannot use it.
-    probe = subprocess.run([sys.executable, "-IS", "-c", _PROBE], capture_output=True, text=True, check=False)
-    answer = probe.stdout.strip()
-    if is_gpu(answer):
+    if is_gpu(answer := gpu_probe.answer()):
         return Hardware(gpu=answer)
-    return Hardware() if answer == "none" else Hardware(problem=f"the GPU does not start: {answer or probe.stderr}")
-
-
-# Status 100 is "no device", and 34 is the toolkit's stub of the driver.
-_PROBE = """
-import ctypes
-try:
-    cuda = ctypes.CDLL("libcuda.so.1")
-except OSError:
-    raise SystemExit(print("none"))
-major, minor = ctypes.c_int(), ctypes.c_int()
-status = cuda.cuInit(0) or cuda.cuDeviceGetAttribute(ctypes.byref(major), 75, 0)
-status = status or cuda.cuDeviceGetAttribute(ctypes.byref(minor), 76, 0)
-print("none" if status in (100, 34) else f"CUDA error {status}" if status else f"sm_{major.value}{minor.value}")
-"""
+    return Hardware() if answer == "none" else Hardware(problem=f"the GPU does not start: {answer}")

@@ -4,6 +4,7 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -39,8 +40,16 @@ class Verdicts:
         self._config.add_cleanup(temporary.cleanup)
         return Path(temporary.name)
 
-    def reach(self, cells: Sequence[Cell], *, has_fixtures: bool) -> None:
-        """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice."""
+    @cached_property
+    def blobs(self) -> Blobs:
+        """What this run has made itself."""
+        return Blobs(self.folder / "blobs")
+
+    def reach(self, cells: Sequence[Cell], *, has_fixtures: bool, is_alone: bool) -> None:
+        """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice.
+
+        With `is_alone`, no test or fixture follows that could need the GPU's memory.
+        """
         config, settings, shared = self._config, self._selection.project.settings, self.folder / "verdicts.pickle"
         with locked(self.folder):
             if shared.exists():
@@ -57,9 +66,12 @@ class Verdicts:
                 has_fixtures=has_fixtures,
                 **setup,
             )
-            # It ends before the tests begin, which may need the GPU's memory or what a fixture holds.
-            with Session(context) as session:
-                self._judge(cells, session)
+            with ExitStack() as stack:
+                self._judge(cells, session := stack.enter_context(Session(context)))
+                if is_alone:
+                    # A CUDA context takes a while to go.
+                    session.workers.dismiss()
+                    config.add_cleanup(stack.pop_all().close)
             if hasattr(config, "workerinput"):
                 write_atomically(shared, pickle.dumps(self._by_id))
 
@@ -99,7 +111,7 @@ class Verdicts:
         checked, source = self._by_id[cell.id]
 
         def load(name: str) -> Tensors:
-            for blobs in (source, Blobs(self.folder / "blobs")):
+            for blobs in (source, self.blobs):
                 if blobs.path(name).exists():
                     return blobs.get_tensors(name)
             return self._selection.store.case(cell.folder).outputs(cell.point.name, name)

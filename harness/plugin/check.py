@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from harness.core import Cell, evidence
+from harness.core import Blobs, Cell, evidence
 from harness.core.rows import GREEN
 from harness.plugin.extension import assert_entry, is_updating
 from harness.plugin.recorder import Update, recorder_of
@@ -24,6 +24,7 @@ def compare(
     load: Load,
     *,
     may_write: bool,
+    made: Blobs | None = None,
 ) -> bool:
     """Whether the test holds. `load` gives the tensors that the store lacks, once the test has passed."""
     row, comparison = checked.row, checked.comparison
@@ -42,7 +43,9 @@ def compare(
     compared = assert_entry(get_snapshot(), place, seen, golden, is_damaged=comparison.is_damaged, may_write=may_write)
     is_stale = own is None or recording.entry != own.entry or recording.provenance not in (None, own.provenance)
     if compared.is_update or (may_write and is_stale):
-        update = Update(store, row.target, point, recording.entry, recording.provenance, load, compared.disown)
+        update = Update(
+            store, row.target, point, recording.entry, recording.provenance, load, compared.disown, made=made
+        )
         recorder_of(config).updates.append(update)
     row.recorded = compared.is_update
     return compared.holds and (row.recorded or row.verdict in GREEN)

@@ -1,10 +1,11 @@
-"""Spawns a run's servers early. It is imported ahead of the rest of the harness, so it must stay light."""
+"""Starts a run's processes early. It is imported ahead of the rest of the harness, so it must stay light."""
 
 import sys
 from typing import Any
 
 import pytest
 
+from harness import gpu_probe
 from harness.pool import spare
 
 
@@ -15,6 +16,7 @@ def _runs_alone(option: Any) -> bool:
 
 def begin(config: pytest.Config) -> None:
     if _runs_alone(config.option) and not hasattr(config, "workerinput"):
+        gpu_probe.start()
         spare.spawn()
         config.add_cleanup(spare.end)
 

@@ -93,7 +93,16 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     checked = replace(checked, row=copy.copy(checked.row))
     missed, get_snapshot = shortfall(config, checked), partial(request.getfixturevalue, "snapshot")
     try:
-        holds = compare(config, get_snapshot, checked, store, cell.point.name, load, may_write=missed is None)
+        holds = compare(
+            config,
+            get_snapshot,
+            checked,
+            store,
+            cell.point.name,
+            load,
+            may_write=missed is None,
+            made=hooks.verdicts.blobs,
+        )
     except Exception as error:
         checked, holds = stopped(cell, "error", explain(error)), False
     row, comparison = checked.row, checked.comparison
@@ -226,8 +235,9 @@ class Hooks:
         will_run = not session.config.option.collectonly and (goes_on or not session.testsfailed)
         if will_run and items:
             has_fixtures = any(map(pytest_setup.has_fixtures, items))
+            is_alone = len(items) == len(session.items) and not has_fixtures
             with as_usage_error():
-                self.verdicts.reach([item.cell for item in items], has_fixtures=has_fixtures)
+                self.verdicts.reach([item.cell for item in items], has_fixtures=has_fixtures, is_alone=is_alone)
             garbage.keep_all()
         return (yield)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness.core import Entry, Provenance, Tensors
+from harness.core import Blobs, Entry, Provenance, Tensors
 from harness.core.errors import GoldenError
 from harness.core.files import locked
 from harness.core.settings import positive
@@ -15,12 +15,15 @@ from harness.store.folder import CaseStore, Limits
 
 _NAME = "kernel-golden-recorder"
 # A ledger is written whole. So that the time stays linear, records wait until they make up this part of it.
-_BATCH = 1 / 32
+_BATCH = 1 / 8
 
 
 @dataclass
 class Update:
-    """`load` gives the tensors that the entry names. `disown` tells syrupy that nothing was written after all."""
+    """`load` gives the tensors that the entry names, and `made` may have their files.
+
+    `disown` tells syrupy that nothing was written after all.
+    """
 
     store: CaseStore
     target: str
@@ -30,6 +33,7 @@ class Update:
     load: Callable[[str], Tensors] | None
     disown: Callable[[], None] = lambda: None
     limits: Limits | None = None
+    made: Blobs | None = None
 
 
 def recorder_of(config: pytest.Config) -> "Recorder":
@@ -109,7 +113,7 @@ class Recorder:
             # A prune waits for this, so it cannot take the files that no ledger names yet.
             self._lock.enter_context(locked(update.store.root, shared=True))
         if update.load:
-            update.store.keep_files(update.point, update.entry, update.load, update.limits or self._limits)
+            update.store.keep_files(update.point, update.entry, update.load, update.limits or self._limits, update.made)
             update.load = None
 
     def _write_ledgers(self, report: pytest.TestReport) -> list[str]:

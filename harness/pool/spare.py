@@ -26,7 +26,8 @@ def _spawned(*modules: str) -> Process:
 
 
 def spawn() -> None:
-    _spares.append((_inherited(), _spawned()))
+    """For the toolchain's server and the plain one, or with few cores for whichever is needed first."""
+    _spares.extend((_inherited(), _spawned()) for _ in range(2 if len(os.sched_getaffinity(0)) > 2 else 1))
 
 
 def take() -> Process | None:

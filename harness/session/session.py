@@ -54,15 +54,16 @@ class Session:
         present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
         idle = [cell for cell, each in stand_ins.items() if isinstance(each, Outcome)]
         tried = [cell for cell in idle if cell.target.backend in present and memo.is_due(cell)]
+        built = set() if self.context.simulates else {cell.target for cell in cells if cell not in stand_ins}
+        # A warm run waits longest for its CUDA context.
+        for way in filter(None, {router.way_to_run(each) for each in built if each.is_gpu}):
+            self._running.start_cuda(way)
         build = Build(self.workers, cells, stand_ins, tried)
-        # First, since the first server gets the head start.
+        # Ahead of the judges, since the first server gets the head start.
         if targets := build.toolchains(will_run=True):
             self.workers.expect(targets)
         if judged := [cell for cell in cells if not isinstance(stand_ins.get(cell), Outcome)] + tried:
             self.workers.judges(judged[0], len(judged))
-        built = set() if self.context.simulates else {cell.target for cell in cells if cell not in stand_ins}
-        for way in filter(None, {router.way_to_run(each) for each in built if each.is_gpu}):
-            self._running.start_cuda(way)
         results, due = dict[Cell, Result](), list[Cell]()
 
         def run(cell: Cell, task: Task) -> None:

@@ -104,9 +104,13 @@ class Workers:
                 each()
             self._replies.wait()
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
+        """Starts to end them."""
         for pool in self._pools.values():
             pool.dismiss()
+
+    def close(self) -> None:
+        self.dismiss()
         while self._pools:
             self._pools.popitem()[1].join()
         for server in filter(None, [self._toolchain, self._judges, self._plain]):

@@ -10,7 +10,7 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from harness.core import Cell, Entry, Golden, Provenance, digest, tensors
+from harness.core import Blobs, Cell, Entry, Golden, Provenance, digest, tensors
 from harness.core.abridged import ALWAYS_WHOLE, Abridged
 from harness.core.cache import cache_folder, trim_after
 from harness.core.errors import AbridgedError, DamagedError
@@ -141,11 +141,25 @@ class CaseStore:
         flaws = (_flaw(*file) for file in self._files(point, entry))
         return next((str(each) for each in flaws if isinstance(each, DamagedError)), None)
 
-    def keep_files(self, point: str, entry: Entry, load: Callable[[str], tensors.Tensors], limits: Limits) -> None:
-        """Hold a shared lock on the root until a ledger names them, or a prune may take them for strays."""
+    def keep_files(
+        self,
+        point: str,
+        entry: Entry,
+        load: Callable[[str], tensors.Tensors],
+        limits: Limits,
+        made: Blobs | None = None,
+    ) -> None:
+        """Hold a shared lock on the root until a ledger names them, or a prune may take them for strays.
+
+        `made` has those that this run has encoded already.
+        """
         for path, name in self._files(point, entry):
             if isinstance(_flaw(path, name), DamagedError):
-                write_atomically(path, _encoded(load(name), name, limits, is_output=name in entry.files))
+                most = limits.outputs if (is_output := name in entry.files) else limits.inputs
+                if made and (ready := made.path(name)).exists() and ready.stat().st_size <= most:
+                    write_atomically(path, ready.read_bytes())
+                else:
+                    write_atomically(path, _encoded(load(name), name, limits, is_output=is_output))
 
     def record(self, target: str, entries: Mapping[str, Entry], provenances: Mapping[str, Provenance]) -> None:
         """All or none. The ledger goes last, and a provenance counts only once the ledger has its lines."""
