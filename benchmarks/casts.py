@@ -85,7 +85,7 @@ def lower(point):
     wrapper.assign_device_module(artifact.device_mod)
 
     def compile_only(function, *arguments, options, **_):
-        whole_compile(function, *arguments, options="--gpu-arch {arch} --enable-tvm-ffi")
+        whole_compile(function, *arguments, options="--gpu-arch {arch} --enable-tvm-ffi", no_jit_engine=True)
         raise StopIteration
 
     with tempfile.NamedTemporaryFile("w", suffix=".py") as file:

@@ -202,7 +202,8 @@ def compile_module(
 
     with tempfile.TemporaryDirectory() as scratch:
         options = f"--gpu-arch {target.compiled_arch} --keep-ptx --keep-cubin --dump-dir {scratch} {flags}"
-        compiled = cute.compile(function, *arguments, options=options)
+        # Where the GPU could run it, the host code would be compiled too, which takes as long again.
+        compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
         if not compiled.__cubin__:
             raise NoPlanError("it launches no kernel")
         return compiled, Module(compiled.__cubin__, compiled.__ptx__, blobs)

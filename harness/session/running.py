@@ -28,7 +28,7 @@ class _Lane:
 
 
 # Plain launches queue for one GPU, while the driver's compiler and the simulator work on the CPU.
-_LAUNCHING = _Lane("running", 300, _MOST_GPU_WORKERS)
+_LAUNCHING = _Lane("running", 150, _MOST_GPU_WORKERS)
 _TRANSLATING = _Lane("simulating", 30)
 
 
@@ -69,8 +69,11 @@ class Running:
         self._replies, self._sent = Awaited[object, Any](), set[object]()
         self._backlog = Counter[_Lane]()
 
-    def start_cuda(self, way: Evidence) -> None:
-        self._workers.plain_pool(_lane_of(way).title, 1, (runner.start_cuda,))
+    def start_cuda(self, way: Evidence, programs: int) -> None:
+        """Opens the contexts for about so many."""
+        lane = _lane_of(way)
+        size = min(programs / lane.jobs_per_worker, _MOST_GPU_WORKERS)
+        self._workers.plain_pool(lane.title, size, (runner.start_cuda,))
 
     def start(
         self,

@@ -1,6 +1,7 @@
 """Takes cells through the stages: build, run and judge."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -54,10 +55,11 @@ class Session:
         present = {name for name in {cell.target.backend for cell in cells} if not backends.get(name).missing()}
         idle = [cell for cell, each in stand_ins.items() if isinstance(each, Outcome)]
         tried = [cell for cell in idle if cell.target.backend in present and memo.is_due(cell)]
-        built = set() if self.context.simulates else {cell.target for cell in cells if cell not in stand_ins}
+        on_gpu = [] if self.context.simulates else [cell for cell in cells if cell.target.is_gpu]
         # A warm run waits longest for its CUDA context.
-        for way in filter(None, {router.way_to_run(each) for each in built if each.is_gpu}):
-            self._running.start_cuda(way)
+        for way, count in Counter(router.way_to_run(cell.target) for cell in on_gpu if cell not in stand_ins).items():
+            if way:
+                self._running.start_cuda(way, count)
         build = Build(self.workers, cells, stand_ins, tried)
         # Ahead of the judges, since the first server gets the head start.
         if targets := build.toolchains(will_run=True):
