@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from unittest import mock
@@ -193,6 +194,14 @@ class Cute(Backend):
         return Recipe(buffers, arguments, run, tuple(imports))
 
 
+@cache
+def _without_host_code() -> dict[str, bool]:
+    """It would be compiled wherever the GPU could run it, which takes half as long again. Old releases always do."""
+    from cutlass.base_dsl.dsl import BaseDSL
+
+    return {"no_jit_engine": True} if "no_jit_engine" in inspect.signature(BaseDSL.generate_mlir).parameters else {}
+
+
 def compile_module(
     function: Any, arguments: Sequence[Any], target: Target, blobs: Blobs, flags: str = ""
 ) -> tuple[Any, "Module"]:
@@ -202,8 +211,7 @@ def compile_module(
 
     with tempfile.TemporaryDirectory() as scratch:
         options = f"--gpu-arch {target.compiled_arch} --keep-ptx --keep-cubin --dump-dir {scratch} {flags}"
-        # Where the GPU could run it, the host code would be compiled too, which takes as long again.
-        compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
+        compiled = cute.compile(function, *arguments, options=options, **_without_host_code())
         if not compiled.__cubin__:
             raise NoPlanError("it launches no kernel")
         return compiled, Module(compiled.__cubin__, compiled.__ptx__, blobs)
