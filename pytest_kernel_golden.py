@@ -108,9 +108,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def tensor_snapshot(request: pytest.FixtureRequest, snapshot: object) -> object:
+def tensor_snapshot(request: pytest.FixtureRequest) -> object:
     """`assert result == tensor_snapshot` for a tensor, an array, or a dict or tuple of them."""
-    return _ours("tensor_snapshot").TensorSnapshot(request, snapshot)
+    return _ours("tensor_snapshot").TensorSnapshot(request)
 
 
 def _fail_on_lost_declarations(config: pytest.Config, report: Any) -> Any:

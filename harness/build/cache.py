@@ -45,10 +45,11 @@ def save(key: str, entry: Cached, blobs: Blobs) -> None:
 
 
 def load_bytes(key: str) -> bytes | None:
-    path = cache_folder() / "entries" / key
+    # A warm run reads thousands, and pathlib would take longer than the disk.
     try:
-        checksum, _, data = path.read_bytes().partition(b"\n")
-        os.utime(path)
+        with open(f"{cache_folder()}/entries/{key}", "rb", buffering=0) as file:  # noqa: PTH123
+            checksum, _, data = file.read().partition(b"\n")
+            os.utime(file.fileno())
     except FileNotFoundError:
         return None
     return data if checksum == digest(data).encode() else None

@@ -7,15 +7,12 @@ import unittest
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pytest
 from _pytest.skipping import xfailed_key
-from syrupy.assertion import SnapshotAssertion
-from syrupy.location import PyTestLocation
 
 from harness import backends, intercept
 from harness.backends.patches import watch
@@ -29,7 +26,7 @@ from harness.core.settings import positive, project_root
 from harness.core.targets import USUAL_GPU, hardware, is_gpu
 from harness.intercept import Call, Interception, failures
 from harness.plugin.check import compare, shortfall
-from harness.plugin.extension import GoldenExtension, check_apart, is_updating
+from harness.plugin.extension import check_apart, is_updating
 from harness.plugin.recorder import Update, recorder_of
 from harness.plugin.summary import note_other_shards
 from harness.pool import garbage
@@ -283,8 +280,8 @@ class Capture:
                 row.verdict, row.no_golden, row.cause = "new", False, "no golden yet"
                 row.summary = "no golden yet, though its file has others"
                 row.details = [f"accept: {self._command(item)} --snapshot-update"]
-            load, snapshot = each.tensors.__getitem__, partial(_snapshot, item)
-            holds = compare(config, snapshot, each.checked, store, each.point, load, may_write=missed is None)
+            load = each.tensors.__getitem__
+            holds = compare(item, each.checked, store, each.point, load, may_write=missed is None)
             if missed and holds:
                 row.cause, row.details = missed, [missed]
             elif each.checked.next_step and not holds:
@@ -385,11 +382,3 @@ def _of_unfinished(launch: Captured, *, has_failed: bool) -> Row:
     if has_failed:
         return Row(row.id, row.target, "wrong", row.evidence, "its test fails", failed=True)
     return row if row.verdict == "unchecked" else Row(row.id, row.target, "unchecked", None, "its test did not finish")
-
-
-def _snapshot(item: pytest.Item) -> SnapshotAssertion:
-    """Not the fixture, whose name a project may use for something else."""
-    session = item.config._syrupy  # type: ignore[attr-defined]
-    return SnapshotAssertion(
-        session=session, extension_class=GoldenExtension, test_location=PyTestLocation(item), update_snapshots=False
-    )

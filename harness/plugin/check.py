@@ -2,8 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Callable
-from typing import Any
 
 import pytest
 
@@ -16,8 +14,7 @@ from harness.store.folder import CaseStore
 
 
 def compare(
-    config: pytest.Config,
-    get_snapshot: Callable[[], Any],
+    item: pytest.Item,
     checked: Checked,
     store: CaseStore,
     point: str,
@@ -27,7 +24,7 @@ def compare(
     made: Blobs | None = None,
 ) -> bool:
     """Whether the test holds. `load` gives the tensors that the store lacks, once the test has passed."""
-    row, comparison = checked.row, checked.comparison
+    config, row, comparison = item.config, checked.row, checked.comparison
     if comparison is None:
         return row.verdict in GREEN
     own, recording, seen, golden = comparison.own, comparison.recording, comparison.seen, comparison.golden
@@ -40,7 +37,7 @@ def compare(
             return row.verdict in GREEN
         row.verdict, row.no_golden, seen = "new", False, recording.entry
     place = f"{store.ledger_path(row.target)}#{point}"
-    compared = assert_entry(get_snapshot(), place, seen, golden, is_damaged=comparison.is_damaged, may_write=may_write)
+    compared = assert_entry(item, place, seen, golden, is_damaged=comparison.is_damaged, may_write=may_write)
     is_stale = own is None or recording.entry != own.entry or recording.provenance not in (None, own.provenance)
     if compared.is_update or (may_write and is_stale):
         update = Update(

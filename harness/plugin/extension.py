@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from syrupy.assertion import SnapshotAssertion
 from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.base import AbstractSyrupyExtension
+from syrupy.location import PyTestLocation
 
 from harness.core import Entry
 from harness.core.errors import GoldenError
@@ -81,11 +83,12 @@ def is_updating(config: pytest.Config, *, has_golden: bool) -> bool:
 
 
 def assert_entry(
-    snapshot: Any, place: str, entry: Entry, golden: Entry | None, *, is_damaged: bool, may_write: bool
+    item: pytest.Item, place: str, entry: Entry, golden: Entry | None, *, is_damaged: bool, may_write: bool
 ) -> Compared:
     """One syrupy assertion. `place` tells it from all others."""
-    assertion = snapshot.use_extension(GoldenExtension)
-    assertion.update_snapshots, assertion.update_new_snapshots_only = may_write, False
+    # Not through its fixture, which would take a fifth of a cell's test.
+    session = item.config._syrupy  # type: ignore[attr-defined]
+    assertion: Any = SnapshotAssertion(session, GoldenExtension, PyTestLocation(item), update_snapshots=may_write)
     assertion.extension.golden = golden and _Handle(None if is_damaged else golden)
     holds = assertion(name=place) == _Handle(entry)
     execution = assertion.executions[0]

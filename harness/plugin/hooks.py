@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,18 +90,9 @@ def check_cell(request: pytest.FixtureRequest) -> None:
     checked, load = hooks.verdicts.of(cell)
     # A plugin may run the test a second time.
     checked = replace(checked, row=copy.copy(checked.row))
-    missed, get_snapshot = shortfall(config, checked), partial(request.getfixturevalue, "snapshot")
+    missed, made = shortfall(config, checked), hooks.verdicts.blobs
     try:
-        holds = compare(
-            config,
-            get_snapshot,
-            checked,
-            store,
-            cell.point.name,
-            load,
-            may_write=missed is None,
-            made=hooks.verdicts.blobs,
-        )
+        holds = compare(item, checked, store, cell.point.name, load, may_write=missed is None, made=made)
     except Exception as error:
         checked, holds = stopped(cell, "error", explain(error)), False
     row, comparison = checked.row, checked.comparison

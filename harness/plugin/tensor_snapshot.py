@@ -31,8 +31,8 @@ class TensorSnapshot:
     # Makes NumPy leave `array == tensor_snapshot` to us.
     __array_ufunc__ = None
 
-    def __init__(self, request: pytest.FixtureRequest, snapshot: Any) -> None:
-        self._config, self._node, self._snapshot = request.config, request.node, snapshot
+    def __init__(self, request: pytest.FixtureRequest) -> None:
+        self._config, self._node = request.config, request.node
         self._name: str | None = None
         self._target = "any"
         self._count = 0
@@ -98,8 +98,7 @@ class TensorSnapshot:
         if checked.row.verdict == "error":
             raise GoldenError(checked.row.summary)
         kept: tensors.Tensors = {}
-        snapshot, may_write = self._snapshot, self._may_write
-        holds = compare(self._config, lambda: snapshot, checked, store, point, lambda _: kept, may_write=may_write)
+        holds = compare(self._node, checked, store, point, lambda _: kept, may_write=self._may_write)
         add_row(self._config, changed(checked.row, id=record_id(self._node.nodeid, point, target), failed=not holds))
         if checked.row.recorded:
             # Copied now and recorded only once the test has passed, since its later lines may reject the result.
