@@ -1,5 +1,6 @@
 """Scratch projects, driven through the real commands."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -122,6 +123,22 @@ class Project:
         self.git("add", "-A")
         self.git("commit", "-q", "--allow-empty", "-m", message)
         return self.git("rev-parse", "HEAD")
+
+    @contextlib.contextmanager
+    def lent(self):
+        """Puts back afterwards only what differs. A copy elsewhere would have to import the compiler again."""
+        before = {path: path.read_bytes() for path in self.root.rglob("*") if path.is_file()}
+        try:
+            yield self
+        finally:
+            for path in sorted(self.root.rglob("*"), reverse=True):
+                if path.is_file() and path.read_bytes() != before.get(path):
+                    path.unlink()
+                elif path.is_dir() and not any(path.iterdir()):
+                    path.rmdir()
+            for path in (each for each in before if not each.exists()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(before[path])
 
     def stored(self):
         folder = self.root / "snapshots"

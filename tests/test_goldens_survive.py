@@ -18,7 +18,7 @@ ORDINARY = "def test_text(snapshot):\n    assert 'a' == snapshot\n"
 
 @pytest.fixture(scope="module")
 def template(tmp_path_factory, cache):
-    project = Project(tmp_path_factory.mktemp("template") / "project", cache).start()
+    project = Project(tmp_path_factory.mktemp("template") / "my projét", cache).start()
     project.cases(CASES)
     project.cases(CASES, "other")
     project.write("cases/test_ordinary.py", ORDINARY)
@@ -29,9 +29,9 @@ def template(tmp_path_factory, cache):
 
 
 @pytest.fixture
-def recorded(template, empty):
-    shutil.copytree(template.root, empty.root, dirs_exist_ok=True)
-    return empty
+def recorded(template):
+    with template.lent():
+        yield template
 
 
 def hook(body):

@@ -56,9 +56,11 @@ def test_a_lost_job_fails_a_requirement(empty):
     assert empty.pytest(*judge, "--golden-backend=torch", arch=None).status == 4
 
 
-@pytest.fixture
-def timed(project, tmp_path):
+@pytest.fixture(scope="module")
+def with_timed_kernel(tmp_path_factory, cache):
     """A kernel that reads the clock, which no simulator can, with the record that a GPU would give."""
+    tmp_path = tmp_path_factory.mktemp("timed")
+    project = Project(tmp_path / "project", cache).start()
     project.cases("""
     @case(inputs=counting, reference=lambda a: a, backends="tilelang-cuda")
     def timed():
@@ -77,6 +79,12 @@ def timed(project, tmp_path):
     bundle.write_results(project.root / "results", [result_of(task, "ran", {"default": outcome})], blobs)
     assert project.update("--golden-results=results", arch=None).status == 0
     return project
+
+
+@pytest.fixture
+def timed(with_timed_kernel):
+    with with_timed_kernel.lent() as project:
+        yield project
 
 
 @pytest.mark.parametrize(
@@ -178,7 +186,9 @@ def test_a_cases_own_error_shows_with_no_gpu(project, arch):
 @pytest.fixture(scope="module")
 def passing(tmp_path_factory, cache):
     project = Project(tmp_path_factory.mktemp("passing") / "project", cache).start()
-    project.cases(TORCH.format("one") + TORCH.format("two"))
+    project.cases(
+        '@case(inputs=counting, archs="cpu", params={"n": [1, 2]})\ndef plus(n): return mapped(lambda x: x + n)'
+    )
     assert project.update().status == 0 and project.run("pytest", "--golden-json=cells.json").status == 0
     assert "FAILED" not in project.golden("report", "cells.json").text
     return project
@@ -199,16 +209,16 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-def test_reports_show_a_failed_run_as_failed(passing, empty, failure):
+def test_reports_show_a_failed_run_as_failed(passing, failure):
     files, arguments, words = FAILURES[failure]
-    empty.run("cp", "-r", f"{passing.root}/.", ".")
-    for name, text in files.items():
-        empty.write(name, text)
-    assert empty.run("pytest", "--golden-json=cells.json", *arguments).status != 0
-    assert json.loads((empty.root / "cells.json").read_text())["failed"] is True
-    assert empty.golden("report", "cells.json", "-o", "page.html", "--markdown=summary.md").status == 0
-    for text in ((empty.root / name).read_text() for name in ("page.html", "summary.md")):
-        assert "FAILED" in text and words in text, text[:2000]
+    with passing.lent() as project:
+        for name, text in files.items():
+            project.write(name, text)
+        assert project.run("pytest", "--golden-json=cells.json", *arguments).status != 0
+        assert json.loads((project.root / "cells.json").read_text())["failed"] is True
+        assert project.golden("report", "cells.json", "-o", "page.html", "--markdown=summary.md").status == 0
+        for text in ((project.root / name).read_text() for name in ("page.html", "summary.md")):
+            assert "FAILED" in text and words in text, text[:2000]
 
 
 @pytest.mark.slow

@@ -318,6 +318,9 @@ def test_a_new_header_that_is_found_first_is_seen(project, flags, environment, a
     ("import sys\ndef pytest_runtest_setup(): sys.path.insert(0, 'a')", False),
     ("import pytest\n@pytest.fixture\ndef fast(mocker): mocker.patch('knobs.N', 2)", False),
     ("try:\n    import helper as json\nexcept ImportError:\n    import json", False),
+    ("def pytest_runtest_setup(item): item.path.with_name('step').write_text('1')", False),
+    ("def pytest_runtest_call(item): print(1, file=open('step', 'w'))", False),
+    ("import pytest\ndef pytest_runtest_setup(item): 'slow' in item.keywords and pytest.skip()", True),
     ("from . import helper", False),
     ("import helper", False),
 ])  # fmt: skip

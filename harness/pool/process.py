@@ -13,12 +13,16 @@ import operator
 import os
 import select
 import signal
+import sys
+import sysconfig
 import threading
 import time
 import warnings
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 from typing import Any
 
 from harness.pool import garbage
@@ -56,6 +60,7 @@ class Process:
             # Never a fork of this process, since neither CUDA nor the threads of a test run survive one.
             self._spawned = multiprocessing.get_context("spawn").Process(target=_spawned, args=[theirs, imports])
             with _spawning:
+                _spare_the_command()
                 self._spawned.start()
             self.pid = self._spawned.pid or 0
 
@@ -122,6 +127,14 @@ class Process:
             time.sleep(0.002)
         self._pipe.close()
         return status
+
+
+def _spare_the_command() -> None:
+    """A spawned process runs the main script again, unless that passes for a package's. Ours only import much."""
+    main = sys.modules["__main__"]
+    script = Path(getattr(main, "__file__", ""))
+    if script.name in ("pytest", "py.test", "golden") and script.parent == Path(sysconfig.get_path("scripts")):
+        main.__spec__ = ModuleSpec("harness.__main__", None)
 
 
 def _spawned(pipe: Connection, modules: Sequence[str]) -> None:

@@ -17,6 +17,9 @@ _CHANGES_THINGS = re.compile(
     r"environ|putenv|setenv|delenv|mock|subprocess|import_module|sys\.modules"
     r"|autouse|importorskip|(?i:monkeypatch)|__import__|__dict__|\b(setattr|delattr|eval|exec|vars)\("
 )
+_LEAVES_TRACES = re.compile(
+    r"sys\.path|open\(|write|dump|touch|mkdir|rmdir|remove|rename|link|chmod|\.(copy|move|replace|set)"
+)
 
 
 def is_inert(text: str) -> bool:
@@ -27,7 +30,7 @@ def is_inert(text: str) -> bool:
     if COMPILERS.search(text) or _CHANGES_THINGS.search(text):
         return False
     # Workers start before any test does.
-    if "sys.path" in text and re.search("pytest_(runtest|pyfunc)_", text):
+    if _LEAVES_TRACES.search(text) and re.search("pytest_(runtest|pyfunc)_", text):
         return False
     imported = dict(imports := list(_imports(nodes)))
     used = [path for _, path in imports if path not in ("os", "sys")]

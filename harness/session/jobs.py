@@ -182,8 +182,6 @@ def run_program(run: runner.Run) -> Outcome:
 def with_references(work: Callable[..., Any], calls: Sequence[tuple[Origin, Target, tuple[Any, ...]]]) -> list[Any]:
     """For `work` that runs references. Like pytest's own process, such a worker has all the project's files."""
 
-    from _pytest.config import apply_warning_filters
-
     def one(origin: Origin, target: Target, arguments: tuple[Any, ...]) -> Any:
         with time_limit(context.compile_timeout):
             body, setup = partial(work, cell := origin.cell(target), *arguments), context.pytest_setup
@@ -191,7 +189,10 @@ def with_references(work: Callable[..., Any], calls: Sequence[tuple[Origin, Targ
 
     attempt(load_rules, *calls[0][:2])
     with warnings.catch_warnings():
-        apply_warning_filters(*context.warning_filters)
+        if any(context.warning_filters):
+            from _pytest.config import apply_warning_filters  # It is slow to import.
+
+            apply_warning_filters(*context.warning_filters)
         return [attempt(one, *each) for each in calls]
 
 
