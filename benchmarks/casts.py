@@ -195,6 +195,8 @@ def run(folder, backend, count, sample):
         return ours.run("harness", "build", f"--backend={backend}", "--arch=sm_90", "-o", "bundle", *arguments).seconds
 
     def floor(kernels, against):
+        # syrupy is slow to report snapshots that are unused.
+        (stock.root / "__snapshots__/floor.ambr").unlink(missing_ok=True)
         run_it = partial(stock.stock, "floor.py", "--snapshot-update") if executes else partial(stock.run, "floor")
         report("  the floor", run_it(KERNELS=str(kernels), TILELANG_DISABLE_CACHE="1").seconds, against)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
+import test_triton
 
 from harness.build.accountable import is_seeding, unknown_call
 
@@ -268,3 +269,34 @@ def test_a_projects_module_is_not_trusted_for_its_name_or_for_an_early_import(sp
     assert spied.update().status == 0
     spied.write("flag", "")
     assert spied.pytest().verdicts == {"plus": "changed"}
+
+
+def test_workers_look_up_the_shortcuts_of_a_large_run(spied):
+    spied.cases(
+        '@case(inputs=counting, params={"n": range(7)})\ndef plus(n): return mapped(lambda x: x + n + int(open("step").read()))'
+    )
+    step = spied.write("step", "1")
+    script = "import pytest, sys; from harness.session import building as b; b._KEYS_PER_WORKER = b._KEYS_PER_JOB = 2"
+    command = "python", "-c", f"{script}; sys.exit(pytest.main())", "--golden-arch=cpu"
+    assert spied.run(*command, "--snapshot-update", GOLDEN_JOBS="3").status == 0 and "imports" in spied.did()
+    assert "7 passed" in spied.run(*command, GOLDEN_JOBS="3").text and not spied.did()
+    rewrite(step, "2")
+    assert "7 changed" in spied.run(*command, GOLDEN_JOBS="3").text
+
+
+def test_a_cold_compile_of_triton_leaves_a_shortcut(project, tmp_path):
+    project.write("cases/_add.py", test_triton.KERNELS)
+    project.cases("""
+    @case(dsl="triton", inputs=counting, reference=lambda a: a + 3)
+    def plus():
+        from _add import add
+        return lambda a, c: add[(2,)](a, c, 3, 16, BLOCK=8)
+    """)
+    project.write(
+        "../spy/sitecustomize.py", "import os, sys\nif os.path.exists('warm'): sys.modules['triton._C'] = None"
+    )
+    project.env |= {"GOLDEN_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path / "spy")}
+    for name in ("cold", "warm"):
+        project.write(name, "")
+        run = project.golden("build", "--arch=sm_90", "-o", tmp_path / name)
+        assert run.status == 0 and "1 program" in run.text, run

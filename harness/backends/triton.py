@@ -4,8 +4,11 @@ A builder returns a function of torch tensors that launches kernels. It takes th
 """
 
 import inspect
+import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
+from unittest import mock
 
 from msgspec.structs import replace
 
@@ -113,7 +116,9 @@ class Triton(Backend):
             return replace(argument, buffer=order.index(argument.buffer)) if isinstance(argument, Pointer) else argument
 
         def lower(blobs: Blobs) -> Lowered:
-            kernel = calls[0].compile()
+            # It writes to its cache and reads that back, and a file that has changed in a run bars every shortcut.
+            with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, TRITON_CACHE_DIR=scratch):
+                kernel = calls[0].compile()
             launches = [launch_of(call.grid, call.arguments, kernel.metadata) for call in calls]
             launches = [replace(each, arguments=tuple(map(placed, each.arguments))) for each in launches]
             plan = Plan(tuple(buffers[index] for index in order), tuple(launches))

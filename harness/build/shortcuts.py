@@ -122,7 +122,11 @@ class Saver:
 saver = Saver()
 
 
-def find(key: str, blobs: Blobs) -> lowering.Prepared | Unaccountable | None:
+def find_all(keys: Sequence[str], blobs: Blobs) -> list[lowering.Prepared | Unaccountable | None]:
+    return [_find(key, blobs) for key in keys]
+
+
+def _find(key: str, blobs: Blobs) -> lowering.Prepared | Unaccountable | None:
     try:
         shortcut = _DECODER.decode(build_cache.load_bytes(key) or b"")
     except msgspec.DecodeError:

@@ -1,7 +1,9 @@
 """Gets the verdicts of all of a run's cells from one session, before the first test."""
 
 import pickle
+import shutil
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,6 +17,7 @@ from harness.core import Blobs, Cell, Tensors
 from harness.core.errors import GoldenError
 from harness.core.evidence import RECORDABLE
 from harness.core.files import locked, write_atomically
+from harness.plugin.extension import is_updating
 from harness.run import bundle
 from harness.session import pytest_setup
 from harness.session.checking import Checked, Load, stopped
@@ -72,6 +75,10 @@ class Verdicts:
                     # A CUDA context takes a while to go.
                     session.workers.dismiss()
                     config.add_cleanup(stack.pop_all().close)
+            if not is_updating(config, has_golden=False):
+                # There may be tens of thousands, and only an update still needs them.
+                (deleting := threading.Thread(target=shutil.rmtree, args=[self.blobs.folder, True])).start()
+                config.add_cleanup(deleting.join)
             if hasattr(config, "workerinput"):
                 write_atomically(shared, pickle.dumps(self._by_id))
 

@@ -21,6 +21,8 @@ from harness.session.workers import Workers
 
 # A worker pays for loading its case files before its first job.
 _VARIANTS_PER_BUILDER = 6
+# One that looks for shortcuts first checks the toolchain's files for itself.
+_KEYS_PER_WORKER, _KEYS_PER_JOB = 1000, 250
 
 Variant = tuple[Cell, str]
 StandIns = Mapping[Cell, Native | Outcome]
@@ -48,8 +50,8 @@ class Build:
         self._keys = self._shortcut_keys()
         # Why each of these is traced anew, as its last trace told.
         self.unaccountable: dict[Variant, str] = {}
-        for variant, key in self._keys.items():
-            if isinstance(found := shortcuts.find(key, workers.context.blobs), Unaccountable):
+        for variant, found in zip(self._keys, self._look_up(list(self._keys.values())), strict=True):
+            if isinstance(found, Unaccountable):
                 self.unaccountable[variant] = found.reason
             elif found:
                 self._replies.put(variant, found)
@@ -62,6 +64,23 @@ class Build:
         # A new case file may change, as it loads, what another one's builders use.
         setting = shortcuts.setting(list(project_of(context.settings).paths) if context.settings else [])
         return {each: shortcuts.key_of(setting, *each) for each in self._built} if setting else {}
+
+    def _look_up(self, keys: list[str]) -> list[Prepared | Unaccountable | None]:
+        """A part whose worker dies counts as not found."""
+        if (count := min(self._workers.cores - 1, len(keys) // _KEYS_PER_WORKER)) < 2:
+            return shortcuts.find_all(keys, self._workers.context.blobs)
+        found: list[Prepared | Unaccountable | None] = [None] * len(keys)
+
+        def keep(part: slice, reply: list[Prepared | Unaccountable | None] | Outcome) -> None:
+            if not isinstance(reply, Outcome):
+                found[part] = reply
+
+        pool = self._workers.plain_pool("finding", count)
+        for start in range(0, len(keys), _KEYS_PER_JOB):
+            part = slice(start, start + _KEYS_PER_JOB)
+            pool.submit(partial(keep, part), shortcuts.find_all, keys[part], self._workers.context.blobs)
+        self._workers.wait()
+        return found
 
     def toolchains(self, *, will_run: bool) -> set[Target]:
         """The targets whose compilers must be imported."""
