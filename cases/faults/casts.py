@@ -53,7 +53,9 @@ THROUGH_FLOAT32 = {
 FLOAT_TWICE = {"reason": "float64 is rounded twice, through float32", **THROUGH_FLOAT32}
 TO_FP8, TO_HALVES = {"src": "float64", "dst": FP8}, {"src": "float64", "dst": ["float16", "bfloat16"]}
 fault("encode", **FLOAT_TWICE, backends=COMPILED, params=TO_FP8)
-fault("float_to_float", **FLOAT_TWICE, backends=["tilelang-cuda", "tilelang-c"], params=TO_HALVES)
+fault("float_to_float", **FLOAT_TWICE, backends="tilelang-c", params=TO_HALVES)
+for reach in ({"versions": "<=0.1.16"}, {"versions": ">0.1.16", "variants": {"lanes": 1}}):
+    fault("float_to_float", **FLOAT_TWICE, backends="tilelang-cuda", params=TO_HALVES, **reach)
 # On the CPU, torch 2.13 has it and 2.16 does not. On a GPU only 2.11 has been tried.
 for reach in ({"archs": "gpu"}, {"archs": "cpu", "versions": "<2.16"}):
     fault("encode", **FLOAT_TWICE, backends="torch", params=TO_FP8, **reach)
