@@ -140,6 +140,7 @@ def test_launch_plans_describe_production_kernels(corpus):
     ]
 
 
+@pytest.mark.slow
 def test_a_scalar_that_tilelang_cannot_pass_is_left_to_its_launcher(corpus):
     corpus.edit("cases/integers.py", "bits(dtype) >= 32", "bits(dtype) >= 16")
     run = corpus.golden("build", "--arch=sm_90", "--backend=tilelang-cuda", "-k", "scalar_argument and [int", "-o", "b")

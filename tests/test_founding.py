@@ -32,6 +32,7 @@ def test_reports_1_and_2_are_known_by_simulation_alone(corpus):
     assert corpus.pytest("-k", "ue5m3", "--golden-require=ran", arch="sm_107").status == 1
 
 
+@pytest.mark.slow
 def test_each_report_reads_in_five_lines(corpus):
     corpus.edit(
         "cases/founding.py",

@@ -198,3 +198,13 @@ def test_an_update_says_which_targets_are_left_behind(recorded):
     assert len([name for name, data in recorded.stored().items() if before.get(name) != data]) == 3
     forget = next(line for line in run.text.splitlines() if "or forget: " in line).partition(": ")[2]
     assert "deleted 1 record and" in recorded.run("sh", "-c", forget).text
+
+
+def test_after_ctrl_c_only_what_was_written_counts_as_generated(project):
+    test = "@pytest.mark.parametrize('n', range(99))\ndef test_n(tensor_snapshot, n):\n"
+    project.write(
+        "test_n.py", f"import pytest\n{test}    if n == 90: raise KeyboardInterrupt\n    assert [n] == tensor_snapshot"
+    )
+    run = project.update()
+    (ledger,) = (data for name, data in project.stored().items() if name.endswith(".ledger"))
+    assert 70 < (written := ledger.count(b"bits:")) < 90 and f"{written} snapshots generated" in run.text, run

@@ -69,6 +69,7 @@ def test_on_c_a_local_that_nothing_wrote_is_never_recorded(project):
     assert row["summary"].startswith("unstable in all 2 variants: 1 elements"), run
 
 
+@pytest.mark.slow
 def test_a_race_quotes_the_lines_that_golden_code_prints(project):
     project.cases(MIRROR)
     run = project.pytest(arch="sm_90")

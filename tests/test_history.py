@@ -145,6 +145,7 @@ def test_each_release_has_its_own_compiler_and_its_own_crashes(project, two_rele
     assert "SIGABRT" in cells["aborts"]["details"][0]
 
 
+@pytest.mark.slow
 def test_a_release_is_not_blamed_for_a_case_file_that_dies_on_import(project, two_releases):
     same = "@case(inputs=counting, reference=lambda a: a)\ndef {}():\n    return mapped(lambda x: x)"
     project.cases("import os, tilelang\ngetattr(tilelang, 'STEP', 1) or os.abort()\n" + same.format("dying"))

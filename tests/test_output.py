@@ -43,6 +43,7 @@ def test_markdown_cuts_a_long_line_between_words():
     assert "elements … `" in text and set(text.partition("**: ` ")[2].partition(" …")[0].split()) == {"elements"}
 
 
+@pytest.mark.slow
 def test_a_simulated_pass_with_no_golden_is_named_and_rounding_gets_a_tolerance(project):
     project.cases("""
     @case(inputs=lambda: [np.ones(16, "float32")], params={"off": [0, 2]}, reference=lambda a, off: a + off * 2.0**-23)

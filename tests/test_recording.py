@@ -162,6 +162,7 @@ def test_a_result_that_may_vary_keeps_its_dtype(project):
     assert "is float16[16], and was float32[16]" in project.golden("diff").text
 
 
+@pytest.mark.slow
 def test_rootdir_moves_nothing_and_a_list_of_cells_may_be_untidy(project):
     project.cases(STEP.format(4))
     project.write("test_one.py", "def test_one(tensor_snapshot): assert [1] == tensor_snapshot")

@@ -397,6 +397,7 @@ def test_cute_gets_the_cuda_13_libraries_where_the_base_has_them(user, serve, mo
     assert (search_path(release, with_cute=False)[0] / library).read_text() == "13"
 
 
+@pytest.mark.slow
 def test_a_checkout_called_main_leaves_the_versions_in_order(user):
     for name, step in {"0.1.8": 1, "0.1.9": 1, "0.1.10": 2, "main": 2}.items():
         folder = user.write(f"releases/{name}/release_op.py", f"op = lambda a: a + {step}").parent

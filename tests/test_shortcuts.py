@@ -28,7 +28,7 @@ def spy(event, arguments):
 sys.addaudithook(spy)
 """
 READER = """
-import json, os, pathlib
+import json, os, pathlib, pytest
 
 def from_file(name):
     try:

@@ -1,5 +1,7 @@
 """The verdict table, and what an update may record."""
 
+import pytest
+
 PLUS = """
 @case(inputs=counting, reference=lambda a: a + 1, variants={"way": ["a", "b"]})
 def plus(way):
@@ -154,6 +156,7 @@ def test_a_refusal_never_replaces_bits_and_changed_inputs_are_named(project):
     )
 
 
+@pytest.mark.slow
 def test_policies_reach_the_reference_and_are_suggested(project):
     project.cases("""
     @case(

@@ -1,5 +1,7 @@
 """Workers that die, in numbers."""
 
+import pytest
+
 JOBS = """
 import ctypes, os, pathlib, threading
 from collections import Counter
@@ -42,6 +44,7 @@ def test_every_job_gets_its_own_answer_however_fast_workers_die(empty):
     assert (run.status, run.text.strip()) == (0, "[((2, 'crashed'), 6), ((3, 'error'), 6)]")
 
 
+@pytest.mark.slow
 def test_judges_import_torch_while_pytest_does_and_still_get_its_later_environment(project):
     project.cases("""
     import os, sys

@@ -27,6 +27,8 @@ _MOST_CALLS = 200_000
 _MOST_REMEMBERED = 10_000
 # The compilers and the harness import these only as they need them.
 _LOADED_LATE = ("cuda", "elftools", "lark", "ml_dtypes", "mpmath", "sympy", "z3")
+# A case file may import pytest, which reads the clock as it loads. No call into it is accountable.
+_OF_PYTEST = ("_pytest", "iniconfig", "pluggy", "py", "pygments")
 _OF_TOOLCHAINS = ("harness", "__main__", "tvm_ffi", *backends.DSL_MODULES)
 _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth")
 WRITES = os.O_WRONLY | os.O_RDWR
@@ -108,7 +110,7 @@ class Reader:
 
     def _begin(self) -> None:
         loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__", "__mp_main__"}
-        self._trusted = loaded | {*sys.stdlib_module_names, *backends.DSL_MODULES, *_LOADED_LATE}
+        self._trusted = loaded | {*sys.stdlib_module_names, *backends.DSL_MODULES, *_LOADED_LATE, *_OF_PYTEST}
         self._early = set(filter(_is_projects, loaded))
         self._scratch = tempfile.gettempdir() + os.sep
         for name in loaded:

@@ -136,6 +136,12 @@ class Recorder:
             report.golden_recorded = recorded  # type: ignore[attr-defined]
         return problems
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        """Records still wait only after Ctrl-C."""
+        for _, update in self._waiting:
+            update.disown()
+
     def pytest_unconfigure(self) -> None:
         self._lock.close()
 
