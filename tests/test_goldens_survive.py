@@ -5,9 +5,13 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 
 from conftest import Project
+from harness.core import Blobs, Entry
+from harness.core.errors import DamagedError
+from harness.store.folder import NO_INPUTS, Limits, Store
 
 CASES = """
 @case(inputs=counting, params={"add": [1, 2, 3]})
@@ -208,3 +212,14 @@ def test_after_ctrl_c_only_what_was_written_counts_as_generated(project):
     run = project.update()
     (ledger,) = (data for name, data in project.stored().items() if name.endswith(".ledger"))
     assert 70 < (written := ledger.count(b"bits:")) < 90 and f"{written} snapshots generated" in run.text, run
+
+
+def test_a_file_that_is_damaged_during_a_run_is_not_stored(tmp_path):
+    made, store = Blobs(tmp_path / "blobs"), Store(tmp_path / "snapshots").case("demo/plus")
+    bits = made.put_tensors({"out0": np.arange(4)})
+    made.path(bits).write_bytes(made.path(bits).read_bytes()[:-1] + b"\x01")
+    with pytest.raises(DamagedError):
+        store.keep_files(
+            "default", Entry(NO_INPUTS, {"default": ("bits", bits)}), made.get_tensors, Limits(999, 999), made
+        )
+    assert not store.root.exists()

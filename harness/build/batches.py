@@ -39,7 +39,7 @@ def start(
     for target, each in sorted(pending, key=lambda pair: pair[1].key):
         likeness = each.compiler, each.source.preamble, each.source.alone and each.key
         groups.setdefault(likeness, Batch(target, each.settings, {})).sources[each.key] = each.source
-    counts = call_counts([(each.size, len(each.sources)) for each in groups.values()], cores)
+    counts = _call_counts([(each.size, len(each.sources)) for each in groups.values()], cores)
     pairs = zip(groups.values(), counts, strict=True)
     batches = [batch for group, count in pairs for batch in _dealt(group, group.sources, count)]
 
@@ -61,7 +61,7 @@ def start(
         send(batch)
 
 
-def call_counts(groups: Sequence[tuple[int, int]], cores: int) -> list[int]:
+def _call_counts(groups: Sequence[tuple[int, int]], cores: int) -> list[int]:
     """Into how many calls to split each group, given its bytes and kernels, so that the last call ends soonest."""
     counts = [math.ceil(max(size / _MOST_BYTES, kernels / _MOST_KERNELS)) for size, kernels in groups]
 

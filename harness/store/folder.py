@@ -155,11 +155,12 @@ class CaseStore:
         """
         for path, name in self._files(point, entry):
             if isinstance(_flaw(path, name), DamagedError):
-                most = limits.outputs if (is_output := name in entry.files) else limits.inputs
-                if made and (ready := made.path(name)).exists() and ready.stat().st_size <= most:
-                    write_atomically(path, ready.read_bytes())
+                if made and made.path(name).exists():
+                    # Reading the tensors checks the file against its digest.
+                    arrays, data = made.get_tensors(name), made.path(name).read_bytes()
                 else:
-                    write_atomically(path, _encoded(load(name), name, limits, is_output=is_output))
+                    data = tensors.encode(arrays := load(name))
+                write_atomically(path, _within_limits(arrays, data, name, limits, is_output=name in entry.files))
 
     def record(self, target: str, entries: Mapping[str, Entry], provenances: Mapping[str, Provenance]) -> None:
         """All or none. The ledger goes last, and a provenance counts only once the ledger has its lines."""
@@ -190,8 +191,8 @@ class CaseStore:
                 path.unlink(missing_ok=True)
 
 
-def _encoded(arrays: tensors.Tensors, name: str, limits: Limits, *, is_output: bool) -> bytes:
-    data = tensors.encode(arrays)
+def _within_limits(arrays: tensors.Tensors, data: bytes, name: str, limits: Limits, *, is_output: bool) -> bytes:
+    """`data` is their whole file."""
     most = limits.outputs if is_output else limits.inputs
     if len(data) <= most or sum(each.nbytes for each in arrays.values()) <= limits.always_whole:
         return data
