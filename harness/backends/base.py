@@ -159,6 +159,10 @@ class Backend:
     def builds(self) -> bool:
         return type(self).trace is not Backend.trace
 
+    @property
+    def compiles_in_batches(self) -> bool:
+        return type(self).compile is not Backend.compile
+
     def trace(self, request: Request) -> Traced:
         raise NoPlanError(f"{self.name} kernels run through their own launcher")
 

@@ -54,6 +54,7 @@ def check_cute_environment() -> None:
     base.check_environment("CUTE_DSL_", _KNOWN_SETTINGS)
 
 
+@cache
 def loaded_compiler() -> list[str]:
     """CuTe DSL may be installed with one for each major release of CUDA, and chooses by the driver."""
     return [Path(str(each.__file__)).name for name, each in list(sys.modules.items()) if name.endswith("._cutlass_ir")]

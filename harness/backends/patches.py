@@ -216,6 +216,7 @@ class Watch:
                 change.accept()
 
     @staticmethod
+    @functools.cache
     def may_patch(module: str) -> bool:
         top = module.partition(".")[0]
         return not (top in sys.stdlib_module_names or top in _TOOLCHAIN or top == "harness")

@@ -5,6 +5,7 @@ import itertools
 import re
 import runpy
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 from unittest import mock
@@ -77,8 +78,13 @@ class TileLangCuteDsl(TileLangBackend):
                 raise NoPlanError("its CuTe DSL wrapper has an unknown form")
             except _InterceptedError as intercepted:
                 function, arguments, options = intercepted.args
-                # The flag only adds host code, but that can be refused where the kernel is not.
-                _, module = compile_module(function, arguments, target, blobs, _FFI if _FFI in options else "")
+                # The flag only adds host code that unpacks the arguments, but that can be refused where the kernel is
+                # not. It rests on the signature alone, so a run's workers leave a mark for each that was accepted.
+                mark = ascii([self._folders, inspect.signature(function), plan.buffers, values[len(plan.buffers) :]])
+                is_new = _FFI in options and not blobs.path(digest(mark.encode())).exists()
+                _, module = compile_module(function, arguments, target, blobs, _FFI if is_new else "")
+                if is_new:
+                    blobs.put(mark.encode())
         # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
         owners = {
             entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)
@@ -144,5 +150,8 @@ def _stand_ins(kernel: BoundFunction, artifact: Any, plan: Plan) -> list[Any]:
         if (bits := format_of(buffer.dtype).bits) < 8:
             shape[-1] = shape[-1] * bits // 8
         tensor = torch.empty(shape, dtype=dtype, device="meta")
+        # torch would take a second to import SymPy for this answer. At rank 4 it may also see channels last.
+        if not buffer.strides and len(shape) != 4:
+            tensor.dim_order = partial(tuple, range(len(shape)))
         tensors.append(tensor.as_strided(shape, buffer.strides) if buffer.strides else tensor)
     return tensors + [each for each in kernel.signature.arguments if not isinstance(each, Slot)]

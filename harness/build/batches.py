@@ -44,7 +44,8 @@ def start(
     batches = [batch for group, count in pairs for batch in _dealt(group, group.sources, count)]
 
     def send(batch: Batch) -> None:
-        pool.submit(partial(receive, batch), *job, batch)
+        # They are long, and would leave cores idle at the end.
+        pool.submit(partial(receive, batch), *job, batch, is_urgent=True)
 
     def receive(batch: Batch, attempt: Attempt | Outcome) -> None:
         if isinstance(attempt, Outcome):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import queue
 import threading
 from collections import Counter
@@ -64,7 +65,7 @@ class Pool:
     ) -> None:
         self._server, self._warm_up, self._turns = server, warm_up, turns
         self.title, self.replies = title, replies or Replies()
-        self._jobs: queue.SimpleQueue[tuple[Any, Job] | None] = queue.SimpleQueue()
+        self._jobs, self._places = queue.PriorityQueue[tuple[bool, int, tuple[Any, Job] | None]](), itertools.count()
         self._is_closed = False
         # Called whenever a job ends and leaves most workers with nothing to do.
         self.on_idle: Callable[[], None] = lambda: None
@@ -90,9 +91,10 @@ class Pool:
             self.dismiss()
             self.join()
 
-    def submit(self, tag: Any, *job: Any) -> None:
+    def submit(self, tag: Any, *job: Any, is_urgent: bool = False) -> None:
+        """Jobs start in the order in which they come, but urgent ones ahead of all others."""
         self.replies.waiting[self] += 1
-        self._jobs.put((tag, job))
+        self._jobs.put((not is_urgent, next(self._places), (tag, job)))
 
     def close_fixtures(self) -> None:
         for process in [each for each, has_closers in dict(self._workers).items() if has_closers]:
@@ -105,7 +107,7 @@ class Pool:
         for process in list(self._workers):
             process.kill()
         for _ in self._threads:
-            self._jobs.put(None)
+            self._jobs.put((False, next(self._places), None))
 
     def join(self) -> None:
         """After `dismiss`. A server that is still starting is not waited for."""
@@ -115,7 +117,7 @@ class Pool:
     def _feed(self) -> None:
         """Give one worker a job at a time, and replace it when it is gone."""
         process = self._run(None, self._warm_up)[0]
-        while (item := self._jobs.get()) and not self._is_closed:
+        while (item := self._jobs.get()[-1]) and not self._is_closed:
             run = functools.partial(self._run, process, item[1])
             process, value = self._turns.submit(run).result() if self._turns else run()
             self.replies.done.put((self, item[0], value))

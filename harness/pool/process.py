@@ -106,7 +106,7 @@ class Process:
                 if handing_over:
                     send_handle(self._pipe, handing_over.fileno(), self.pid)
                 # A child of the process may hold the pipe open after its death.
-                while not (is_answered := self._is_readable(100)) and self.status is None:
+                while not (is_answered := self._is_readable(500)) and self.status is None:
                     pass
                 if is_answered or self._is_readable(0):
                     return self._pipe.recv()

@@ -23,6 +23,8 @@ from harness.session.workers import Workers
 _VARIANTS_PER_BUILDER = 6
 # One that looks for shortcuts first checks the toolchain's files for itself.
 _KEYS_PER_WORKER, _KEYS_PER_JOB = 1000, 250
+# So many take as long to lower as the largest batch does to compile.
+_VARIANTS_PER_BATCH = 100
 
 Variant = tuple[Cell, str]
 StandIns = Mapping[Cell, Native | Outcome]
@@ -30,6 +32,10 @@ StandIns = Mapping[Cell, Native | Outcome]
 
 def builders(workers: Workers, variants: int) -> Pool:
     return workers.pool("building", variants / _VARIANTS_PER_BUILDER)
+
+
+def _is_batched(variant: Variant) -> bool:
+    return backends.get(variant[0].target.backend).compiles_in_batches
 
 
 def _variants(cells: Iterable[Cell]) -> list[Variant]:
@@ -95,7 +101,9 @@ class Build:
         """`then` gets each cell's task, now or while the workers are waited for."""
         if work := self._work():
             self._prepare(work)
-            self._replies.when(work, partial(self._compile, work, is_draft=is_draft))
+            batched = list(filter(_is_batched, work))
+            self._replies.when(batched, partial(self._compile, batched, work, is_draft=is_draft))
+            self._replies.when(work, partial(self._trim_cache, work))
         for cell in self._cells:
             own = [] if cell in self._stand_ins else _variants([cell])
             self._replies.when(own, partial(self._await_code, cell, own, then))
@@ -118,22 +126,31 @@ class Build:
             """File by file, since a worker that a file has patched must give way to a fresh one.
 
             A job that cannot be accounted for bars shortcuts for the rest of its worker's, so it goes late.
+            Those that give batches go early, so that the others can fill the cores while these compile.
             """
-            return work[each][0] is not jobs.prepare, each[0].file in doubtful, each[0].file, each in self.unaccountable
+            is_tried, file = work[each][0] is not jobs.prepare, each[0].file
+            return is_tried, file in doubtful, not _is_batched(each), file, each in self.unaccountable
 
         for variant in sorted(work, key=turn):
             pool.submit(partial(self._replies.put, variant), *work[variant])
 
-    def _compile(self, work: Mapping[Variant, Job], *, is_draft: bool) -> None:
+    def _prepared(self, variants: Iterable[Variant]) -> list[tuple[Target, Prepared]]:
+        replies = [(cell.target, self._replies.values[cell, name]) for cell, name in variants]
+        return [(target, each) for target, each in replies if isinstance(each, Prepared)]
+
+    def _compile(self, batched: Sequence[Variant], work: Mapping[Variant, Job], *, is_draft: bool) -> None:
         """Only now, since a call of the compiler takes long however few kernels it has."""
-        replies = [(cell.target, self._replies.values[cell, name]) for cell, name in work]
-        prepared = [(target, each) for target, each in replies if isinstance(each, Prepared)]
-        pending = [(target, each.value) for target, each in prepared if isinstance(each.value, Pending)]
+        pending = [(target, each.value) for target, each in self._prepared(batched) if isinstance(each.value, Pending)]
         pending = batches.with_common_headers(pending) if is_draft else pending
-        pool = builders(self._workers, len(work))
-        batches.start(pending, pool, (jobs.compile_batch,), self._workers.cores, self._codes.put)
-        if pending or len(prepared) < len(replies) or not all(each.was_cached for _, each in prepared):
-            self._codes.when([each.key for _, each in pending], trim)
+        busy_cores = len(work.keys() - self._replies.values.keys()) // _VARIANTS_PER_BATCH
+        pool, cores = builders(self._workers, len(work)), max(1, self._workers.cores - busy_cores)
+        batches.start(pending, pool, (jobs.compile_batch,), cores, self._codes.put)
+
+    def _trim_cache(self, work: Mapping[Variant, Job]) -> None:
+        prepared = [each for _, each in self._prepared(work)]
+        keys = [each.value.key for each in prepared if isinstance(each.value, Pending)]
+        if keys or len(prepared) < len(work) or not all(each.was_cached for each in prepared):
+            self._codes.when(keys, trim)
 
     def _await_code(self, cell: Cell, own: Sequence[Variant], then: Callable[[Cell, Task], None]) -> None:
         replies = {name: self._replies.values[cell, name] for _, name in own}

@@ -112,8 +112,10 @@ def _noting_imports(watcher: Watcher) -> Iterator[set[object]]:
     original, imported, is_importing = builtins.__import__, set[object](), False
 
     def noted(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if not watch.may_patch(globals.get("__name__", "") if level else name):
+            return original(name, globals, locals, fromlist, level)
         # A patch that a package makes as it loads comes with each of its modules, whatever is taken from them.
-        if not level and not is_importing and watch.may_patch(name):
+        if not level and not is_importing:
             is_new = name not in sys.modules
             for package in itertools.accumulate(name.split("."), "{}.{}".format):
                 imported.add((package, 0, ()))
@@ -125,7 +127,7 @@ def _noting_imports(watcher: Watcher) -> Iterator[set[object]]:
         nonlocal is_importing
         imported.add(key := (name, level and globals.get("__package__"), tuple(fromlist or ())))
         is_loaded = not level and name in sys.modules and all(hasattr(sys.modules[name], each) for each in key[2])
-        if is_loaded or is_importing or not watch.may_patch(globals["__name__"] if level else name):
+        if is_loaded or is_importing:
             return original(name, globals, locals, fromlist, level)
         before, is_importing = watcher.peek(), True
         try:
