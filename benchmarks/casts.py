@@ -92,6 +92,8 @@ def lower(point):
         print(wrapper.wrap(artifact.kernel_source)["host_func"], file=file, flush=True)
         cute.compile, size = compile_only, size_of(*point[2:])
         tensors = [torch.empty(size, dtype=getattr(torch, each), device="meta") for each in point[:2]]
+        for each in tensors:
+            each.dim_order = lambda: (0,)
         with pytest.raises(StopIteration):
             runpy.run_path(file.name)["_generate_cubin_if_needed"](*tensors)
 

@@ -9,6 +9,7 @@ import cells
 import click
 import examples
 import fuzz
+import old_corpus
 import real_kernels
 import releases
 import simulation
@@ -38,6 +39,7 @@ OTHERS = {
     "exhaustive": cells.exhaustive,
     "simulation": simulation.run,
     "real-kernels": real_kernels.run,
+    "old-corpus": old_corpus.run,
     "examples": examples.run,
     "capture": capture.run,
     "planted-ulp": capture.planted,

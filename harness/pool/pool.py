@@ -121,6 +121,9 @@ class Pool:
             run = functools.partial(self._run, process, item[1])
             process, value = self._turns.submit(run).result() if self._turns else run()
             self.replies.done.put((self, item[0], value))
+            if process is None and not (self._jobs.empty() or self._is_closed):
+                # No job should wait for a warm-up while other workers could take it.
+                process = self._run(None, self._warm_up)[0]
         self._let_go(process)
 
     def _run(self, process: Process | None, job: Job) -> tuple[Process | None, Any]:

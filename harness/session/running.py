@@ -14,7 +14,7 @@ from harness.session import jobs, router
 from harness.session.awaited import Awaited
 from harness.session.workers import Workers
 
-_MOST_GPU_WORKERS = 6
+_MOST_GPU_WORKERS = 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Lane:
 
 
 # Plain launches queue for one GPU, while the driver's compiler and the simulator work on the CPU.
-_LAUNCHING = _Lane("running", 150, _MOST_GPU_WORKERS)
+_LAUNCHING = _Lane("running", 180, _MOST_GPU_WORKERS)
 _TRANSLATING = _Lane("simulating", 30)
 
 
