@@ -7,6 +7,7 @@ import capture
 import casts
 import cells
 import click
+import commands
 import examples
 import fuzz
 import old_corpus
@@ -33,6 +34,7 @@ def start_up(folder):
 
 OTHERS = {
     "start-up": start_up,
+    "commands": commands.run,
     "many-goldens": storage.many,
     "huge-golden": storage.huge,
     "skipped": storage.skipped,

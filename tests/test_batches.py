@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from harness.build.batches import _call_counts
+
 CASES = """
 import tilelang.language as T
 
@@ -151,3 +153,39 @@ def test_a_scalar_that_tilelang_cannot_pass_is_left_to_its_launcher(corpus):
 def test_a_refusal_in_the_host_code_of_cute_dsl_has_one_reason_on_any_host(corpus, host):
     run = corpus.pytest("--golden-backend=tilelang-cutedsl", "-k", "largest_scalar", arch="sm_90", CUTE_DSL_ARCH=host)
     assert [(row["verdict"], row["evidence"]) for row in run.rows.values()] == [("known", "build")], run
+
+
+def test_host_code_is_tried_for_each_signature_and_leaves_the_kernel_alone(project):
+    project.cases("""
+    import tilelang.language as T
+
+    @case(inputs=lambda size: [np.zeros(1, "f4"), np.float32(size)], params={"size": [1.0, 1e30]}, allow_refusal=True,
+          variants={"name": ["first", "second"]})
+    def scalar(name):
+        @T.prim_func
+        def main(A: T.Tensor((1,), "float32"), x: T.float32, C: T.Tensor((1,), "float32")):
+            with T.Kernel(1, threads=1):
+                C[0] = A[0] + x
+        return main.with_attr("global_symbol", name)
+    """)
+    project.golden("build", "--arch=sm_90", "--backend=tilelang-cutedsl", "-o", "bundle", GOLDEN_JOBS="1")
+    small, large = (
+        cell["variants"].values() for cell in json.loads((project.root / "bundle/bundle.json").read_text())["cells"]
+    )
+    first, second = (each["code"]["digest"] for each in small)
+    assert first == second and [each["kind"] for each in large] == ["refused"] * 2
+
+
+@pytest.mark.parametrize(
+    ("groups", "cores", "counts"),
+    [
+        ([(30_000, 50)], 16, [1]),
+        ([(320_000, 200)], 1, [1]),
+        ([(320_000, 200)], 4, [4]),
+        ([(300_000, 200), (100_000, 9)], 4, [3, 1]),
+        ([(300_000, 2)], 16, [2]),
+        ([(100_000, 700)], 1, [3]),
+    ],
+)
+def test_a_group_is_split_only_where_that_ends_sooner_or_it_is_too_large(groups, cores, counts):
+    assert _call_counts(groups, cores) == counts

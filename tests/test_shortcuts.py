@@ -300,3 +300,24 @@ def test_a_cold_compile_of_triton_leaves_a_shortcut(project, tmp_path):
         project.write(name, "")
         run = project.golden("build", "--arch=sm_90", "-o", tmp_path / name)
         assert run.status == 0 and "1 program" in run.text, run
+
+
+def test_a_file_that_changes_during_a_run_is_named(project):
+    project.write("step", "1")
+    project.write(
+        "sitecustomize.py",
+        "import os, sys\nif '--multiprocessing-fork' in sys.orig_argv: import harness.core.files; os.utime('step')",
+    )
+    project.cases('@case(inputs=counting)\ndef plus(): return mapped(lambda x: x + int(open("step").read()))')
+    runs = [project.golden("build", "--arch=cpu", "-o", "bundle", "-v", PYTHONPATH=str(project.root)) for _ in range(2)]
+    assert "step changes during the run" in runs[1].text
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_compiled_a_batch_still_leaves_shortcuts(project):
+    project.write("../spy/sitecustomize.py", "import os, sys\nif os.path.exists('warm'): sys.modules['tvm_ffi'] = None")
+    project.cases('@case(inputs=counting, params={"n": range(4)})\ndef plus(n): return mapped(lambda x: x * n + 77)')
+    project.env |= {"GOLDEN_JOBS": "1", "PYTHONPATH": str(project.root.parent / "spy")}
+    for name in ("cold", "warm"):
+        project.write(name, "")
+        assert "12 programs" in project.golden("build", "--arch=cpu,sm_90", "-o", "bundle").text

@@ -44,6 +44,31 @@ def test_every_job_gets_its_own_answer_however_fast_workers_die(empty):
     assert (run.status, run.text.strip()) == (0, "[((2, 'crashed'), 6), ((3, 'error'), 6)]")
 
 
+def test_urgent_jobs_go_first_and_a_new_worker_is_warmed_up(empty):
+    script = """
+    import os, pathlib
+    from harness.pool.pool import Pool
+    from harness.pool.server import Server
+    from harness.pool.worker import retire
+
+    def job(name):
+        retire()
+        return name + os.environ.get("WARM", "")
+
+    def warm_up():
+        os.environ["WARM"] = "!"
+
+    if __name__ == "__main__":
+        pool = Pool(server := Server(pathlib.Path.cwd(), (os.getpid,)), warm_up=(warm_up,))
+        for name in "aBcD":
+            pool.submit(None, job, name, is_urgent=name.isupper())
+        with pool.staffed(1):
+            print(*(value for _, value in pool.replies.finished()))
+        server.close()
+    """
+    assert empty.run("timeout", "120", "python", empty.write("jobs.py", script)).text.strip() == "B! D! a! c!"
+
+
 @pytest.mark.slow
 def test_judges_import_torch_while_pytest_does_and_still_get_its_later_environment(project):
     project.cases("""

@@ -34,17 +34,25 @@ _INSTALLED = (".dist-info", ".egg-info", ".egg-link", ".pth")
 WRITES = os.O_WRONLY | os.O_RDWR
 
 
+class UnsteadyError(Exception):
+    """What was read of a file may not be what it holds now."""
+
+
 class Reads(Record, frozen=True):
     """`sought` has, by folder, the names of the modules that were looked for in it."""
 
     files: list[str]
     sought: dict[str, list[str]]
 
-    def state(self) -> str | None:
-        """A digest of them as they are now. None if one has changed since this run began."""
+    def state(self) -> str:
+        """A digest of them as they are now."""
         found = [_found(folder, names) for folder, names in sorted(self.sought.items())]
-        stamps = list(map(stamp, [*self.files, *(each for paths in found for each in paths if each[-1] != "/")]))
-        return None if any(each and each[0] >= STARTED for each in stamps) else digest(ascii(found), stamps)
+        stamps = []
+        for path in (*self.files, *(each for paths in found for each in paths if each[-1] != "/")):
+            stamps.append(now := stamp(path))
+            if now and now[0] >= STARTED:
+                raise UnsteadyError(f"{path} changes during the run")
+        return digest(ascii(found), stamps)
 
 
 def _found(folder: str, names: Iterable[str]) -> list[str]:

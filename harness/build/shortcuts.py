@@ -1,6 +1,5 @@
 """Finds a variant's program with no compiler and no trace, for as long as all that its last trace read stands."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from harness.backends.base import Toolchain
 from harness.build import cache as build_cache
 from harness.build import lowering
 from harness.build.fingerprint import fingerprint, stamp, steady_environment
-from harness.build.reads import Reads, reader
+from harness.build.reads import Reads, UnsteadyError, reader
 from harness.core import Blobs, Cell, Native, Outcome, Program, Record, digest
 from harness.core.cache import cache_limit, trim_after
 from harness.core.files import write_atomically
@@ -70,9 +69,8 @@ def key_of(setting: str, cell: Cell, variant: str) -> str:
     return digest("shortcut", setting, ascii(cell.origin), str(cell.target), versions, variant)
 
 
-def _state(reads: Reads, paths: Sequence[str], versions: dict[str, str]) -> str | None:
-    state = reads.state()
-    return state and digest(state, _fingerprint(tuple(paths), tuple(versions.items())))
+def _state(reads: Reads, paths: Sequence[str], versions: dict[str, str]) -> str:
+    return digest(reads.state(), _fingerprint(tuple(paths), tuple(versions.items())))
 
 
 @cache
@@ -110,11 +108,14 @@ class Saver:
             return None
         if self._bases.get(id(toolchain), (None,))[0] is not reads:
             paths, name = list(map(str, toolchain.paths)), None
-            # JSON cannot hold a file name that is not UTF-8.
-            with contextlib.suppress(UnicodeEncodeError):
-                if state := _state(reads, paths, toolchain.versions):
-                    data = msgspec.json.encode(_Basis(reads, paths, toolchain.versions, state), order="sorted")
-                    build_cache.save_bytes(name := digest("basis", data), data)
+            try:
+                state = _state(reads, paths, toolchain.versions)
+                data = msgspec.json.encode(_Basis(reads, paths, toolchain.versions, state), order="sorted")
+                build_cache.save_bytes(name := digest("basis", data), data)
+            except UnsteadyError as reason:
+                reader.give_up(str(reason))
+            except UnicodeEncodeError:
+                reader.give_up("it reads a file whose name is not UTF-8")
             self._bases[id(toolchain)] = reads, name
         return self._bases[id(toolchain)][1]
 
@@ -145,9 +146,9 @@ def _find(key: str, blobs: Blobs) -> lowering.Prepared | Unaccountable | None:
 def _versions_if_it_stands(name: str) -> dict[str, str] | None:
     try:
         basis = msgspec.json.decode(build_cache.load_bytes(name) or b"", type=_Basis)
-    except msgspec.DecodeError:
+        return basis.versions if _state(basis.reads, basis.paths, basis.versions) == basis.state else None
+    except (msgspec.DecodeError, UnsteadyError):
         return None
-    return basis.versions if _state(basis.reads, basis.paths, basis.versions) == basis.state else None
 
 
 def _restore(inputs: str, blobs: Blobs) -> bool:
