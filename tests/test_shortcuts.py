@@ -321,3 +321,21 @@ def test_a_worker_that_has_compiled_a_batch_still_leaves_shortcuts(project):
     for name in ("cold", "warm"):
         project.write(name, "")
         assert "12 programs" in project.golden("build", "--arch=cpu,sm_90", "-o", "bundle").text
+
+
+@pytest.mark.slow
+def test_a_neighbour_of_an_unaccountable_builder_gets_its_shortcut_on_every_backend(spied):
+    spied.cases("""
+    import time
+
+    @case(inputs=counting)
+    def clock(): return mapped(lambda x: x + (time.time() < 0))
+
+    @case(inputs=counting)
+    def steady(): return mapped(lambda x: x)
+    """)
+    command = "build", "--arch=cpu,sm_90", "--backend=tilelang-c,tilelang-cutedsl", "-o", "bundle"
+    for _ in range(3):
+        spied.golden(*command, GOLDEN_JOBS="1")
+    spied.did()
+    assert "2 programs" in spied.golden(*command, "-k", "steady", GOLDEN_JOBS="1").text and spied.did() == set()

@@ -69,7 +69,9 @@ def difference(
         found.append(where[:: max(1, where.size * len(starts) // (4 * _SAMPLE))].copy())
     if not count:
         return None
-    positions = np.union1d(np.concatenate(found), np.arange(0, got.size, max(1, got.size // _SAMPLE)))
+    # np.union1d would hash them, and take many times as long as this merge of two sorted runs.
+    positions = np.sort(np.concatenate([*found, np.arange(0, got.size, max(1, got.size // _SAMPLE))]), kind="stable")
+    positions = positions[np.diff(positions, prepend=-1) > 0]
     if ignored is not None:
         positions = positions[~ignored.reshape(-1)[positions]]
     differs, place, patches = differing(positions), None, []

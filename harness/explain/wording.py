@@ -120,10 +120,10 @@ def _distance(found: Difference, members: Array) -> str:
 def plot(found: Difference) -> Plot:
     """Along the first input's values where the kernel is elementwise, and along the output otherwise."""
     order = np.argsort(widen(found.operands[0]), kind="stable") if found.operands else np.arange(found.positions.size)
-    slices = [part for part in np.array_split(order, _SLICES) if part.size]
-    weighted = found.weights * found.differs
-    counts = [round(float(weighted[part].sum())) for part in slices]
+    (size, rest), numbers = divmod(order.size, _SLICES), np.arange(min(_SLICES, order.size))
+    starts = numbers * size + np.minimum(numbers, rest)
+    counts = list(map(round, np.add.reduceat((found.weights * found.differs)[order], starts).tolist()))
     matrix = ([each for each in found.shape if each > 1], list(found.map)) if found.map else ()
     if found.operands:
-        return Plot("input 0", _numbers(found.operands[0][[part[0] for part in slices]]), counts, *matrix)
-    return Plot("element", [_index(found, int(part[0])) for part in slices], counts, *matrix)
+        return Plot("input 0", _numbers(found.operands[0][order[starts]]), counts, *matrix)
+    return Plot("element", [_index(found, int(each)) for each in order[starts]], counts, *matrix)

@@ -101,7 +101,7 @@ class Build:
         """`then` gets each cell's task, now or while the workers are waited for."""
         if work := self._work():
             self._prepare(work)
-            batched = list(filter(_is_batched, work))
+            batched = [each for each in self._built if each in work and _is_batched(each)]
             self._replies.when(batched, partial(self._compile, batched, work, is_draft=is_draft))
             self._replies.when(work, partial(self._trim_cache, work))
         for cell in self._cells:
@@ -129,7 +129,13 @@ class Build:
             Those that give batches go early, so that the others can fill the cores while these compile.
             """
             is_tried, file = work[each][0] is not jobs.prepare, each[0].file
-            return is_tried, file in doubtful, not _is_batched(each), file, each in self.unaccountable
+            return (
+                is_tried,
+                file in doubtful,
+                file in doubtful or not _is_batched(each),
+                file,
+                each in self.unaccountable,
+            )
 
         for variant in sorted(work, key=turn):
             pool.submit(partial(self._replies.put, variant), *work[variant])
