@@ -1,5 +1,6 @@
 """Kernels from the sdists of TileLang, TileKernels and quack: how many build and travel, and on a GPU agree."""
 
+import importlib.metadata
 import shutil
 import tarfile
 import tempfile
@@ -16,7 +17,12 @@ from harness.history.index import _links
 from harness.history.index_settings import index_settings
 from harness.run.bundle import read_bundle
 
-SDISTS = {"tilelang": "0.1.16", "tile_kernels": "2.1.0", "quack_kernels": "0.6.5"}
+# TileLang's examples need their own release.
+SDISTS = {
+    "tilelang": importlib.metadata.version("tilelang").partition("+")[0],
+    "tile_kernels": "2.1.0",
+    "quack_kernels": "0.6.5",
+}
 # The parts that are used. A machine with no network needs a copy of the folder that they go to.
 PARTS = ("examples", "testing", "tests", "tile_kernels", "quack", "pyproject.toml")
 
@@ -24,7 +30,7 @@ PARTS = ("examples", "testing", "tests", "tile_kernels", "quack", "pyproject.tom
 def fetched():
     folder = cache_folder() / "sdists"
     for package, version in SDISTS.items():
-        if not (folder / package / "pyproject.toml").exists():
+        if not (folder / package / version).exists():
             links = (
                 link
                 for index in index_settings(package).indexes
@@ -42,6 +48,7 @@ def fetched():
                     scratch, [each for each in sdist if f"{each.name}/".split("/")[1] in PARTS], filter="data"
                 )
                 Path(scratch, f"{package}-{version}").rename(folder / package)
+            (folder / package / version).touch()
     return folder
 
 
