@@ -189,3 +189,28 @@ def test_host_code_is_tried_for_each_signature_and_leaves_the_kernel_alone(proje
 )
 def test_a_group_is_split_only_where_that_ends_sooner_or_it_is_too_large(groups, cores, counts):
     assert _call_counts(groups, cores) == counts
+
+
+@pytest.mark.slow
+def test_host_code_that_compiles_under_a_patch_says_nothing_of_another_file(project):
+    cases = """
+    import tilelang.language as T
+
+    @case(inputs=lambda: [np.float32(1e30)], allow_refusal=True)
+    def scalar():
+        @T.prim_func
+        def main(x: T.float32, C: T.Tensor((1,), "float32")):
+            with T.Kernel(1, threads=1):
+                C[0] = x
+        return main
+    """
+    patch = """
+    from cutlass.base_dsl.dsl import BaseDSL
+
+    mangle = BaseDSL.mangle_name
+    BaseDSL.mangle_name = lambda *given: mangle(*given).replace("+", "")
+    """
+    project.cases(cases + patch, name="mended")
+    project.cases(cases, name="plain")
+    run = project.golden("build", "--arch=sm_90", "--backend=tilelang-cutedsl", "-o", "bundle", GOLDEN_JOBS="1")
+    assert "refused: cases/plain.py" in run.text and "2 cells, 1 program;" in run.text

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from harness.backends.base import Compiled, Lowered, Request, Slot, Toolchain, Traced
 from harness.backends.cute import COMPILER_PATCHES, Cute, check_cute_environment, compile_module, loaded_compiler
+from harness.backends.patches import watch
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
@@ -79,12 +80,13 @@ class TileLangCuteDsl(TileLangBackend):
             except _InterceptedError as intercepted:
                 function, arguments, options = intercepted.args
                 # The flag only adds host code that unpacks the arguments, but that can be refused where the kernel is
-                # not. It rests on the signature alone, so a run's workers leave a mark for each that was accepted.
-                mark = ascii([self._folders, inspect.signature(function), plan.buffers, values[len(plan.buffers) :]])
-                is_new = _FFI in options and not blobs.path(digest(mark.encode())).exists()
-                _, module = compile_module(function, arguments, target, blobs, _FFI if is_new else "")
-                if is_new:
-                    blobs.put(mark.encode())
+                # not. With no patch it rests on the signature alone, so workers leave a mark for each that passed.
+                signature = [self._folders, inspect.signature(function), plan.buffers, values[len(plan.buffers) :]]
+                mark = None if watch.look(["cutlass"], while_running=True) else ascii(signature).encode()
+                needs_flag = _FFI in options and not (mark and blobs.path(digest(mark)).exists())
+                _, module = compile_module(function, arguments, target, blobs, _FFI if needs_flag else "")
+                if needs_flag and mark:
+                    blobs.put(mark)
         # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
         owners = {
             entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)
