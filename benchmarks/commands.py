@@ -19,23 +19,27 @@ GIT = ["git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.c
 
 def run(folder):
     for count in (500, 5000):
-        project = Scratch(folder / str(count), {"pytest.ini": "[pytest]\ngolden_cases = cases\n"})
+        of_size(Scratch(folder / str(count), {"pytest.ini": "[pytest]\ngolden_cases = cases\n"}), count)
 
-        def time(*command, status=0, count=count, project=project):
-            module = "pytest" if command[0].startswith("-") else "harness"
-            name = " ".join(["pytest" if module == "pytest" else "golden", *command])
-            report(f"{count:,} cells, {name}", project.run(module, *command, status=status).seconds)
 
-        project.write("cases/scaled.py", CASES.format(count=count, points=100, step=0))
-        time("--golden-arch=cpu", "--snapshot-update")
-        for arguments in (["init", "-q"], ["add", "snapshots"], ["commit", "-qm", "Record"]):
-            subprocess.run([*GIT, *arguments], cwd=project.root, check=True)
-        for command in ("list", "show"):
-            time(command, "--arch=cpu")
-        project.write("cases/scaled.py", CASES.format(count=count, points=100, step=1))
-        time("--golden-arch=cpu", "--golden-json=run.json", status=1)
-        time("report", "run.json", "-o", "page.html")
-        project.pytest("--golden-arch=cpu", "--snapshot-update")
-        time("diff")
-        project.write("cases/scaled.py", CASES.format(count=count, points=50, step=1))
-        time("prune", "--yes")
+def of_size(project, count):
+    def declare(points, step):
+        project.write("cases/scaled.py", CASES.format(count=count, points=points, step=step))
+
+    def time(module, *arguments, status=0):
+        name = " ".join(["golden" if module == "harness" else module, *arguments])
+        report(f"{count:,} cells, {name}", project.run(module, *arguments, status=status).seconds)
+
+    declare(points=100, step=0)
+    time("pytest", "--golden-arch=cpu", "--snapshot-update")
+    for arguments in (["init", "-q"], ["add", "snapshots"], ["commit", "-qm", "Record"]):
+        subprocess.run([*GIT, *arguments], cwd=project.root, check=True)
+    for command in ("list", "show"):
+        time("harness", command, "--arch=cpu")
+    declare(points=100, step=1)
+    time("pytest", "--golden-arch=cpu", "--golden-json=run.json", status=1)
+    time("harness", "report", "run.json", "-o", "page.html")
+    project.pytest("--golden-arch=cpu", "--snapshot-update")
+    time("harness", "diff")
+    declare(points=50, step=1)
+    time("harness", "prune", "--yes")

@@ -35,6 +35,9 @@ def compare(old, new, state):
     # Cells fail where this release finds more, or under other compilers than those that made the goldens.
     theirs = old.stock(*arguments, status=None)
     ours = new.run("compilers_clock", "-q", *arguments, status=None)
+    for each in (theirs, ours):
+        if " passed" not in each.output.splitlines()[-1]:
+            raise SystemExit(f"a run ended with no passing cell:\n{each.output[-3000:]}")
     counts = [each.output.splitlines()[-1].rpartition(" in ")[0] for each in (ours, theirs)]
     report(f"{state}, on {cores()} cores", ours.seconds, theirs.seconds, "; stock: ".join(counts))
     if state == "cold":

@@ -79,14 +79,12 @@ class TileLangCuteDsl(TileLangBackend):
                 raise NoPlanError("its CuTe DSL wrapper has an unknown form")
             except _InterceptedError as intercepted:
                 function, arguments, options = intercepted.args
-                # The flag only adds host code that unpacks the arguments, but that can be refused where the kernel is
-                # not. With no patch it rests on the signature alone, so workers leave a mark for each that passed.
-                signature = [self._folders, inspect.signature(function), plan.buffers, values[len(plan.buffers) :]]
-                mark = None if watch.look(["cutlass"], while_running=True) else ascii(signature).encode()
-                needs_flag = _FFI in options and not (mark and blobs.path(digest(mark)).exists())
-                _, module = compile_module(function, arguments, target, blobs, _FFI if needs_flag else "")
-                if needs_flag and mark:
-                    blobs.put(mark)
+            # The flag only adds host code that unpacks the arguments, but that can be refused where the kernel is not.
+            mark = self._mark_of_host_code(function, plan, values)
+            needs_flag = _FFI in options and not (mark and blobs.path(digest(mark)).exists())
+            _, module = compile_module(function, arguments, target, blobs, _FFI if needs_flag else "")
+            if needs_flag and mark:
+                blobs.put(mark)
         # CuTe DSL adds the types of the arguments to each name. Of main_kernel and main_kernel_1, the longer fits best.
         owners = {
             entry: max((name for name in names if entry.startswith(f"kernel_cutlass_{name}_")), key=len, default=None)
@@ -100,6 +98,12 @@ class TileLangCuteDsl(TileLangBackend):
         plan = Plan(plan.buffers, tuple(launches))
         module.check(plan, entries)
         return Lowered(plan, Compiled(module.code(entries)))
+
+    def _mark_of_host_code(self, function: Any, plan: Plan, values: list[Any]) -> bytes | None:
+        """What a worker leaves for the others once it has compiled. Only with no patch does the signature decide."""
+        if watch.look(["cutlass"], while_running=True):
+            return None
+        return ascii([self._folders, inspect.signature(function), plan.buffers, values[len(plan.buffers) :]]).encode()
 
     def _wrap(self, lowering: Lowering) -> str:
         from tilelang import tvm
