@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 from scratch import REPOSITORY, Scratch, report
@@ -16,9 +17,9 @@ TESTS = "import pytest\n@pytest.mark.parametrize('number', range({count}))\ndef 
 
 
 def projects(folder):
-    clock = Path(__file__).with_name("compilers_clock.py").read_text()
+    clock = Path(__file__).with_name("work_clock.py").read_text()
     old = Scratch(folder / "old", {})
-    new = Scratch(folder / "new", {"pytest.ini": "[pytest]\ngolden_cases = cases\n", "compilers_clock.py": clock})
+    new = Scratch(folder / "new", {"pytest.ini": "[pytest]\ngolden_cases = cases\n", "work_clock.py": clock})
     (old.root / "pytest.ini").unlink()
     archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "--no-same-owner", "-x"], cwd=old.root, input=archive, check=True)
@@ -34,7 +35,7 @@ def compare(old, new, state):
     arguments = ["cases", "--tb=no", "-rN", *([] if hardware().gpu else ["--golden-arch=cpu"])]
     # Cells fail where this release finds more, or under other compilers than those that made the goldens.
     theirs = old.stock(*arguments, status=None)
-    ours = new.run("compilers_clock", "-q", *arguments, status=None)
+    ours = new.run("work_clock", "-q", *arguments, status=None)
     for each in (theirs, ours):
         if " passed" not in each.output.splitlines()[-1]:
             raise SystemExit(f"a run ended with no passing cell:\n{each.output[-3000:]}")
@@ -42,15 +43,20 @@ def compare(old, new, state):
     report(f"{state}, on {cores()} cores", ours.seconds, theirs.seconds, "; stock: ".join(counts))
     if state == "cold":
         cells = sum(map(int, re.findall(r"(\d+) (?!deselected|warning)", counts[0])))
-        _floor(new.root.parent, sum(map(float, (new.root / "seconds").read_text().split())), cells, theirs.seconds)
+        _floor(new, cells, theirs.seconds)
 
 
-def _floor(folder, core_seconds, cells, stock):
-    """No launch, reference or torch cell is in it."""
-    idle = Scratch(folder / "idle", {"imports.py": IMPORTS, "test_nothing.py": TESTS.format(count=cells)})
+def _floor(new, cells, stock):
+    """The compilers' import, then the work spread evenly over all cores, then as many tests that do nothing."""
+    work = Counter()
+    for part, seconds in map(str.split, (new.root / "seconds").read_text().splitlines()):
+        work[part] += float(seconds)
+    files = {"imports.py": IMPORTS, "test_nothing.py": TESTS.format(count=cells)}
+    idle = Scratch(new.root.with_name("idle"), files)
     imports, tests = idle.run("imports").seconds, idle.stock().seconds
-    parts = f"imports {imports:.3g} s, the compilers {core_seconds:.0f} core seconds, pytest {tests:.3g} s"
-    report("  the floor", imports + core_seconds / cores() + tests, stock, parts)
+    parts = ", ".join(f"{part} {seconds:.0f}" for part, seconds in work.most_common())
+    note = f"imports {imports:.3g} s, pytest {tests:.3g} s, and in core seconds {parts}"
+    report("  the floor", imports + work.total() / cores() + tests, stock, note)
 
 
 def run(folder):
