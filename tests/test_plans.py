@@ -1,8 +1,11 @@
 """A kernel gets a launch plan only for what a plan is known to do, and a plan must fit its arch."""
 
+import itertools
+
 import pytest
 from cuda.bindings.driver import CUresult
 
+from harness.backends.tilelang_cutedsl import without_memory
 from harness.core.errors import CrashedError, GoldenError
 from harness.core.records import Native, Outcome, Pointer, Program, Scalar
 from harness.pool import worker
@@ -66,6 +69,7 @@ def test_the_launch_family_has_plans_only_where_they_hold(corpus):
     assert not first.attrs and [each.value.programmaticStreamSerializationAllowed for each in second.attrs] == [1]
 
 
+@pytest.mark.slow
 def test_cute_kernels_with_shared_memory_tensor_maps_and_clusters_have_plans(project, tmp_path):
     project.cases("""
     import cutlass
@@ -157,6 +161,7 @@ def test_tilelangs_own_defaults_reach_the_passes(project):
     assert [run.verdicts for run in runs] == [{"same": "wrong"}] * 2 and "loud" in runs[0].text, runs
 
 
+@pytest.mark.slow
 def test_host_code_that_the_c_launcher_leaves_out_gives_one_verdict_both_ways(project):
     project.cases("""
     @case(inputs=lambda: [inputs.inout(*counting()), 3], reference=lambda a, n: a + n)
@@ -226,3 +231,17 @@ def test_driver_errors_retire_the_worker(monkeypatch, status, kind, words):
         cuda.checked((CUresult(status),))
     worker.outcome_of(raised.value)
     assert worker._retired
+
+
+def test_a_tensor_for_cute_dsls_wrapper_has_the_order_of_axes_that_torch_gives():
+    import torch
+
+    spared = 0
+    for rank in range(5):
+        for shape in itertools.product([1, 3], repeat=rank):
+            for strides in [None, *itertools.permutations([0, 1, 1, 4, 16][-rank - 1 :], rank)]:
+                tensor = without_memory(shape, torch.int8, strides)
+                if "dim_order" in vars(tensor):
+                    assert tensor.dim_order() == torch.Tensor.dim_order(tensor), (shape, strides)
+                    spared += bool(strides)
+    assert spared

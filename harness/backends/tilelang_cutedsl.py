@@ -5,6 +5,7 @@ import itertools
 import re
 import runpy
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -155,9 +156,20 @@ def _stand_ins(kernel: BoundFunction, artifact: Any, plan: Plan) -> list[Any]:
         shape = list(buffer.shape)
         if (bits := format_of(buffer.dtype).bits) < 8:
             shape[-1] = shape[-1] * bits // 8
-        tensor = torch.empty(shape, dtype=dtype, device="meta")
-        # torch would take a second to import SymPy for this answer. At rank 4 it may also see channels last.
-        if not buffer.strides and len(shape) != 4:
-            tensor.dim_order = partial(tuple, range(len(shape)))
-        tensors.append(tensor.as_strided(shape, buffer.strides) if buffer.strides else tensor)
+        tensors.append(without_memory(shape, dtype, buffer.strides))
     return tensors + [each for each in kernel.signature.arguments if not isinstance(each, Slot)]
+
+
+def without_memory(shape: Sequence[int], dtype: Any, strides: Sequence[int] | None) -> Any:
+    """It knows the order of its axes where that is plain, since torch would take a second to import SymPy for it."""
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype, device="meta")
+    tensor = tensor.as_strided(shape, strides) if strides else tensor
+    steps = tensor.stride()
+    # At rank 4, torch may also see channels last.
+    is_in_order = not strides and len(shape) != 4
+    has_no_tie = len(set(steps) - {0}) == len(shape) and all(extent > 1 for extent in shape)
+    if is_in_order or has_no_tie:
+        tensor.dim_order = partial(tuple, sorted(range(len(shape)), key=lambda axis: -steps[axis]))
+    return tensor
