@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from real_kernels import fetched
-from scratch import Scratch, report
+from scratch import GIT, Scratch, report
 
 from harness.backends.base import locate
 from harness.core.targets import hardware
@@ -138,7 +138,7 @@ def planted(folder):
 
     def commit(message):
         command("git", "add", header)
-        command("git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "--allow-empty", "-m", message)
+        command(*GIT, "commit", "--allow-empty", "-m", message)
         return command("git", "rev-parse", "HEAD")
 
     command("git", "init")

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from scratch import Scratch, report
+from scratch import GIT, Scratch, report
 
 CASES = """
 import numpy as np
@@ -14,7 +14,6 @@ for number in range({count} // 100):
     def scaled(n):
         return lambda a: a * n + {step}
 """
-GIT = ["git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com"]
 
 
 def run(folder):

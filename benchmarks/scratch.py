@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
+GIT = ["git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com"]
 
 
 @dataclass

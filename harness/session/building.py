@@ -122,20 +122,19 @@ class Build:
     def _prepare(self, work: Mapping[Variant, Job]) -> None:
         pool, doubtful = builders(self._workers, len(work)), {cell.file for cell, _ in self.unaccountable}
 
-        def turn(each: Variant) -> tuple[object, ...]:
+        def turn(each: Variant) -> tuple[int, str, bool]:
             """File by file, since a worker that a file has patched must give way to a fresh one.
 
             A job that cannot be accounted for bars shortcuts for the rest of its worker's, so it goes late.
             Those that give batches go early, so that the others can fill the cores while these compile.
             """
-            is_tried, file = work[each][0] is not jobs.prepare, each[0].file
-            return (
-                is_tried,
-                file in doubtful,
-                file in doubtful or not _is_batched(each),
-                file,
-                each in self.unaccountable,
-            )
+            if work[each][0] is not jobs.prepare:
+                stage = 3
+            elif each[0].file in doubtful:
+                stage = 2
+            else:
+                stage = 0 if _is_batched(each) else 1
+            return stage, each[0].file, each in self.unaccountable
 
         for variant in sorted(work, key=turn):
             pool.submit(partial(self._replies.put, variant), *work[variant])
