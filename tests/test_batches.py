@@ -149,6 +149,7 @@ def test_a_scalar_that_tilelang_cannot_pass_is_left_to_its_launcher(corpus):
     assert "launcher may refuse a scalar of int16" in run.text and "3 cells, 2 programs" in run.text, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["sm_80", "sm_90a"])
 def test_a_refusal_in_the_host_code_of_cute_dsl_has_one_reason_on_any_host(corpus, host):
     run = corpus.pytest("--golden-backend=tilelang-cutedsl", "-k", "largest_scalar", arch="sm_90", CUTE_DSL_ARCH=host)

@@ -110,6 +110,7 @@ def test_paths_and_ids_choose_what_is_built(home):
     assert run.status == 1 and "no cell is selected" in run.text, run
 
 
+@pytest.mark.slow
 def test_shards_cover_each_cell_once_and_merge(home):
     runs = [home.pytest(f"--golden-shard={index}/2", f"--golden-emit=shards/{index}", "-k", "plus") for index in (1, 2)]
     assert [len(run.rows) for run in runs] == [3, 3] and not runs[0].rows.keys() & runs[1].rows.keys()

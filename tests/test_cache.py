@@ -12,6 +12,7 @@ PATHS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @PATHS
 def test_an_edit_to_a_helper_is_seen(project, path):
     helper = project.write("library/steps.py", "STEP = 1\n")
@@ -181,6 +182,7 @@ def test_what_is_linked_in_is_never_stale(project, flag):
     assert project.pytest().verdicts == {"plus": "changed"}
 
 
+@pytest.mark.slow
 @PATHS
 def test_fast_math_stays_with_its_kernel_and_a_path_object_does_no_harm(project, path):
     project.cases("""

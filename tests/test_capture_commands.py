@@ -129,6 +129,7 @@ def listed(project, *arguments):
     return {line.rpartition("  ")[0] for line in project.golden("list", *arguments).text.splitlines() if "::" in line}
 
 
+@pytest.mark.slow
 def test_prune_takes_only_what_is_surely_gone(empty):
     empty.write("test_shapes.py", SHAPES)
     for name in ("skipped", "broken", "deleted"):
@@ -151,6 +152,7 @@ def test_prune_takes_only_what_is_surely_gone(empty):
     assert empty.golden("prune", "test_shapes.py::test_hidden::snapshot[any]").status == 1
 
 
+@pytest.mark.slow
 def test_show_diff_and_report_serve_snapshots(empty):
     empty.write("test_a.py", ONE)
     empty.write("test_b.py", ONE + "    assert np.ones(2) * 1j == tensor_snapshot('complex')\n")

@@ -101,6 +101,7 @@ def evidence(run):
     return [(row["verdict"], row["evidence"]) for row in run.rows.values()]
 
 
+@pytest.mark.slow
 def test_every_way_to_launch_is_recorded_and_recalled(empty):
     empty.write("test_add.py", KERNELS + WAYS)
     recording = empty.update(CAPTURE, arch="sm_90")

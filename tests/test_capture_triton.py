@@ -70,6 +70,7 @@ def cells(run):
     return {name.partition("[")[0]: (row["verdict"], row["evidence"]) for name, row in run.rows.items()}
 
 
+@pytest.mark.slow
 def test_launches_become_cells_with_no_gpu(empty, triton_site, tmp_path):
     empty.env |= {"PYTHONPATH": str(triton_site), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     empty.write("test_it.py", TRITON)

@@ -83,6 +83,7 @@ def test_every_form_gives_the_same_bits_on_both_paths(project):
     assert set(run.verdicts.values()) == {"pass"} and project.stored() == recorded, run
 
 
+@pytest.mark.slow
 def test_a_kernel_that_dies_fails_alone(project):
     project.cases("""
     import os, signal
@@ -121,6 +122,7 @@ def test_a_kernel_that_dies_fails_alone(project):
     }, run
 
 
+@pytest.mark.slow
 def test_a_builder_that_needs_a_gpu_is_unchecked_without_one(corpus):
     corpus.edit(
         "cases/kernels.py",
@@ -213,6 +215,7 @@ def test_a_case_can_name_a_narrow_dtype_to_numpy(project):
     assert run.status == 0 and "1 snapshot generated" in run.text, run
 
 
+@pytest.mark.slow
 def test_a_dtype_that_the_native_launcher_lacks_is_unchecked(corpus):
     run = corpus.pytest("-k", "integer_cast and [uint8- and int32-tilelang-c", "--golden-native")
     assert run.verdicts == {"integer_cast[uint8-int32]": "pass", "integer_cast[uint8-uint32]": "unchecked"}, run

@@ -54,6 +54,7 @@ def test_a_step_of_the_reference_inside_a_run_is_found(corpus):
     assert verdict == "wrong" and "5 of 4,294,967,296" in text, text
 
 
+@pytest.mark.slow
 def test_a_changed_digest_is_reported_as_a_range_of_inputs(corpus):
     def one_block(stored):
         digests = stored[sweeps.DIGESTS].copy()

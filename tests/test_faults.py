@@ -36,6 +36,7 @@ def test_a_race_is_excused_in_its_region_and_while_it_lasts(project):
     assert verdict(run) == "pass" and "this fault occurred in none" in run.text and project.stored() == recorded, run
 
 
+@pytest.mark.slow
 def test_outside_a_race_the_golden_holds_with_no_reference(project):
     project.cases(CASE.format(options="", fault='outcome="unstable", where=lambda a: a == 7'))
     assert project.update(RESULT="a * 1").status == 0 and verdict(project.pytest(RESULT="a + (a == 7)")) == "known"

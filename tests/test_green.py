@@ -87,6 +87,7 @@ def timed(with_timed_kernel):
         yield project
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [

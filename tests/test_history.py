@@ -181,6 +181,7 @@ def test_a_release_that_python_would_not_import_is_untestable(project, two_relea
     assert cells["same"]["releases"] == {"1.0": "right", "1.1": "untestable"} and "Python finds tilelang at" in text
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_history_and_its_workers(project, two_releases):
     project.cases("""
     @case(inputs=counting)

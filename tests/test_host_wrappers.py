@@ -30,6 +30,7 @@ def by_case(run):
     return {name.partition("[")[0]: row for name, row in run.rows.items()}
 
 
+@pytest.mark.slow
 def test_a_wrapper_gets_values_and_its_faults_keep_their_names(project):
     project.cases(
         declared(

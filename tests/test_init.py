@@ -74,6 +74,7 @@ def test_it_finds_the_configuration_of_its_own_repository_and_no_other(tmp_path,
     assert (tmp_path / "pytest.ini").read_text() == "[pytest]\n"
 
 
+@pytest.mark.slow
 def test_its_next_command_works_beside_testpaths_and_folders_of_the_usual_names(empty):
     empty.write("pyproject.toml", "[tool.pytest.ini_options]\ntestpaths = ['tests']\nfilterwarnings = ['error']\n")
     empty.write("tests/test_mine.py", "def test_mine(): pass")

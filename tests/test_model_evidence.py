@@ -66,6 +66,7 @@ class Table:
         return (self.project.root / f"snapshots/demo/{case}/tilelang-cuda.sm_90.ledger").read_text()
 
 
+@pytest.mark.slow
 def test_faults_cover_hazards_and_the_signs_that_hardware_gives_of_them(project):
     bad_address = Outcome("crashed", "CUDA_ERROR_ILLEGAL_ADDRESS")
     # The fault's outcome, what the simulator sees and its verdict, and what a later real run gives and its verdict.

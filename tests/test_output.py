@@ -15,6 +15,7 @@ def plus(n): return lambda a: a + n
 """
 
 
+@pytest.mark.slow
 def test_a_green_run_is_short_and_a_red_one_leads_with_its_causes(project):
     project.cases(CASES)
     green = project.update("-q").text.splitlines()

@@ -90,6 +90,7 @@ def test_commands_take_cases_from_another_checkout_whose_conftest_lists_plugins(
     assert run.status == 0 and "demo.py::a[tilelang-c" in run.text, run
 
 
+@pytest.mark.slow
 def test_an_installed_plugin_that_patches_through_a_helper_reaches_builders(project):
     project.write("site/plug.py", "def pytest_runtest_setup():\n    import _off; _off.apply()")
     project.write("site/_off.py", OFF_BY_ONE)
@@ -183,6 +184,7 @@ def test_a_function_that_is_added_to_a_compiler_is_a_patch(project):
     assert list(project.pytest(arch="sm_90").verdicts.values()) == ["pass"]
 
 
+@pytest.mark.slow
 def test_a_patch_reaches_a_kernel_that_a_library_has_compiled_before(recorded):
     recorded.write(
         "library.py",
@@ -201,12 +203,14 @@ def test_a_patch_reaches_a_kernel_that_a_library_has_compiled_before(recorded):
     assert wrong(recorded.pytest()) == {"b"}
 
 
+@pytest.mark.slow
 def test_builders_that_import_the_same_patch_share_a_worker(recorded):
     recorded.write("patching.py", f"{APPLY}\nopen('imports', 'a').write('x')")
     recorded.cases("".join(plus(name, "import patching") for name in ("a", "x", "y")) + plus("z"), "a")
     assert wrong(recorded.pytest()) == {"a", "x", "y"} and (recorded.root / "imports").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_a_packages_patch_is_shared_by_its_modules_and_a_modules_is_not(recorded):
     for name, first in {"lib/__init__": APPLY, "other/__init__": "", "other/patching": APPLY}.items():
         recorded.write(f"{name}.py", f"{first}\nopen('imports', 'a').write('{name[0]}')")
@@ -218,6 +222,7 @@ def test_a_packages_patch_is_shared_by_its_modules_and_a_modules_is_not(recorded
     assert wrong(recorded.pytest()) == {"a", "v", "w", "x"} and (recorded.root / "imports").read_text().count("l") == 1
 
 
+@pytest.mark.slow
 def test_an_ordinary_conftest_is_not_disturbed(project):
     project.cases(plus("a"))
     project.write(
@@ -249,6 +254,7 @@ def test_an_ordinary_conftest_is_not_disturbed(project):
     assert project.update().status == 0
 
 
+@pytest.mark.slow
 def test_a_switch_of_torch_stays_in_its_file(project):
     case = '@case(dsl="torch", inputs=counting, reference=lambda a: a * 0 + {size})\ndef {name}():\n    import torch\n    {first}\n    return lambda a: a * 0 + torch.ones(1).itemsize\n'
     switch = "torch.set_default_dtype(torch.float64)"

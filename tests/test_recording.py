@@ -150,6 +150,7 @@ def test_recording_writes_an_amount_linear_in_the_points(project):
     assert len(store.entries(*store.targets)) == len(store.provenances(*store.targets)) == 1500
 
 
+@pytest.mark.slow
 def test_a_result_that_may_vary_keeps_its_dtype(project):
     project.cases("""
     @case(dsl="torch", inputs=counting, reference=lambda a: a, deterministic=False)
@@ -175,6 +176,7 @@ def test_rootdir_moves_nothing_and_a_list_of_cells_may_be_untidy(project):
         assert "would delete 2 records" in project.golden("prune", "@ids.txt").text
 
 
+@pytest.mark.slow
 def test_torch_gives_the_same_bits_on_another_cpu(project):
     project.cases("""
     @case(dsl="torch", inputs=lambda: [inputs.normal((2, 32, 16, 16)), inputs.normal((32, 32, 3, 3))])

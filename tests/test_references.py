@@ -65,6 +65,7 @@ def infinite(): return spiked(1, 1e30)
     assert run.rows["masked"]["summary"].startswith("3 of 100")
 
 
+@pytest.mark.slow
 def test_scratch_is_neither_stored_nor_compared_and_none_is_passed(project):
     project.cases("""
     @case(inputs=lambda: [*counting(), inputs.scratch()], reference=lambda a: a + 1)
@@ -140,6 +141,7 @@ def test_a_kernel_that_must_be_refused(project, options):
     assert run.status == 1 and "must be refused" in run.text
 
 
+@pytest.mark.slow
 def test_results_outlive_an_edit_to_the_reference_and_no_other(project):
     project.write("cases/_shared.py", "STEP = 1\ndef right(a):\n    return a + 2\ndef step(x):\n    return x + STEP\n")
     project.cases(
@@ -157,6 +159,7 @@ def test_results_outlive_an_edit_to_the_reference_and_no_other(project):
     assert verdict("_shared", "STEP = 1", "STEP = 2") == "error"
 
 
+@pytest.mark.slow
 def test_an_error_in_a_library_has_its_own_place_and_a_shared_tensor_is_named(project):
     library = project.write(
         "env/site-packages/their_kernels.py",

@@ -12,6 +12,7 @@ import pytest
 HOSTILE = "</script><img src=x onerror=\"document.title='hit'\"> `| @all"
 
 
+@pytest.mark.slow
 def test_diff_list_and_show(project):
     project.cases("""
     @case(inputs=lambda: [inputs.every("uint8")], params={"out": ["int32", "int64"]})
@@ -55,6 +56,7 @@ def test_diff_list_and_show(project):
     assert project.run("sh", "-c", "cd 'in side' && golden diff").text == "no differences\n"
 
 
+@pytest.mark.slow
 def test_targets_says_what_is_missing(empty):
     empty.write("site/sitecustomize.py", "import sys\nsys.modules['cutlass'] = None\n")
     text = empty.golden("targets", PYTHONPATH=str(empty.root / "site")).text

@@ -179,6 +179,7 @@ def test_references_have_the_conftests_warning_filters_and_fixtures_of_pytests_o
     assert project.update().verdicts == {"same": "wrong", "warns": "error"}
 
 
+@pytest.mark.slow
 def test_a_fixture_that_holds_a_lock_is_torn_down_before_the_next_stage(project):
     project.write(
         "conftest.py",
@@ -201,6 +202,7 @@ def test_inputs_that_rest_on_the_hash_seed_are_not_recorded(project):
     assert project.update(PYTHONHASHSEED="random").verdicts == {"same": "error"} and not project.stored()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", ["", "os.environ['PYTHONHASHSEED'] = '0'"])
 def test_workers_start_with_what_collection_has_put_on_the_path_and_in_the_environment(project, late):
     project.write("lib/late.py", "STEP = 3")
@@ -215,6 +217,7 @@ def test_workers_start_with_what_collection_has_put_on_the_path_and_in_the_envir
     assert project.update(PYTHONHASHSEED="random").verdicts == {"plus": "new"}
 
 
+@pytest.mark.slow
 def test_a_judge_loads_each_folders_conftest_before_its_cases(project):
     project.cases("@case(inputs=counting)\ndef a(): return mapped(lambda x: x)", "a")
     project.write("cases/b/conftest.py", "import sys, types\nsys.modules['supplied'] = types.ModuleType('supplied')")
@@ -264,6 +267,7 @@ def test_a_launcher_compiles_only_what_is_new(project, tmp_path):
     assert re.findall("compiles (.*)", second.text)[1:] == ["[False, False]", "[True, False]"]
 
 
+@pytest.mark.slow
 def test_a_cell_is_judged_while_another_is_still_being_built(project):
     project.cases("""
     import pathlib

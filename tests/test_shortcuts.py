@@ -136,6 +136,7 @@ def test_a_builder_that_cannot_be_accounted_for_is_traced_in_every_run(spied):
     assert spied.golden(*command, "-k", "plain", GOLDEN_JOBS="1").status == 0 and spied.did() == set()
 
 
+@pytest.mark.slow
 def test_what_one_builder_leaves_in_a_module_bars_the_shortcut_of_the_next(project):
     project.cases("""
     import functools, os
@@ -271,6 +272,7 @@ def test_a_projects_module_is_not_trusted_for_its_name_or_for_an_early_import(sp
     assert spied.pytest().verdicts == {"plus": "changed"}
 
 
+@pytest.mark.slow
 def test_workers_look_up_the_shortcuts_of_a_large_run(spied):
     spied.cases(
         '@case(inputs=counting, params={"n": range(7)})\ndef plus(n): return mapped(lambda x: x + n + int(open("step").read()))'
@@ -284,6 +286,7 @@ def test_workers_look_up_the_shortcuts_of_a_large_run(spied):
     assert "7 changed" in spied.run(*command, GOLDEN_JOBS="3").text
 
 
+@pytest.mark.slow
 def test_a_cold_compile_of_triton_leaves_a_shortcut(project, tmp_path):
     project.write("cases/_add.py", test_triton.KERNELS)
     project.cases("""
@@ -302,6 +305,7 @@ def test_a_cold_compile_of_triton_leaves_a_shortcut(project, tmp_path):
         assert run.status == 0 and "1 program" in run.text, run
 
 
+@pytest.mark.slow
 def test_a_file_that_changes_during_a_run_is_named(project):
     project.write("step", "1")
     project.write(

@@ -70,6 +70,7 @@ def computes(): return lambda a, c: add[(2,)](a * 2, c, 3, 16, BLOCK=8)
     assert list(project.pytest("-k", "one_line", arch="sm_90").verdicts.values()) == ["wrong"]
 
 
+@pytest.mark.slow
 def test_what_a_trace_cannot_follow_goes_to_the_launcher(project, triton_site):
     project.cases(
         KERNELS

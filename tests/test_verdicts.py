@@ -188,6 +188,7 @@ def test_a_run_that_checks_nothing_fails_and_says_why(project):
     assert project.pytest("--golden-require=ran").status == 0
 
 
+@pytest.mark.slow
 def test_bits_that_may_vary_are_held_to_the_reference(project):
     project.cases("""
     @case(dsl="torch", inputs=lambda: [np.ones(8)], reference=lambda a: a, tolerance=tolerance(abs=0.1), deterministic=False)
