@@ -13,7 +13,7 @@ endif
 # A choice of cells that takes a few minutes, cold and on two cores. Plain `pytest` checks them all.
 # With no GPU, the second run proves their code unchanged or else simulates it. The third always simulates.
 golden: $(READY)
-	$(BIN)/pytest -q --golden-arch cpu
+	$(BIN)/pytest -q --golden-arch cpu --golden-shard 1/3
 	$(BIN)/pytest -q cases/founding.py cases/kernels.py --golden-arch sm_90 --golden-backend tilelang-cuda,cute
 	$(BIN)/pytest -q cases/kernels.py -k "not host_wrapper" --golden-arch sm_90 --golden-model --golden-require model
 

@@ -156,6 +156,7 @@ def test_a_refusal_in_the_host_code_of_cute_dsl_has_one_reason_on_any_host(corpu
     assert [(row["verdict"], row["evidence"]) for row in run.rows.values()] == [("known", "build")], run
 
 
+@pytest.mark.slow
 def test_host_code_is_tried_for_each_signature_and_leaves_the_kernel_alone(project):
     project.cases("""
     import tilelang.language as T

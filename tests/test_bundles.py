@@ -117,6 +117,7 @@ def test_shards_cover_each_cell_once_and_merge(home):
     assert "6 snapshots generated" in home.update("--golden-results=shards", arch=None).text
 
 
+@pytest.mark.slow
 def test_jit_evidence_never_replaces_a_real_run(corpus):
     """The results are the recorded ones of sm_90, relabelled as a driver's compiler would have given others."""
 

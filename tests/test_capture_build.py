@@ -172,6 +172,7 @@ def test_only_what_a_gpu_has_allocated_is_an_address(intercepting):
         addresses(tensor.untyped_storage().data_ptr())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options, scheduler", [((), "WorkStealing"), (("--dist=load",), "Load")])
 def test_xdist_steals_work_unless_it_is_told_how_to_deal(empty, options, scheduler):
     empty.write("test_it.py", "def test_it(): pass")

@@ -120,6 +120,7 @@ def test_a_plugin_is_loaded_and_a_sessions_fixture_is_torn_down(recorded):
     assert not list(recorded.root.glob("*.running"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "patch",
     [
