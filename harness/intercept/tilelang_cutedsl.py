@@ -21,6 +21,7 @@ from tilelang.jit.adapter.cutedsl.adapter import CuTeDSLKernelAdapter
 from tilelang.jit.adapter.cutedsl.libgen import CuTeDSLLibraryGenerator
 
 from harness import backends
+from harness.backends.tilelang_cutedsl import without_memory
 from harness.core import Target, digest
 from harness.core.errors import NoPlanError
 from harness.core.files import write_atomically
@@ -177,9 +178,7 @@ def compile_for(call: FirstCall) -> None:
     module, compile = generator.pymodule, cute.compile
     module._check_dynamic_smem, module._load_cpp_launcher = lambda _: None, lambda: lambda *_: 0
     arguments = [
-        torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device="meta")
-        if isinstance(each, _Layout)
-        else each
+        without_memory(each.shape, each.dtype, each.strides) if isinstance(each, _Layout) else each
         for each in call.arguments
     ]
 
