@@ -35,19 +35,18 @@ def compare(old, new, state):
     arguments = ["cases", "--tb=no", "-rN", *([] if hardware().gpu else ["--golden-arch=cpu"])]
     # Cells fail where this release finds more, or under other compilers than those that made the goldens.
     theirs = old.stock(*arguments, status=None)
-    new.write("seconds", "")
-    ours = new.run("work_clock", "-q", *arguments, status=None)
+    # The clock's notes would show in the time of a warm run.
+    ours = new.run("work_clock" if state == "cold" else "pytest", "-q", *arguments, status=None)
     for each in (theirs, ours):
         if " passed" not in each.output.splitlines()[-1]:
             raise SystemExit(f"a run ended with no passing cell:\n{each.output[-3000:]}")
     counts = [each.output.splitlines()[-1].rpartition(" in ")[0] for each in (ours, theirs)]
     report(f"{state}, on {cores()} cores", ours.seconds, theirs.seconds, "; stock: ".join(counts))
-    work = Counter()
-    for part, seconds in map(str.split, (new.root / "seconds").read_text().splitlines()):
-        work[part] += float(seconds)
-    # A compiler's name among those of a warm run shows that shortcuts were lost.
-    print("  in core seconds:", ", ".join(f"{part} {seconds:.1f}" for part, seconds in work.most_common()))
     if state == "cold":
+        work = Counter()
+        for part, seconds in map(str.split, (new.root / "seconds").read_text().splitlines()):
+            work[part] += float(seconds)
+        print("  in core seconds:", ", ".join(f"{part} {seconds:.1f}" for part, seconds in work.most_common()))
         cells = sum(map(int, re.findall(r"(\d+) (?!deselected|warning)", counts[0])))
         _floor(new.root.parent, work.total(), cells, theirs.seconds)
 
@@ -55,7 +54,7 @@ def compare(old, new, state):
 def _floor(folder, core_seconds, cells, stock):
     """The compilers' import, then the work spread evenly over all cores, then as many tests that do nothing."""
     idle = Scratch(folder / "idle", {"imports.py": IMPORTS, "test_nothing.py": TESTS.format(count=cells)})
-    imports, tests = idle.run("imports").seconds, idle.stock().seconds
+    imports, tests = idle.run("imports").seconds, idle.stock("-p", "no:syrupy").seconds
     parts = f"imports {imports:.3g} s, pytest {tests:.3g} s"
     report("  the floor", imports + core_seconds / cores() + tests, stock, parts)
 

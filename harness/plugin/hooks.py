@@ -82,8 +82,7 @@ def lost_declarations(config: pytest.Config) -> str:
     return "\n".join(module.strays(hooks.selection.project.real_paths if hooks else ()))
 
 
-def check_cell(request: pytest.FixtureRequest) -> None:
-    item: CellItem = request.node
+def _check_cell(item: "CellItem") -> None:
     hooks = item.config.pluginmanager.get_plugin("kernel-golden")
     assert hooks is not None
     cell, config, store = item.cell, item.config, hooks.selection.store.case(item.cell.folder)
@@ -127,6 +126,15 @@ class CellItem(pytest.Function):
     cell: Cell
     said: dict[str, Any] | None = None
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(callobj=self.check_cell, **options)
+        if not pytest_setup.has_fixtures(self):
+            # syrupy's own serves only `assert`, and would take an eighth of each test.
+            self.fixturenames.clear()
+
+    def check_cell(self) -> None:
+        _check_cell(self)
+
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, int(self.cell.place.rpartition(":")[2]) - 1, self.name
 
@@ -149,7 +157,7 @@ class CaseFileCollector(pytest_setup.CaseModule):
             raise self.CollectError(str(error)) from None
         fixtures = None
         for cell in cells:
-            item = CellItem.from_parent(self, name=cell.name, callobj=check_cell, fixtureinfo=fixtures)
+            item = CellItem.from_parent(self, name=cell.name, fixtureinfo=fixtures)
             item.cell, fixtures = cell, item._fixtureinfo
             if cell.exhaustive:
                 item.add_marker("exhaustive")

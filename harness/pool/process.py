@@ -123,8 +123,10 @@ class Process:
             self._join()
 
     def _join(self) -> int:
+        start = time.monotonic()
         while (status := self.status) is None:
-            time.sleep(0.002)
+            # Each look is a job for the parent, and a CUDA context may take a second to go.
+            time.sleep(0.002 + (time.monotonic() - start) / 8)
         self._pipe.close()
         return status
 

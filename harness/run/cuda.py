@@ -1,6 +1,7 @@
 """Launches programs through the CUDA driver."""
 
 import ctypes
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ def checked(returned: tuple[Any, ...], *, by_kernel: bool = False) -> Any:
 
 @cache
 def start() -> None:
+    # Plans use one stream. The driver opens one context at a time, and each of its 8 queues makes that slower.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     checked(driver.cuInit(0))
     checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))))
 

@@ -14,7 +14,8 @@ from harness.session import jobs, router
 from harness.session.awaited import Awaited
 from harness.session.workers import Workers
 
-_MOST_GPU_WORKERS = 10
+_MOST_GPU_WORKERS = 7
+_TORCH_JOBS_PER_WORKER = 500
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class _Launcher:
         """A @tilelang.jit kernel remembers its first target, and the stand-in never leaves its worker."""
         target = self.cell.target
         title = f"simulating {target}" if self.is_modelled else f"running {target.backend}"
-        return _Lane(title, 300 if target.backend == "torch" else 3, runs_builders=True)
+        return _Lane(title, _TORCH_JOBS_PER_WORKER if target.backend == "torch" else 3, runs_builders=True)
 
     @property
     def job(self) -> Job:
