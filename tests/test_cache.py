@@ -224,3 +224,53 @@ def test_a_checkout_may_open_any_file_and_still_has_warm_runs(project, tilelang_
     for name, text in files.items():
         project.write(f"knobs/{name}", text.replace("1", "22"))
         assert project.update().verdicts == {"plus": "changed"}, name
+
+
+# It counts CuTe DSL's compiles, each of which runs one of TileLang's wrappers.
+COUNTING_WRAPPERS = """
+import sys
+def count(event, arguments):
+    if event == "exec" and getattr(arguments[0], "co_name", "") == "<module>":
+        if "_generate_cubin_if_needed" in arguments[0].co_names:
+            with open({log!r}, "a") as file:
+                file.write(".")
+sys.addaudithook(count)
+"""
+
+
+@pytest.mark.slow
+def test_cute_dsl_compiles_again_only_what_an_edit_to_tilelang_can_reach(project, tilelang_copy, tmp_path):
+    log, library = tmp_path / "compiles", tilelang_copy / "contrib/cutedsl/__init__.py"
+    (tilelang_copy.parent / "sitecustomize.py").write_text(COUNTING_WRAPPERS.format(log=str(log)))
+    project.env |= {"PYTHONPATH": str(tilelang_copy.parent), "GOLDEN_JOBS": "1"}
+    project.cases("""
+    @case(inputs=counting, reference=lambda a: a + 77, backends="tilelang-cutedsl")
+    def plus():
+        import tilelang.language as T
+        return mapped(lambda x: T.call_extern("int32", "tl.step", x + 70))
+    """)
+
+    def after(path, added):
+        """Whether the kernel is right, and how often it was compiled."""
+        with (tilelang_copy / path).open("a") as file:
+            file.write(f"\n{added}\n")
+        log.write_text("")
+        (verdict,) = project.pytest(arch="sm_90").verdicts.values()
+        return verdict != "wrong", len(log.read_text())
+
+    assert after(library, "def step(x): return x + 7") == (True, 1)
+    assert after("cuda/pipeline.py", "# nothing") == (True, 0)
+    assert after(library, "def step(x): return x + 8") == (False, 1)
+    (tilelang_copy.parent / "new_pass.py").write_text("STEP = '69'")
+    assert after("engine/lower.py", NEW_PASS.replace("77", "70")) == (True, 1)
+    # Another module patches the library.
+    assert after("layout/__init__.py", "import tilelang.contrib.cutedsl as _tl; _tl.step = lambda x: x") == (False, 1)
+    assert after("layout/__init__.py", "_tl.step = lambda x: x + 8") == (True, 1)
+    # The library takes a value from another module.
+    after("version_of_step.py", "STEP = 8")
+    after("layout/__init__.py", "_tl.step = lambda x: _tl.late_step(x)")
+    assert after(library, "def late_step(x):\n    from tilelang.version_of_step import STEP\n    return x + STEP") == (
+        True,
+        1,
+    )
+    assert after("version_of_step.py", "STEP = 9") == (False, 1)

@@ -75,11 +75,23 @@ class Lowered(Record, frozen=True, tag=True):
 
 
 @dataclass(frozen=True)
+class HandedOn:
+    """Code for a second compiler in this process. That reads only what `key` holds, and what it `reads` itself.
+
+    With None, it may read the whole toolchain.
+    """
+
+    key: str
+    reads: Toolchain | None
+    compile: Callable[[], Lowered]
+
+
+@dataclass(frozen=True)
 class Traced:
     """`key` holds all that the builder decided, or is None where that cannot be said: then nothing is cached."""
 
     key: str | None
-    lower: Callable[[Blobs], Lowered]
+    lower: Callable[[Blobs], Lowered | HandedOn]
 
 
 @dataclass(frozen=True)

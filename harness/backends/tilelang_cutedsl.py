@@ -13,10 +13,11 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from harness.backends.base import Compiled, Lowered, Request, Slot, Toolchain, Traced
+from harness.backends.base import Compiled, HandedOn, Lowered, Request, Slot, Toolchain, Traced
 from harness.backends.cute import COMPILER_PATCHES, Cute, check_cute_environment, compile_module, loaded_compiler
 from harness.backends.patches import watch
 from harness.backends.refusals import compiling
+from harness.backends.tilelang_shared import cute_library
 from harness.backends.tilelang_shared.backend import BoundFunction, Lowering, TileLangBackend
 from harness.backends.tilelang_shared.host_plan import HostCode
 from harness.core import Blobs, Plan, Target, digest
@@ -46,7 +47,8 @@ class TileLangCuteDsl(TileLangBackend):
         from tilelang.jit.adapter.cutedsl.checks import check_cutedsl_available
 
         check_cutedsl_available()
-        Cute().start(target)
+        cute, files = Cute().start(target), cute_library.files_of(self._folders[0])
+        self._cute_reads = Toolchain(cute.versions, [*cute.paths, *files]) if files else None
         return toolchain
 
     def trace(self, request: Request) -> Traced:
@@ -56,24 +58,32 @@ class TileLangCuteDsl(TileLangBackend):
 
     def finish(
         self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
-    ) -> Lowered:
+    ) -> HandedOn:
+        _check_host_code(host)
+        with compiling():
+            text, values = self._wrap(lowering), _stand_ins(kernel, lowering.artifact, host.plan)
+        count = len(host.plan.buffers)
+        given = ascii([[each.dtype for each in values[:count]], values[count:]])
+        key = digest(text, given, host.plan, host.kernels, lowering.configs, loaded_compiler())
+        reads = self._cute_reads if cute_library.is_self_contained(text.encode()) else None
+        return HandedOn(key, reads, partial(self._through_cute, text, values, host, target, blobs))
+
+    def _through_cute(self, text: str, values: list[Any], host: HostCode, target: Target, blobs: Blobs) -> Lowered:
         import cutlass.cute
 
-        _check_host_code(host)
-        artifact, plan, names = lowering.artifact, host.plan, host.kernels
+        plan, names = host.plan, host.kernels
 
         def intercept(function: Any, *arguments: Any, options: str = "", **_: Any) -> NoReturn:
             raise _InterceptedError(function, arguments, options)
 
         with tempfile.TemporaryDirectory() as scratch, compiling():
             wrapper = Path(scratch, "wrapper.py")
-            wrapper.write_text(self._wrap(lowering))
+            wrapper.write_text(text)
             generate = runpy.run_path(str(wrapper))["_generate_cubin_if_needed"]
-            values = _stand_ins(kernel, artifact, plan)
             # Symbolic extents follow. They stay run-time arguments, so any integer will do here.
             if (extents := len(inspect.signature(generate).parameters) - len(values)) < 0:
                 raise NoPlanError("its CuTe DSL wrapper does not take all of its buffers")
-            values += [1] * extents
+            values = values + [1] * extents
             try:
                 with mock.patch.object(cutlass.cute, "compile", intercept):
                     generate(*values)

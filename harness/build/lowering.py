@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from harness import backends
-from harness.backends.base import Compiled, Lowered, Request, Source, Toolchain, Traced
+from harness.backends.base import Compiled, HandedOn, Lowered, Request, Source, Toolchain
 from harness.backends.patches import watch
 from harness.build import cache as build_cache
 from harness.build import outside_files
@@ -109,7 +109,10 @@ def _build(
     key = digest(identity, traced.key) if is_keyed else None
     found = build_cache.load(outside_files.key_to_load(key), blobs) if key else None
     if (lowered := found) is None:
-        lowered = _lower(traced, blobs)
+        made = _unless_refused(traced.lower, blobs)
+        if isinstance(made, HandedOn):
+            made = _unless_refused(made.compile) if patches else _handed_on(made, cell.target, toolchain, blobs)
+        lowered = made
         if not patches:
             watch.accept(backend.modules, {})
         if key:
@@ -131,9 +134,27 @@ def from_cache(keys: Sequence[str], blobs: Blobs) -> Program | Native | Outcome 
     return None if lowered is None or isinstance(lowered, Compiled) else _with_code(lowered, keys[1:], blobs)
 
 
-def _lower(traced: Traced, blobs: Blobs) -> Lowered | Native | Outcome:
+def _handed_on(step: HandedOn, target: Target, toolchain: Toolchain, blobs: Blobs) -> Lowered | Native | Outcome:
+    """Many kernels come to the same code, and an edit to the first compiler's passes leaves most of it as it was."""
+    reads = step.reads or toolchain
+    compiler = _second_compiler(target, tuple(reads.paths), tuple(reads.versions.items()))
+    key = digest(compiler, settings_of_passes(target.backend), step.key)
+    if isinstance(found := build_cache.load(outside_files.key_to_load(key), blobs), Lowered | Native | Outcome):
+        outside_files.count_as_opened(key)
+        return found
+    made = _unless_refused(step.compile)
+    build_cache.save(outside_files.key_to_save(key, toolchain), made, blobs)
+    return made
+
+
+@cache
+def _second_compiler(target: Target, paths: tuple[Path, ...], versions: tuple[tuple[str, str], ...]) -> str:
+    return digest(str(target), fingerprint([*paths, *outside_modules(target.backend)], dict(versions)))
+
+
+def _unless_refused[T](step: Callable[..., T], *arguments: object) -> T | Native | Outcome:
     try:
-        return traced.lower(blobs)
+        return step(*arguments)
     except RefusedError as refusal:
         return outcome_of(refusal)
     except NoPlanError as reason:

@@ -73,6 +73,12 @@ def key_to_save(key: str, toolchain: Toolchain) -> str:
     return digest(key, listed, [_opened[each] for each in files])
 
 
+def count_as_opened(key: str) -> None:
+    """The files of an entry that has been found, since what is made of it rests on them too."""
+    for path in map(os.fsdecode, filter(None, (build_cache.load_bytes(digest(key, "opens")) or b"").split(b"\0"))):
+        _opened.setdefault(path, stamp(path))
+
+
 def key_to_load(key: str) -> str:
     if (listed := build_cache.load_bytes(digest(key, "opens"))) is None:
         return key

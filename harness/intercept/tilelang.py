@@ -122,7 +122,8 @@ def _through_cute(kernel: Any, backend: Any, bound: signature.Signature) -> Prog
     with watch.trusting():
         import cutlass.cute  # noqa: F401
     try:
-        lowered = backend.finish(function, lowering, host, Target(backend.name, current().arch), current().blobs)
+        target = Target(backend.name, current().arch)
+        lowered = backend.finish(function, lowering, host, target, current().blobs).compile()
     except (RefusedError, CrashedError) as error:
         raise NoPlanError(f"CuTe DSL refuses it, in words that only its launcher has: {gist(str(error))}") from None
     return Program(lowered.unit.code, lowered.plan)

@@ -15,7 +15,19 @@ import msgspec
 import numpy as np
 
 from harness.backends import base
-from harness.backends.base import Backend, Bound, Launcher, Lowered, Quote, Recipe, Request, Slot, Toolchain, Traced
+from harness.backends.base import (
+    Backend,
+    Bound,
+    HandedOn,
+    Launcher,
+    Lowered,
+    Quote,
+    Recipe,
+    Request,
+    Slot,
+    Toolchain,
+    Traced,
+)
 from harness.backends.refusals import compiling
 from harness.backends.tilelang_shared import allowed, signature
 from harness.backends.tilelang_shared.host_plan import HostCode, read_host_code
@@ -82,8 +94,8 @@ class TileLangBackend(Backend):
 
     def finish(
         self, kernel: BoundFunction, lowering: Lowering, host: HostCode, target: Target, blobs: Blobs
-    ) -> Lowered:
-        """Turn lowered code into a source for `compile`, or compile it."""
+    ) -> Lowered | HandedOn:
+        """Turn lowered code into a source for `compile`, or for another compiler."""
         raise NotImplementedError
 
     def start(self, target: Target) -> Toolchain:
@@ -164,7 +176,7 @@ class TileLangBackend(Backend):
             raise UncheckedError("it is a host wrapper: return its PrimFunc or bind(...) to see the source")
         return str(_artifact(self._intercept(kernel, request.target)).kernel_source)
 
-    def _lower(self, kernel: BoundFunction, given: Lowering, target: Target, blobs: Blobs) -> Lowered:
+    def _lower(self, kernel: BoundFunction, given: Lowering, target: Target, blobs: Blobs) -> Lowered | HandedOn:
         artifact = _artifact(given)
         host = read_host_code(artifact.host_mod, artifact.device_mod, kernel.signature)
         return self.finish(kernel, replace(given, artifact=artifact), host, target, blobs)
