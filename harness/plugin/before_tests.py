@@ -1,11 +1,11 @@
-"""Gets the verdicts of all of a run's cells from one session, before the first test."""
+"""Gets the verdicts of all of a run's cells from one session, ahead of their tests."""
 
 import pickle
 import shutil
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.core import Blobs, Cell, Tensors
+from harness.core import Blobs, Cell, Result, Tensors
 from harness.core.errors import GoldenError
 from harness.core.evidence import RECORDABLE
 from harness.core.files import locked, write_atomically
@@ -48,10 +48,13 @@ class Verdicts:
         """What this run has made itself."""
         return Blobs(self.folder / "blobs")
 
-    def reach(self, cells: Sequence[Cell], *, has_fixtures: bool, is_alone: bool) -> None:
+    def reach(
+        self, cells: Sequence[Cell], *, has_fixtures: bool, is_alone: bool, then: Callable[[str], None] | None
+    ) -> None:
         """Under xdist the first worker to get here does it for all, on every core, so nothing is compiled twice.
 
-        With `is_alone`, no test or fixture follows that could need the GPU's memory.
+        With `is_alone`, no test or fixture follows that could need the GPU's memory. `then` gets the ids of
+        most cells as soon as they have their verdicts. It is only for a run to which no results are handed in.
         """
         config, settings, shared = self._config, self._selection.project.settings, self.folder / "verdicts.pickle"
         with locked(self.folder):
@@ -70,7 +73,9 @@ class Verdicts:
                 **setup,
             )
             with ExitStack() as stack:
-                self._judge(cells, session := stack.enter_context(Session(context)))
+                session = stack.enter_context(Session(context))
+                # The project's hooks may change what builders read.
+                self._judge(cells, session, None if context.sets_builders_up else then)
                 if is_alone:
                     # A CUDA context takes a while to go.
                     session.workers.dismiss()
@@ -82,13 +87,24 @@ class Verdicts:
             if hasattr(config, "workerinput"):
                 write_atomically(shared, pickle.dumps(self._by_id))
 
-    def _judge(self, cells: Sequence[Cell], session: Session) -> None:
+    def _judge(self, cells: Sequence[Cell], session: Session, then: Callable[[str], None] | None) -> None:
         option = self._config.option
         may_run = not option.golden_results or self._selection.archs is not None
         own = [cell for cell in cells if may_run and not self._handed_in.with_outcomes(cell.id)]
         builds_all = option.golden_model or option.golden_require == "build"
         stamps = {cell.id: cell.origin.stamp for cell in own if option.golden_emit}
-        judging = Judging(session, len(cells))
+
+        def noting_build(result: Result, checked: Checked) -> Checked:
+            if option.golden_require == "build" and checked.row.verdict == "unchecked" and result.is_built:
+                checked.row.evidence = "build"
+            return checked
+
+        def announce(cell: Cell, result: Result, checked: Checked) -> None:
+            if then:
+                self._by_id[cell.id] = noting_build(result, checked), session.blobs
+                then(cell.id)
+
+        judging = Judging(session, len(cells), announce)
         made = session.results(
             own,
             native=option.golden_native,
@@ -108,9 +124,7 @@ class Verdicts:
             self._by_id[cell.id] = stop, session.blobs
         judged = defaultdict(list)
         for cell, result, source, checked in judging.finish():
-            if option.golden_require == "build" and checked.row.verdict == "unchecked" and result.is_built:
-                checked.row.evidence = "build"
-            judged[cell].append((checked, source))
+            judged[cell].append((noting_build(result, checked), source))
         self._by_id |= {cell.id: agreed(cell, each) for cell, each in judged.items()}
 
     def of(self, cell: Cell) -> tuple[Checked, Load]:

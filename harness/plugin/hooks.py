@@ -17,6 +17,7 @@ from harness.declare import module
 from harness.declare.project import project_of
 from harness.plugin.before_tests import SHARED_FOLDER, Verdicts
 from harness.plugin.check import command_for, compare, shortfall
+from harness.plugin.early_tests import EarlyTests
 from harness.plugin.extension import check_apart
 from harness.plugin.recorder import recorder_of
 from harness.plugin.summary import Summary, last_words, note_other_shards
@@ -184,6 +185,8 @@ class Hooks:
         if option.golden_require and option.golden_results and self.selection.archs is None:
             self.selection = self.selection.owing_all_recorded()
         self.verdicts = Verdicts(config, self.selection, self.handed_in)
+        self._early_tests = EarlyTests()
+        config.pluginmanager.register(self._early_tests)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -231,12 +234,14 @@ class Hooks:
         items = [item for item in session.items if isinstance(item, CellItem)]
         goes_on = session.config.option.continue_on_collection_errors or hasattr(session.config, "workerinput")
         will_run = not session.config.option.collectonly and (goes_on or not session.testsfailed)
-        if will_run and items:
-            has_fixtures = any(map(pytest_setup.has_fixtures, items))
-            is_alone = len(items) == len(session.items) and not has_fixtures
-            with as_usage_error():
-                self.verdicts.reach([item.cell for item in items], has_fixtures=has_fixtures, is_alone=is_alone)
-            garbage.keep_all()
+        if not (will_run and items):
+            return (yield)
+        cells, has_fixtures = [item.cell for item in items], any(map(pytest_setup.has_fixtures, items))
+        is_alone = len(items) == len(session.items) and not has_fixtures
+        then = self._early_tests.follower(session, [cell.id for cell in cells]) if is_alone else None
+        with as_usage_error():
+            self.verdicts.reach(cells, has_fixtures=has_fixtures, is_alone=is_alone, then=then)
+        garbage.keep_all()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -272,7 +277,7 @@ class Hooks:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
-        """A cell prints no dot: the work is done before the first test, so dots would show no progress."""
+        """A cell prints no dot: the work is done ahead of the tests, so dots would show no progress."""
         status = yield
         if getattr(report, "wasxfail", "").startswith(_REFUSED):
             return "refused", "", "REFUSED"

@@ -18,6 +18,7 @@ from harness.session.checking import Checked, nothing_to_judge, without_judge
 from harness.session.context import Context
 from harness.session.diagnosis import Block
 from harness.session.running import Running
+from harness.session.trying import Trying
 from harness.session.workers import Calls, Overlay, Workers
 
 _Wish = Callable[[Target], bool]
@@ -66,33 +67,27 @@ class Session:
             self.workers.expect(targets)
         if judged := [cell for cell in cells if not isinstance(stand_ins.get(cell), Outcome)] + tried:
             self.workers.judges(judged[0], len(judged))
-        results, due = dict[Cell, Result](), list[Cell]()
+        results = dict[Cell, Result]()
 
         def run(cell: Cell, task: Task) -> None:
             way = router.route(task, cell, self.context.store, simulates=self.context.simulates)
-            self._running.start(task, cell, way, partial(keep, cell), self.blobs)
+            self._running.start(task, cell, way, partial(receive, cell), self.blobs)
+
+        def receive(cell: Cell, result: Result) -> None:
+            result = replace(result, is_native=native)
+            if result.kinds <= {"unchecked", "refused"} and cell.target.backend in present and memo.is_due(cell):
+                trying.add(cell, result, was_built=cell not in stand_ins)
+            else:
+                self.workers.in_next_stage(keep, cell, result)
 
         def keep(cell: Cell, result: Result) -> None:
-            results[cell] = result = replace(result, is_native=native)
-            if result.kinds <= {"unchecked", "refused"} and cell.target.backend in present and memo.is_due(cell):
-                due.append(cell)
-            else:
-                self.workers.in_next_stage(then, cell, result)
+            results[cell] = result
+            then(cell, result)
 
+        trying = Trying(self.workers, memo, keep)
         build.start(partial(self.workers.in_next_stage, run))
         self.workers.wait()
-
-        failures = build.failures()
-        untried = [cell for cell in due if cell not in failures]
-        replies = self.workers.with_references(trials.try_reference, [(cell,) for cell in untried])
-        for cell, reply in zip(untried, replies, strict=True):
-            if reply and reply.kind != "unchecked":
-                failures[cell] = dict.fromkeys(cell.variants, Outcome("error", reply.detail))
-        for cell in due:
-            if cell in failures:
-                results[cell] = replace(results[cell], outcomes=results[cell].outcomes | failures[cell], evidence=None)
-            then(cell, results[cell])
-        memo.remember(cell for cell in due if cell not in failures)
+        trying.finish(build.failures())
         return [results[cell] for cell in cells]
 
     def build(self, cells: Sequence[Cell], *, is_draft: bool = False) -> list[Task]:
@@ -161,16 +156,28 @@ class Session:
 
 
 class Judging:
-    """The last stage, for about so many results. Judges start on the first while the others are still being made."""
+    """The last stage, for about so many results. Judges start on the first while the others are still being made.
 
-    def __init__(self, session: Session, count: int) -> None:
-        self._session, self._calls = session, Calls(session.workers, jobs.check, count)
+    `then` gets each verdict as it comes, but for those that need a further run.
+    """
+
+    def __init__(
+        self, session: Session, count: int, then: Callable[[Cell, Result, Checked], None] = lambda *_: None
+    ) -> None:
+        self._session, self._calls, self._then = session, Calls(session.workers, jobs.check, count), then
         self._added: list[tuple[Cell, Result, Blobs, Outcome | None]] = []
 
     def add(self, cell: Cell, result: Result, source: Blobs) -> None:
         self._added.append((cell, result, source, stop := nothing_to_judge(result)))
-        if not stop:
-            self._calls.add(cell, result, source, {})
+
+        def announce(reply: Checked | Outcome) -> None:
+            if isinstance(reply, Outcome) or not reply.wanted_blocks:
+                self._then(cell, result, self._settled(cell, result, source, reply))
+
+        if stop:
+            announce(stop)
+        else:
+            self._calls.add(cell, result, source, {}, then=announce)
 
     def finish(self) -> list[tuple[Cell, Result, Blobs, Checked]]:
         """In the order in which they were added."""

@@ -125,22 +125,25 @@ class Calls:
     def __init__(self, workers: Workers, work: Callable[..., Any], count: int) -> None:
         self._workers, self._work, self._count = workers, work, count
         self._calls: list[tuple[Cell, tuple[Any, ...]]] = []
+        self._callbacks: list[Callable[[Any], None]] = []
         self._values: dict[int, Any] = {}
         # Neighbours share their inputs and ledgers.
         self._sent, self._step = 0, min(_MOST_CELLS_PER_JOB, math.ceil(count / (8 * workers.cores)))
 
-    def add(self, cell: Cell, *arguments: Any) -> None:
+    def add(self, cell: Cell, *arguments: Any, then: Callable[[Any], None] = lambda _: None) -> None:
+        """`then` gets the value, while the workers are waited for."""
         self._calls.append((cell, arguments))
+        self._callbacks.append(then)
         if len(self._calls) - self._sent >= self._step:
-            self._send_the_rest()
+            self.send_the_rest()
 
     def values(self) -> list[Any]:
         """In order, with an Outcome for each that failed."""
-        self._send_the_rest()
+        self.send_the_rest()
         self._workers.wait()
         return [self._values[index] for index in range(len(self._calls))]
 
-    def _send_the_rest(self) -> None:
+    def send_the_rest(self) -> None:
         if indexes := range(self._sent, len(self._calls)):
             self._sent = indexes.stop
             self._send(indexes)
@@ -155,4 +158,6 @@ class Calls:
             for index in indexes:
                 self._send(range(index, index + 1))
         else:
-            self._values.update(zip(indexes, [reply] if isinstance(reply, Outcome) else reply, strict=True))
+            for index, value in zip(indexes, [reply] if isinstance(reply, Outcome) else reply, strict=True):
+                self._values[index] = value
+                self._callbacks[index](value)
