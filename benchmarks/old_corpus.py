@@ -1,6 +1,5 @@
 """Release 0.1.0's corpus, under that release and under this one."""
 
-import re
 import shutil
 import subprocess
 from collections import Counter
@@ -13,7 +12,7 @@ from harness.core.targets import hardware
 
 RELEASE = "eb0fd8d"
 IMPORTS = "import gc, os; gc.disable(); import tilelang, cutlass.cute; os._exit(0)"
-TESTS = "import pytest\n@pytest.mark.parametrize('number', range({count}))\ndef test_nothing(number): pass"
+STATES = "cold", "warm"
 
 
 def projects(folder):
@@ -30,37 +29,36 @@ def projects(folder):
     return old, new
 
 
-def compare(old, new, state):
+def compare(old, new):
     # With no GPU, only this release would simulate.
     arguments = ["cases", "--tb=no", "-rN", *([] if hardware().gpu else ["--golden-arch=cpu"])]
     # Cells fail where this release finds more, or under other compilers than those that made the goldens.
-    theirs = old.stock(*arguments, status=None)
+    stock = [old.stock(*arguments, status=None) for _ in STATES]
     # The clock's notes would show in the time of a warm run.
-    ours = new.run("work_clock" if state == "cold" else "pytest", "-q", *arguments, status=None)
-    for each in (theirs, ours):
-        if " passed" not in each.output.splitlines()[-1]:
-            raise SystemExit(f"a run ended with no passing cell:\n{each.output[-3000:]}")
-    counts = [each.output.splitlines()[-1].rpartition(" in ")[0] for each in (ours, theirs)]
-    report(f"{state}, on {cores()} cores", ours.seconds, theirs.seconds, "; stock: ".join(counts))
-    if state == "cold":
-        work = Counter()
-        for part, seconds in map(str.split, (new.root / "seconds").read_text().splitlines()):
-            work[part] += float(seconds)
-        print("  in core seconds:", ", ".join(f"{part} {seconds:.1f}" for part, seconds in work.most_common()))
-        cells = sum(map(int, re.findall(r"(\d+) (?!deselected|warning)", counts[0])))
-        _floor(new.root.parent, work.total(), cells, theirs.seconds)
+    own = [new.run(module, "-q", *arguments, status=None) for module in ("work_clock", "pytest")]
+    for state, ours, theirs in zip(STATES, own, stock, strict=True):
+        report(
+            f"{state}, on {cores()} cores", ours.seconds, theirs.seconds, f"{_counts(ours)}; stock: {_counts(theirs)}"
+        )
+    work = Counter()
+    for part, seconds in map(str.split, (new.root / "seconds").read_text().splitlines()):
+        work[part] += float(seconds)
+    print("cold, in core seconds:", ", ".join(f"{part} {seconds:.1f}" for part, seconds in work.most_common()))
+    _floor(new.root.parent, work.total(), stock[0].seconds)
 
 
-def _floor(folder, core_seconds, cells, stock):
-    """The compilers' import, then the work spread evenly over all cores, then as many tests that do nothing."""
-    idle = Scratch(folder / "idle", {"imports.py": IMPORTS, "test_nothing.py": TESTS.format(count=cells)})
-    imports, tests = idle.run("imports").seconds, idle.stock("-p", "no:syrupy").seconds
-    parts = f"imports {imports:.3g} s, pytest {tests:.3g} s"
-    report("  the floor", imports + core_seconds / cores() + tests, stock, parts)
+def _counts(timing):
+    if " passed" not in (last := timing.output.splitlines()[-1]):
+        raise SystemExit(f"a run ended with no passing cell:\n{timing.output[-3000:]}")
+    return last.rpartition(" in ")[0]
+
+
+def _floor(folder, core_seconds, stock):
+    """The compilers' import, and then the work spread evenly over all cores."""
+    imports = Scratch(folder / "idle", {"imports.py": IMPORTS}).run("imports").seconds
+    report("  the floor", imports + core_seconds / cores(), stock, f"imports {imports:.3g} s")
 
 
 def run(folder):
     """On the CPU and on this machine's GPU. The stock way is that release, with the compilers that are here."""
-    both = projects(folder)
-    for state in ("cold", "warm"):
-        compare(*both, state)
+    compare(*projects(folder))
