@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from harness.backends.tilelang_shared import cute_library
 from harness.build import development
 
 PATHS = pytest.mark.parametrize(
@@ -263,14 +264,34 @@ def test_cute_dsl_compiles_again_only_what_an_edit_to_tilelang_can_reach(project
     assert after(library, "def step(x): return x + 8") == (False, 1)
     (tilelang_copy.parent / "new_pass.py").write_text("STEP = '69'")
     assert after("engine/lower.py", NEW_PASS.replace("77", "70")) == (True, 1)
-    # Another module patches the library.
-    assert after("layout/__init__.py", "import tilelang.contrib.cutedsl as _tl; _tl.step = lambda x: x") == (False, 1)
-    assert after("layout/__init__.py", "_tl.step = lambda x: x + 8") == (True, 1)
-    # The library takes a value from another module.
-    after("version_of_step.py", "STEP = 8")
-    after("layout/__init__.py", "_tl.step = lambda x: _tl.late_step(x)")
-    assert after(library, "def late_step(x):\n    from tilelang.version_of_step import STEP\n    return x + STEP") == (
-        True,
-        1,
+    # Another module patches the library, with a value from a third.
+    (tilelang_copy / "knobs.py").write_text("STEP = 9")
+    (tilelang_copy / "mend.py").write_text(
+        "from tilelang.contrib import (\n cutedsl,\n)\nfrom .knobs import STEP\ncutedsl.step = lambda x: x + STEP"
     )
-    assert after("version_of_step.py", "STEP = 9") == (False, 1)
+    assert after("layout/__init__.py", "from tilelang import mend") == (False, 1)
+    assert after("knobs.py", "STEP = 8") == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("mend.py", "def late():\n    import torch, cutlass"),
+        ("mend.py", "from cutlass.cute import math"),
+        ("mend.py", "from tilelang.contrib import (\n    nvcc,\n    cutedsl,\n)"),
+        ("mend.py", "import tilelang\ntilelang.contrib.cutedsl.step = 1"),
+        ("mend.py", "import sys\nsys.modules.get('cutlass').step = 1"),
+        ("mend.py", "import importlib\nimportlib.import_module('tilelang.contrib.cutedsl')"),
+        ("contrib/mend.py", "from . import cutedsl"),
+        ("contrib/cutedsl/more.py", "def late():\n    from tilelang.knobs import STEP"),
+        ("contrib/cutedsl/more.py", "from ..nvcc import STEP"),
+        ("contrib/cutedsl/more.py", "import numpy\nnumpy.load(__file__ + '/../../table.npy')"),
+    ],
+)
+def test_tilelangs_cute_library_is_keyed_apart_only_if_nothing_crosses_its_border(tmp_path, path, text):
+    (library := tmp_path / "contrib/cutedsl").mkdir(parents=True)
+    (library / "__init__.py").write_text("import cutlass\nfrom .more import *")
+    (tmp_path / "wrapper.py").write_text('TEMPLATE = """\nimport cutlass\n"""')
+    assert cute_library.if_apart(tmp_path) == library
+    (tmp_path / path).write_text(text)
+    assert cute_library.if_apart(tmp_path) is None

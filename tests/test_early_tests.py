@@ -52,3 +52,20 @@ def test_the_first_failure_ends_a_run_with_x_at_once(project):
 def test_tests_wait_where_they_would_disturb_the_session(project, options):
     cases(project, "FAILED", 8)
     assert "no test came" in logged(project, options)[2]
+
+
+@pytest.mark.parametrize("order", ["", "trylast=True"])
+def test_another_wrapper_of_the_loop_still_chooses_the_tests(project, order):
+    project.cases(EARLY.replace("@case(", '@case(dsl="torch", '))
+    project.write(
+        "cases/conftest.py",
+        f"""
+    import pytest
+
+    @pytest.hookimpl(wrapper=True, {order})
+    def pytest_runtestloop(session):
+        del session.items[1]
+        return (yield)
+    """,
+    )
+    assert sorted(project.pytest().verdicts.values()) == ["new", "new"]

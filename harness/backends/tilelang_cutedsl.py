@@ -47,8 +47,9 @@ class TileLangCuteDsl(TileLangBackend):
         from tilelang.jit.adapter.cutedsl.checks import check_cutedsl_available
 
         check_cutedsl_available()
-        cute, files = Cute().start(target), cute_library.files_of(self._folders[0])
-        self._cute_reads = Toolchain(cute.versions, [*cute.paths, *files]) if files else None
+        tilelang, *_, tvm_ffi = self._folders
+        cute, library = Cute().start(target), cute_library.if_apart(tilelang)
+        self._cute_reads = Toolchain(cute.versions, [*cute.paths, tvm_ffi, library]) if library else None
         return toolchain
 
     def trace(self, request: Request) -> Traced:

@@ -15,8 +15,9 @@ from harness.pool import garbage
 class EarlyTests:
     """Once it has run a test, it takes the place of pytest's own loop."""
 
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, caller: object) -> None:
+        """`caller` is the plugin in whose wrapper of that loop the session runs."""
+        self._caller, self._count = caller, 0
 
     def follower(self, session: pytest.Session, cell_ids: Sequence[str]) -> Callable[[str], None] | None:
         """For a session whose items are these cells. It takes the id of each one that has its verdict."""
@@ -34,10 +35,10 @@ class EarlyTests:
         # An update would write what judges read, and -x must not cut short the results that travel.
         if is_updating(config, has_golden=False) or option.golden_emit or option.golden_results:
             return False
-        # A plugin with a loop of its own, such as xdist, decides which tests run and how.
-        for each in config.hook.pytest_runtestloop.get_hookimpls():
-            if not (each.wrapper or each.hookwrapper or each.plugin is self or each.plugin_name == "main"):
-                return False
+        # A loop such as xdist's, or a wrapper that has not yet begun, may decide which tests run and how.
+        plugins = [each.plugin for each in config.hook.pytest_runtestloop.get_hookimpls()]
+        if plugins[: plugins.index(self._caller)] != [config.pluginmanager.get_plugin("main"), self]:
+            return False
         # The session's progress bar would overwrite pytest's lines.
         return option.verbose < 0 or not sys.stderr.isatty()
 

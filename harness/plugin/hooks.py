@@ -185,7 +185,7 @@ class Hooks:
         if option.golden_require and option.golden_results and self.selection.archs is None:
             self.selection = self.selection.owing_all_recorded()
         self.verdicts = Verdicts(config, self.selection, self.handed_in)
-        self._early_tests = EarlyTests()
+        self._early_tests = EarlyTests(self)
         config.pluginmanager.register(self._early_tests)
 
     @pytest.hookimpl(wrapper=True)
@@ -229,7 +229,7 @@ class Hooks:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[SHARED_FOLDER] = str(self.verdicts.folder)
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         items = [item for item in session.items if isinstance(item, CellItem)]
         goes_on = session.config.option.continue_on_collection_errors or hasattr(session.config, "workerinput")
